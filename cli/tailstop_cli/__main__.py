@@ -1,0 +1,3 @@
+from tailstop_cli.main import main
+
+main(prog_name="tailstop")

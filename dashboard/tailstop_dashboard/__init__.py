@@ -1,0 +1,1 @@
+"""The pages that people look at. They know the collector through its HTTP API alone."""

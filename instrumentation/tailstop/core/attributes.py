@@ -1,0 +1,31 @@
+"""The span attributes that Tailstop adds to the GenAI conventions: guards write them, the collector reads them."""
+
+RUN_ID = "tailstop.run.id"
+PARENT_RUN_ID = "tailstop.run.parent_id"
+TASK = "tailstop.task"
+OUTCOME = "tailstop.run.outcome"
+ESCALATED = "tailstop.run.escalated"  # the reason
+LABEL = "tailstop.label."  # followed by the label's name
+GUARD = "tailstop.guard"  # sdk, gateway or mcp; on every span that a guard writes
+BOUNDARY = "tailstop.run.boundary"  # "start" on a span of no length, "end" on the run's own span
+UNNAMED = "tailstop.run.unnamed"  # the run was inferred from a transcript or a session, so silence finishes it
+
+WORKER = "tailstop.worker"
+DEPTH = "tailstop.depth"
+STATE = "tailstop.state"
+MARK = "tailstop.mark"  # a Mark's kind
+MARK_NAME = "tailstop.mark.name"
+MARK_VALUE = "tailstop.mark.value"
+
+COST_NANOS = "tailstop.cost.nanos"
+ESTIMATED = "tailstop.cost.estimated"
+CONTEXT_TOKENS = "tailstop.context_tokens"
+BLANK = "tailstop.reply.blank"
+TOOLS_ASKED = "tailstop.reply.tool_calls"
+COMPACTION = "tailstop.compaction"
+ACTIONS = "tailstop.actions"  # what the guard did to this call, as short sentences: "nudge: …", "route: …"
+
+USER_MESSAGE = "tailstop.fingerprint.user_message"
+REPLY = "tailstop.fingerprint.reply"
+ARGUMENTS = "tailstop.fingerprint.arguments"
+RESULT = "tailstop.fingerprint.result"

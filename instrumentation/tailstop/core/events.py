@@ -1,0 +1,73 @@
+"""What happens in a run, as every guard, the collector and backtests hand it to the facts.
+
+Text is held as fingerprints. 0 means missing or redacted, and equals nothing, not even another 0.
+Money is in nanodollars and time in Unix nanoseconds.
+"""
+
+from typing import Literal
+
+from msgspec import Struct
+
+NANOS_PER_USD = 1_000_000_000
+NS_PER_SECOND = 1_000_000_000
+
+
+class Usage(Struct, gc=False, omit_defaults=True):
+    input_tokens: int = 0  # cache reads and writes included
+    output_tokens: int = 0  # reasoning included
+    cache_read_tokens: int = 0
+    cache_write_tokens: int = 0
+    cache_write_1h_tokens: int = 0  # the part of the writes that lives for an hour
+    reasoning_tokens: int = 0
+    web_searches: int = 0
+
+
+class Step(Struct, tag=True, gc=False, omit_defaults=True):
+    """One model call."""
+
+    start_ns: int
+    end_ns: int
+    agent: str = ""  # the name
+    worker: str = ""  # tells apart agents of one name that work side by side
+    depth: int = 0
+    model: str = ""
+    tokens: int = 0  # input and output
+    context_tokens: int = 0
+    cost_nanos: int = 0
+    estimated: bool = False
+    failed: bool = False
+    user_message: int = 0  # the user message that came last before the call, if nothing but results followed it
+    reply: int = 0
+    blank: bool = False  # the reply is known to hold neither text nor a tool call
+    tools_asked: int = 0
+    compaction: bool = False
+
+
+class ToolCall(Struct, tag=True, gc=False, omit_defaults=True):
+    start_ns: int
+    end_ns: int
+    agent: str = ""
+    worker: str = ""
+    depth: int = 0
+    tool: str = ""
+    arguments: int = 0
+    result: int = 0
+    failed: bool = False
+    tokens: int = 0
+    cost_nanos: int = 0
+
+
+class Mark(Struct, tag=True, gc=False, omit_defaults=True):
+    """Structure that costs nothing: an agent starts, hands off, enters a state or reports its progress."""
+
+    start_ns: int
+    end_ns: int
+    kind: Literal["agent", "handoff", "state", "progress"]
+    agent: str = ""
+    worker: str = ""
+    depth: int = 0
+    name: str = ""  # the agent handed to, or the state entered
+    value: int = 0  # what `progress` reported
+
+
+Event = Step | ToolCall | Mark

@@ -1,0 +1,59 @@
+"""A run as the API gives it. The store's `runs` table has a column for each field."""
+
+from datetime import datetime
+from typing import Literal
+
+from msgspec import Struct
+
+Status = Literal["running", "finished", "failed", "killed", "abandoned"]
+Outcome = Literal["success", "failure"]
+
+
+class Kill(Struct):
+    rule: str
+    reason: str
+    step: int
+    enforced: bool
+
+
+class Flag(Struct):
+    """A rule that tripped without killing: an alert, a nudge, a shadow rule, or a run that had already ended."""
+
+    rule: str
+    action: Literal["alert", "nudge", "kill"]
+    reason: str
+    step: int
+    shadow: bool = False
+
+
+class Run(Struct, kw_only=True):
+    id: str
+    task: str
+    session: str | None = None
+    status: Status
+    outcome: Outcome | None = None
+    labels: dict[str, str] = {}
+    models: list[str] = []
+    started_at: datetime
+    updated_at: datetime
+    seconds: float = 0.0
+    spans: int = 0
+    steps: int = 0
+    tool_calls: int = 0
+    errors: int = 0
+    input_tokens: int = 0
+    cache_read_tokens: int = 0
+    cache_write_tokens: int = 0
+    output_tokens: int = 0
+    context_tokens: int = 0  # the largest of any step
+    cost_usd: float = 0.0
+    cost_estimated: bool = False
+    guarded: bool = False
+    looped: bool = False
+    hit_ceiling: bool = False
+    escalated: bool = False
+    story: str = ""
+    kill: Kill | None = None
+    steps_after_kill: int = 0
+    cost_usd_after_kill: float = 0.0
+    flags: list[Flag] = []

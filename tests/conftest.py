@@ -1,0 +1,37 @@
+import os
+
+import pytest
+
+pytest_plugins = ["tests.support.collector", "tests.support.receiver"]
+
+NO_TELEMETRY = {
+    "OPENAI_AGENTS_DISABLE_TRACING": "1",
+    "LANGSMITH_TRACING": "false",
+    "CREWAI_DISABLE_TELEMETRY": "true",
+    "CREWAI_TRACING_ENABLED": "false",
+    "LITELLM_LOCAL_MODEL_COST_MAP": "True",
+    "AWS_EC2_METADATA_DISABLED": "true",
+}
+DUMMY_KEYS = ["OPENAI_API_KEY", "ANTHROPIC_API_KEY", "GEMINI_API_KEY", "AWS_ACCESS_KEY_ID", "AWS_SECRET_ACCESS_KEY"]
+
+
+@pytest.fixture(scope="session", autouse=True)
+def clean_environment(tmp_path_factory):
+    with pytest.MonkeyPatch.context() as patch:
+        for name in list(os.environ):
+            if name.startswith(("TAILSTOP_", "OTEL_")):
+                patch.delenv(name)
+        for name, value in {**NO_TELEMETRY, **dict.fromkeys(DUMMY_KEYS, "dummy")}.items():
+            patch.setenv(name, value)
+        patch.setenv("TAILSTOP_RAISE_FAULTS", "1")
+        patch.setenv("TAILSTOP_HOME", str(tmp_path_factory.mktemp("home")))
+        yield
+
+
+@pytest.fixture
+def home(tmp_path, monkeypatch):
+    """An empty home that this test and its child processes use."""
+    folder = tmp_path / "home"
+    folder.mkdir()
+    monkeypatch.setenv("TAILSTOP_HOME", str(folder))
+    return folder

@@ -1,0 +1,24 @@
+"""Skips for what a plain machine lacks."""
+
+import os
+import shutil
+from pathlib import Path
+
+import pytest
+
+SHARED = Path(__file__).parents[3] / "shared"
+
+
+def program(name, *folders):
+    """The program's path. Without it the test skips, except in CI, where it fails."""
+    if found := shutil.which(name, path=os.pathsep.join([*map(str, folders), os.environ["PATH"]])):
+        return found
+    if os.environ.get("REQUIRE_PROGRAMS"):
+        pytest.fail(f"{name} is not installed")
+    pytest.skip(f"needs {name}")
+
+
+def shared(name):
+    if not (SHARED / name).exists():
+        pytest.skip(f"needs ../shared/{name}")
+    return SHARED / name
