@@ -1,7 +1,7 @@
 """A run as the API gives it. The store's `runs` table has a column for each field."""
 
 from datetime import datetime
-from typing import Literal
+from typing import Any, Literal
 
 from msgspec import Struct
 
@@ -57,3 +57,46 @@ class Run(Struct, kw_only=True):
     steps_after_kill: int = 0
     cost_usd_after_kill: float = 0.0
     flags: list[Flag] = []
+
+
+class Entry(Struct, kw_only=True):
+    """One span of a run's trajectory."""
+
+    position: int
+    step: int  # the steps that the run has made, this one included
+    span_id: str
+    parent_id: str = ""
+    kind: str
+    name: str
+    counted: bool = True  # false when another span reports the same call
+    started_at: datetime
+    seconds: float = 0.0
+    agent: str = ""
+    worker: str = ""
+    depth: int = 0
+    model: str = ""
+    tool: str = ""
+    state: str = ""
+    failed: bool = False
+    input_tokens: int = 0
+    cache_read_tokens: int = 0
+    cache_write_tokens: int = 0
+    output_tokens: int = 0
+    context_tokens: int = 0
+    cost_usd: float = 0.0
+    cost_estimated: bool = False
+    arguments: str = ""  # this and the next two are fingerprints, empty when the text was missing
+    result: str = ""
+    reply: str = ""
+    actions: list[str] = []
+
+
+class SpanDetail(Struct, kw_only=True):
+    """A span as it was sent, less its secrets."""
+
+    span_id: str
+    name: str
+    attributes: dict[str, Any] = {}
+    resource: dict[str, Any] = {}
+    events: list[dict[str, Any]] = []
+    status_message: str = ""
