@@ -1,0 +1,68 @@
+"""Which runs a question is about."""
+
+import re
+from dataclasses import dataclass
+from datetime import UTC, datetime, timedelta
+from typing import Annotated, Any
+
+from fastapi import Query
+
+from tailstop.core.runs import Status
+from tailstop.faults import TailstopError
+
+UNITS = {"s": "seconds", "m": "minutes", "h": "hours", "d": "days", "w": "weeks"}
+
+
+def moment(text: str) -> datetime:
+    """An ISO time (UTC unless it says otherwise), Unix seconds, or an age such as `24h`."""
+    text = text.strip()
+    try:
+        if age := re.fullmatch(r"(\d+(?:\.\d+)?)\s*([smhdw])", text):
+            return datetime.now(UTC) - timedelta(**{UNITS[age[2]]: float(age[1])})
+        if re.fullmatch(r"0|\d{9,10}(\.\d+)?", text):
+            return datetime.fromtimestamp(float(text), UTC)
+        # The "+" of an offset arrives as a space when the caller did not escape it.
+        parsed = datetime.fromisoformat(re.sub(r"(?<=:\d\d)(\.\d+)? (\d\d:?\d\d)$", r"\1+\2", text))
+    except (ValueError, OverflowError):
+        raise TailstopError(f'"{text}" is neither a time such as 2027-01-31T09:00Z nor an age such as 24h') from None
+    return parsed if parsed.tzinfo else parsed.replace(tzinfo=UTC)
+
+
+@dataclass
+class Selection:
+    task: str | None = None
+    status: Status | None = None
+    model: str | None = None
+    session: str | None = None
+    label: Annotated[list[str] | None, Query(description="name=value; may be repeated")] = None
+    since: Annotated[str | None, Query(description="Started at or after: an ISO time, or an age such as 24h")] = None
+    until: Annotated[str | None, Query(description="Started before")] = None
+    search: Annotated[str | None, Query(description="Part of an id, task, session or story")] = None
+    condition: Annotated[str | None, Query(alias="where", description="In the rules' language")] = None
+
+    def window(self) -> tuple[datetime | None, datetime | None]:
+        return moment(self.since) if self.since else None, moment(self.until) if self.until else None
+
+    def where(self) -> tuple[str, dict[str, Any]]:
+        since, until = self.window()
+        conditions = {
+            "task": ("task = $task", self.task),
+            "status": ("status = $status", self.status),
+            "model": ("list_contains(models, $model)", self.model),
+            "session": ("session = $session", self.session),
+            "since": ("started_at >= $since", since),
+            "until": ("started_at < $until", until),
+            "search": (
+                "contains(lower(id || ' ' || task || ' ' || coalesce(session, '') || ' ' || story), lower($search))",
+                self.search,
+            ),
+        }
+        clauses = [clause for clause, value in conditions.values() if value]
+        parameters: dict[str, Any] = {name: value for name, (_, value) in conditions.items() if value}
+        for index, label in enumerate(self.label or []):
+            name, equals, value = label.partition("=")
+            if not equals:
+                raise TailstopError(f'label "{label}" needs the form name=value')
+            clauses.append(f"labels[$label_name_{index}] = $label_value_{index}")
+            parameters |= {f"label_name_{index}": name, f"label_value_{index}": value}
+        return " AND ".join(clauses) or "true", parameters

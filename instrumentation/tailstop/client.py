@@ -1,0 +1,69 @@
+"""The collector's HTTP API, for commands and scripts."""
+
+from typing import Any
+from urllib.parse import quote, urlencode
+
+import msgspec
+import urllib3
+
+from tailstop.faults import TailstopError
+from tailstop.home import authorization, collector_address, home
+
+
+class CollectorDown(TailstopError):
+    pass
+
+
+class ApiError(TailstopError):
+    def __init__(self, status: int, message: str) -> None:
+        super().__init__(message)
+        self.status = status
+
+
+def run_path(run_id: str, *rest: str) -> str:
+    return "/".join(["runs", quote(run_id, safe=""), *rest])
+
+
+class Client:
+    """Paths are under /api/v1 unless they start with a slash. Keyword arguments are the query."""
+
+    def __init__(self, url: str | None = None) -> None:
+        if url is None:
+            address = collector_address()
+            if address is None:
+                raise CollectorDown(f"no collector runs on {home()}; start one with `tailstop up`, or set TAILSTOP_URL")
+            url = address.url
+        self.url = url
+        self._http = urllib3.PoolManager(headers=authorization(), retries=False, timeout=urllib3.Timeout(connect=5))
+
+    def get(self, path: str, **query: Any) -> Any:
+        return msgspec.json.decode(self.request("GET", path, **query).data)
+
+    def post(self, path: str, body: object = None, **query: Any) -> Any:
+        return msgspec.json.decode(self.request("POST", path, msgspec.json.encode(body or {}), **query).data)
+
+    def put(self, path: str, body: object) -> Any:
+        return msgspec.json.decode(self.request("PUT", path, msgspec.json.encode(body)).data)
+
+    def request(
+        self, method: str, path: str, body: bytes | None = None, content_type: str = "application/json", /, **query: Any
+    ) -> urllib3.BaseHTTPResponse:
+        """A successful answer whose body is still unread, so that a large one can be streamed."""
+        given = urlencode({name: value for name, value in query.items() if value is not None}, doseq=True)
+        url = self.url + (path if path.startswith("/") else f"/api/v1/{path}") + (given and f"?{given}")
+        headers = {**self._http.headers, "Content-Type": content_type}
+        try:
+            response = self._http.request(method, url, body=body, headers=headers, preload_content=False)
+        except urllib3.exceptions.HTTPError as error:
+            raise CollectorDown(f"the collector at {self.url} does not answer; start it with `tailstop up`") from error
+        if response.status >= 300:
+            raise ApiError(response.status, _cause(response))
+        return response
+
+
+def _cause(response: urllib3.BaseHTTPResponse) -> str:
+    try:
+        answer = response.json()
+        return str(answer.get("error") or answer["message"])
+    except (ValueError, KeyError, AttributeError):
+        return f"the collector answered {response.status} {response.reason}"
