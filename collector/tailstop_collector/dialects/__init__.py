@@ -1,0 +1,1 @@
+"""What spans mean: each convention's keys, which run a span belongs to, and which spans count."""

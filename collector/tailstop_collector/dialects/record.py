@@ -1,0 +1,65 @@
+"""One span in Tailstop's own terms, without its text."""
+
+from typing import Literal
+
+from msgspec import Struct
+
+Kind = Literal["step", "tool", "agent", "mark", "other"]
+Naming = Literal["trace", "session", "named", "inferred"]
+
+
+class Record(Struct, gc=False, omit_defaults=True):
+    """It survives a round trip through msgpack. Only `run_id` and `counted` change after it is read."""
+
+    trace_id: str
+    span_id: str
+    parent_id: str
+    name: str
+    start_ns: int
+    end_ns: int  # never before the start
+    failed: bool
+    kind: Kind
+    run_id: str
+    task: str
+    labels: dict[str, str]  # shared between records, so never changed in place
+    resource: str  # JSON, with the library's name as `otel.scope.name`
+
+    naming: Naming = "trace"  # where the run comes from; `inferred` is a guard's own guess
+    task_rank: int = 0  # 2 for `tailstop.task`, 1 for the configured attribute, 0 for the service's name
+    session: str = ""
+    counted: bool = False  # a step or tool call that is in its run's figures, and no copy of another
+    guard: str = ""  # sdk, gateway or mcp
+    boundary: str = ""  # "start" or "end" of a guarded run
+    parent_run_id: str = ""
+    outcome: str = ""
+    escalated: bool = False
+    skewed: bool = False  # its clock cannot be right
+    agent: str = ""
+    worker: str = ""
+    depth: int = 0
+
+    model: str = ""
+    response_id: str = ""  # of a tool call: its call id
+    input_tokens: int = 0
+    output_tokens: int = 0
+    cache_read_tokens: int = 0
+    cache_write_tokens: int = 0
+    context_tokens: int = 0
+    cost_nanos: int = 0
+    estimated: bool = False
+    metered: bool = False  # the span reports its usage
+    user_message: int = 0
+    reply: int = 0
+    blank: bool = False
+    compaction: bool = False
+    tools_asked: int = 0
+    asked: tuple[tuple[str, int], ...] = ()  # the reply's tool calls: name and arguments
+    answers: tuple[int, ...] = ()  # the tool results that end the prompt
+
+    tool: str = ""
+    arguments: int = 0
+    result: int = 0
+
+    mark: str = ""
+    mark_name: str = ""
+    mark_value: int = 0

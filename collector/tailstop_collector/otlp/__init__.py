@@ -1,0 +1,1 @@
+"""OTLP in all its encodings and transports, turned into plain spans."""
