@@ -1,0 +1,205 @@
+"""The thread that empties the spool, and what becomes of it at a fork and at exit."""
+
+import atexit
+import importlib
+import os
+import threading
+import time
+from collections import deque
+from collections.abc import Callable
+from functools import partial
+from typing import TYPE_CHECKING
+
+import msgspec
+
+from tailstop.export import spool
+from tailstop.export.span import Span
+from tailstop.faults import log
+from tailstop.home import Address, address_file, remote_url
+
+if TYPE_CHECKING:
+    from opentelemetry.sdk.trace.export import SpanExporter
+
+    from tailstop.export.copies import Copier
+    from tailstop.export.otlp import Sender
+
+PAUSE_SECONDS = 0.5  # between posts; the first span after a silence leaves at once
+RETRY_SECONDS = 2.0
+EXIT_SECONDS = 1.5
+SEGMENTS_IN_MEMORY = 16
+
+_open_exporters: list["Exporter"] = []
+_importing = threading.Lock()  # a child that is forked in the middle of an import can never finish it
+
+
+class Exporter:
+    """Sends to the collector that the environment names when it is made."""
+
+    def __init__(self, copy_to: "str | SpanExporter | None" = None) -> None:
+        self._url = remote_url()
+        self._address_file = address_file()
+        self._folder = spool.folder_for(self._url)
+        self._copier: Copier | None = None
+        if copy_to := copy_to or os.environ.get("TAILSTOP_COPY_TO"):
+            self._copier = importlib.import_module("tailstop.export.copies").Copier(copy_to)
+        self._closed = False
+        self._reset()
+        self._start()
+        _open_exporters.append(self)
+
+    def emit(self, span: Span) -> None:
+        """Returns once the span would survive this process. It never waits for the network."""
+        with self._lock:
+            if self._segment is None:
+                self._segment = spool.Segment(self._folder)
+                self._start()
+                self._work.set()
+            self._segment.append(span)
+            if self._segment.size > spool.SEGMENT_BYTES:
+                self._seal()
+        if self._copier:
+            self._copier.copy(span)
+
+    def flush(self, seconds: float = EXIT_SECONDS) -> None:
+        """Waits, at most this long, for one attempt to deliver this process's spans and those that others left."""
+        if self._thread:
+            done = threading.Event()
+            self._flushes.append(done)
+            self._hurry.set()
+            self._work.set()
+            done.wait(seconds)
+
+    def close(self) -> None:
+        self.flush()
+        self._closed = True
+        self._work.set()
+        with self._lock:
+            self._seal()
+        if self in _open_exporters:
+            _open_exporters.remove(self)
+
+    def _reset(self) -> None:
+        self._lock = threading.RLock()  # a signal handler or a finaliser may emit in the middle of an emit
+        self._work, self._hurry = threading.Event(), threading.Event()
+        self._flushes: deque[threading.Event] = deque()
+        self._segment: spool.Segment | None = None
+        self._in_memory: deque[bytes] = deque(maxlen=SEGMENTS_IN_MEMORY)
+        self._spool_grew = False
+        self._thread: threading.Thread | None = None
+        self._sender: Sender | None = None
+        self._reachable = True
+
+    def _start(self) -> None:
+        if self._thread is None:
+            self._thread = threading.Thread(target=self._keep_delivering, name="tailstop-export", daemon=True)
+            self._thread.start()
+
+    def _seal(self) -> None:
+        """Leaves the open segment for a later delivery."""
+        segment, self._segment = self._segment, None
+        if segment:
+            self._keep(segment)
+
+    def _keep(self, segment: spool.Segment) -> None:
+        if not segment.on_disk:
+            self._in_memory.append(segment.read())
+        segment.close()
+        self._spool_grew = True
+
+    def _keep_delivering(self) -> None:
+        while not self._closed:
+            self._work.wait(RETRY_SECONDS)
+            self._work.clear()
+            self._hurry.clear()
+            flushes = [self._flushes.popleft() for _ in range(len(self._flushes))]
+            try:
+                self._reachable = self._deliver()
+                self._trim(always=bool(flushes))
+                if flushes and self._copier:
+                    self._copier.flush()
+            except Exception:
+                log.exception("Tailstop failed while sending spans")
+            for done in flushes:
+                done.set()
+            if not self._flushes:
+                self._hurry.wait(PAUSE_SECONDS)
+
+    def _trim(self, always: bool) -> None:
+        if not self._reachable and (self._spool_grew or always):
+            self._spool_grew = False
+            spool.trim(self._folder)
+
+    def _deliver(self) -> bool:
+        """The open segment goes last, so that it grows while the collector is away instead of being cut up."""
+        url = self._collector_url()
+        if url is None:
+            return False
+        send = partial(self._send, url)
+        while self._in_memory:
+            if not send(self._in_memory[0]):
+                return False
+            self._in_memory.popleft()
+        if not spool.drain(self._folder, send):
+            return False
+        with self._lock:
+            segment, self._segment = self._segment, None
+        if segment is None:
+            return True
+        delivered = False
+        try:
+            delivered = send(segment.read())
+        finally:
+            segment.discard() if delivered else self._keep(segment)
+        return delivered
+
+    def _collector_url(self) -> str | None:
+        try:
+            return self._url or msgspec.json.decode(self._address_file.read_bytes(), type=Address).url
+        except (OSError, ValueError):
+            return None
+
+    def _send(self, url: str, lines: bytes) -> bool:
+        if self._sender is None:
+            with _importing:
+                from opentelemetry import context
+
+                from tailstop.export.otlp import Sender
+
+            # Keeps the application's HTTP instrumentation from tracing these posts.
+            context.attach(context.set_value(context._SUPPRESS_INSTRUMENTATION_KEY, True))
+            self._sender = Sender()
+        return self._sender.send(url, lines)
+
+
+def deliver_spooled(accept: Callable[[bytes], object], url: str | None = None) -> None:
+    """Hands a collector what agents left in its home, as OTLP protobuf requests.
+
+    `url` is the collector's own address, which agents may have had in TAILSTOP_URL. Spans are deleted once `accept`
+    returns, and kept when it raises.
+    """
+    from tailstop.export.otlp import encode
+
+    def send(lines: bytes) -> bool:
+        accept(encode(lines))
+        return True
+
+    for name in {None, url}:
+        spool.drain(spool.folder_for(name), send)
+
+
+@atexit.register
+def flush_all() -> None:
+    deadline = time.monotonic() + EXIT_SECONDS
+    for exporter in _open_exporters:
+        exporter.flush(max(0, deadline - time.monotonic()))
+
+
+def _start_afresh() -> None:
+    _importing.release()
+    for exporter in _open_exporters:
+        if exporter._segment:
+            exporter._segment.file.close()  # the parent's, and so is its lock
+        exporter._reset()
+
+
+os.register_at_fork(before=_importing.acquire, after_in_parent=_importing.release, after_in_child=_start_afresh)
