@@ -1,0 +1,71 @@
+"""Keeps credentials out of whatever is stored or logged."""
+
+import re
+from functools import lru_cache
+from typing import Any
+
+REDACTED = "__REDACTED__"
+
+# Names end in these. `token` alone is too common (`input_tokens`, `next_page_token`), so it needs a qualifier.
+_NAMES = (
+    r"authorization|cookie|passw(?:or)?d|passphrase|secret|credentials?"
+    r"|(?:api|access|secret|private|subscription|signing|master)[_.-]?key"
+    r"|(?:access|auth|authorization|bearer|refresh|session|security|id|api|bot|admin|agent|github|hf|ad|tailstop)"
+    r"[_.-]?token"
+)
+_KEYS = (
+    r"\b(?:sk-[\w-]{20,}|AIza[\w-]{30,}|(?:AKIA|ASIA)[0-9A-Z]{16}\b|ABSK[\w+/=]{40,}|ya29\.[\w.-]{20,}"
+    r"|(?:gsk|hf|gh[pousr]|github_pat|whsec|lsv2|sk_live|rk_live)_[\w+/=]{20,}|(?:xai|pplx|xox[abps])-[\w-]{20,}"
+    r"|eyJ[\w-]{10,}\.eyJ[\w-]{10,}\.[\w-]+)"
+    r"|-----BEGIN [A-Z ]*PRIVATE KEY-----[^-]*"
+)
+_BEARER = r"\bBearer [\w.~+/=-]{12,}"
+_IN_URL = r"://[^\s/:@\"']*:[^\s/@\"']+@"
+
+# A quick test, in the syntax that RE2 shares, for bytes or text that `scrub` might change.
+SUSPECT = rf"(?i:(?:{_NAMES})(?:[^a-z_]|$))|{_KEYS}|{_BEARER}|{_IN_URL}"
+
+_SECRET_NAME = re.compile(rf"(?:{_NAMES})$", re.IGNORECASE)
+_WHOLE = re.compile(f"{_KEYS}|{_BEARER}", re.ASCII)
+_URL_PASSWORD = re.compile(r"(://[^\s/:@\"']{0,200}:)[^\s/@\"']{1,500}@")
+# A field inside JSON text (perhaps escaped again), a Python repr, a header or a query string.
+_FIELD = re.compile(
+    rf"""(?P<name>{_NAMES})(?:
+        (?P<before>\\{{0,7}}["']?\s{{0,4}}[:=]\s{{0,4}}(?:\[\s{{0,4}})?(?P<quote>\\{{0,7}}["']))
+            (?:(?!(?P=quote))(?:\\.|[^\\\n])){{1,8000}}(?=(?P=quote))
+      | (?P<sign>=|(?<=authorization):[ ]?(?:\w+[ ])?|(?<=key):[ ]?|(?<=token):[ ]?)(?![="'\\])[^\s&"'\\,;)}}\]]{{4,}}
+    )""",
+    re.IGNORECASE | re.VERBOSE,
+)
+_NAME_PARTS = ("authorization", "cookie", "passw", "passphrase", "secret", "credential", "key", "token")
+
+
+@lru_cache(8192)
+def is_secret_name(name: str) -> bool:
+    return _SECRET_NAME.search(name[-40:]) is not None
+
+
+def scrub_text(text: str) -> str:
+    """JSON text stays valid JSON."""
+    text = _WHOLE.sub(REDACTED, text)
+    if "@" in text:
+        text = _URL_PASSWORD.sub(rf"\1{REDACTED}@", text)
+    lowered = text.lower()
+    if any(part in lowered for part in _NAME_PARTS):
+        text = _FIELD.sub(lambda field: field["name"] + (field["before"] or field["sign"]) + REDACTED, text)
+    return text
+
+
+def scrub(value: Any) -> Any:
+    """A copy of a JSON-like value without keys, and without the values of fields named like keys."""
+    if isinstance(value, str):
+        return scrub_text(value)
+    if isinstance(value, dict):
+        return {name: REDACTED if _holds_secret(name, item) else scrub(item) for name, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [scrub(item) for item in value]
+    return value
+
+
+def _holds_secret(name: object, value: object) -> bool:
+    return isinstance(name, str) and is_secret_name(name) and value is not None and not isinstance(value, bool)
