@@ -1,0 +1,1 @@
+"""The guard as an HTTP proxy, for programs in any language."""
