@@ -3,6 +3,7 @@
 import hmac
 import ipaddress
 import os
+import socket
 from typing import Literal
 from urllib.parse import urlsplit
 
@@ -12,6 +13,7 @@ Role = Literal["agent", "admin"]
 
 TOKEN_VARIABLES: dict[Role, str] = {"admin": "TAILSTOP_ADMIN_TOKEN", "agent": "TAILSTOP_AGENT_TOKEN"}
 MIN_TOKEN_LENGTH = 16
+EMBEDDED = ("iframe", "frame", "object", "embed")
 
 
 class Denied(TailstopError):
@@ -25,6 +27,14 @@ def is_loopback(host: str | None) -> bool:
         return ipaddress.ip_address(host or "").is_loopback
     except ValueError:
         return host == "localhost"
+
+
+def listen(host: str, port: int, option: str) -> socket.socket:
+    try:
+        return socket.create_server((host, port), family=socket.AF_INET6 if ":" in host else socket.AF_INET)
+    except OSError as error:
+        cause = os.strerror(error.errno) if error.errno and error.errno > 0 else error.strerror
+        raise TailstopError(f"cannot listen on {host}:{port} ({cause}); choose another {option}") from error
 
 
 class Access:
@@ -43,8 +53,11 @@ class Access:
                 f"{MIN_TOKEN_LENGTH} characters. `tailstop tokens` makes them."
             )
 
-    def check_page(self, host: str | None, origin: str | None) -> None:
-        """Refuses what a web page in the user's browser could send, given the Host and Origin headers."""
+    def check_page(self, host: str | None, origin: str | None, destination: str | None = None) -> None:
+        """Refuses what a web page in the user's browser could send, given the Host and Origin headers.
+
+        A page that frames ours sends no Origin. Pass Sec-Fetch-Dest to refuse that too.
+        """
         try:
             named = urlsplit(f"//{host}").hostname if host else "localhost"
             foreign = origin is not None and urlsplit(origin).netloc != host
@@ -52,7 +65,7 @@ class Access:
             raise Denied(400, "the Host or Origin header is malformed") from None
         if not self.needs_token and not is_loopback(named):
             raise Denied(403, "without tokens this server answers only as localhost or 127.0.0.1")
-        if foreign:
+        if foreign or destination in EMBEDDED:
             raise Denied(403, "requests from other sites' pages are refused")
 
     def role(self, token: str | None) -> Role:

@@ -27,14 +27,16 @@ def run_path(run_id: str, *rest: str) -> str:
 class Client:
     """Paths are under /api/v1 unless they start with a slash. Keyword arguments are the query."""
 
-    def __init__(self, url: str | None = None) -> None:
+    def __init__(self, url: str | None = None, token: str | None = None) -> None:
         if url is None:
             address = collector_address()
             if address is None:
                 raise CollectorDown(f"no collector runs on {home()}; start one with `tailstop up`, or set TAILSTOP_URL")
             url = address.url
         self.url = url
-        self._http = urllib3.PoolManager(headers=authorization(), retries=False, timeout=urllib3.Timeout(connect=5))
+        self._http = urllib3.PoolManager(
+            headers=authorization(token), retries=False, timeout=urllib3.Timeout(connect=5)
+        )
 
     def get(self, path: str, **query: Any) -> Any:
         return msgspec.json.decode(self.request("GET", path, **query).data)

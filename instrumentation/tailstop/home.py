@@ -14,6 +14,16 @@ class Address(msgspec.Struct):
     pid: int = 0
     gateway_url: str | None = None
     dashboard_url: str | None = None
+    started: float = 0.0  # tells the process from a later one with the same id
+
+    def is_alive(self) -> bool:
+        import psutil
+
+        try:
+            process = psutil.Process(self.pid)
+            return abs(process.create_time() - self.started) < 2 and process.status() != psutil.STATUS_ZOMBIE
+        except psutil.Error:
+            return False
 
 
 def home() -> Path:
@@ -40,14 +50,23 @@ def remote_url() -> str | None:
 
 def collector_address() -> Address | None:
     """None when no collector is named and none has started on this home. It may have stopped since."""
-    if url := remote_url():
-        return Address(url)
+    url = remote_url()
+    return Address(url) if url else local_address()
+
+
+def local_url(host: str, port: int) -> str:
+    """How this machine reaches a server that listens on `host`."""
+    host = {"0.0.0.0": "127.0.0.1", "::": "::1"}.get(host, host)
+    return f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}"
+
+
+def local_address() -> Address | None:
     try:
         return msgspec.json.decode(address_file().read_bytes(), type=Address)
-    except FileNotFoundError:
+    except (FileNotFoundError, msgspec.DecodeError):
         return None
 
 
-def authorization() -> dict[str, str]:
-    token = os.environ.get("TAILSTOP_TOKEN", "").strip()
+def authorization(token: str | None = None) -> dict[str, str]:
+    token = (os.environ.get("TAILSTOP_TOKEN", "") if token is None else token).strip()
     return {"Authorization": f"Bearer {token}"} if token else {}

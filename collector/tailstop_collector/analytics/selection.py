@@ -9,6 +9,7 @@ from fastapi import Query
 
 from tailstop.core.runs import Status
 from tailstop.faults import TailstopError
+from tailstop_collector.analytics.filters import to_sql
 
 UNITS = {"s": "seconds", "m": "minutes", "h": "hours", "d": "days", "w": "weeks"}
 
@@ -65,4 +66,6 @@ class Selection:
                 raise TailstopError(f'label "{label}" needs the form name=value')
             clauses.append(f"labels[$label_name_{index}] = $label_value_{index}")
             parameters |= {f"label_name_{index}": name, f"label_value_{index}": value}
+        if self.condition:
+            clauses.append(f"({to_sql(self.condition)})")
         return " AND ".join(clauses) or "true", parameters

@@ -14,6 +14,7 @@ if TYPE_CHECKING:
 Shape = TypeVar("Shape")
 
 MAX_BODY_BYTES = 8 * 1024 * 1024
+SCHEMAS: dict[str, Any] = {}
 
 
 class NotFound(TailstopError):
@@ -28,7 +29,7 @@ async def _collector(request: Request) -> Any:
     return request.app.state.collector
 
 
-async def _raw_body(request: Request) -> bytes:
+async def read_body(request: Request) -> bytes:
     body = bytearray()
     async for chunk in request.stream():
         body += chunk
@@ -42,7 +43,7 @@ if TYPE_CHECKING:
 else:
     Parts = Annotated[Any, Depends(_collector)]
 Selected = Annotated[Selection, Depends()]
-RawBody = Annotated[bytes, Depends(_raw_body)]
+RawBody = Annotated[bytes, Depends(read_body)]
 
 
 def body_of(shape: type[Shape]) -> Any:
@@ -54,9 +55,18 @@ def body_of(shape: type[Shape]) -> Any:
         except (msgspec.DecodeError, UnicodeDecodeError, RecursionError) as error:
             raise TailstopError(f"the request's body is not valid: {error}") from error
 
-    decode.shape = shape  # type: ignore[attr-defined]  # the OpenAPI document reads it
     return Depends(decode)
 
 
 def answer(value: object, status: int = 200) -> Response:
     return Response(msgspec.json.encode(value), status, media_type="application/json")
+
+
+def returns(shape: object, takes: object = None) -> dict[str, Any]:
+    """A route's `openapi_extra`, since FastAPI cannot describe Structs."""
+    (given, taken), schemas = msgspec.json.schema_components([shape, takes], "#/components/schemas/{name}")
+    SCHEMAS.update(schemas)
+    extra: dict[str, Any] = {"responses": {"200": {"content": {"application/json": {"schema": given}}}}}
+    if takes:
+        extra["requestBody"] = {"content": {"application/json": {"schema": taken}}}
+    return extra

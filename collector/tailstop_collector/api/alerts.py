@@ -1,0 +1,39 @@
+from typing import Annotated
+
+from fastapi import APIRouter, Query, Response
+from tailstop.ledger import Alerts, BudgetUse, Deliveries, Redeliver, SendTest
+
+from tailstop_collector.api.plumbing import Parts, answer
+
+router = APIRouter(tags=["alerts"])
+
+
+@router.get("/alerts")
+def list_alerts(parts: Parts) -> Response:
+    """What has fired, and what has resolved since."""
+    return answer({"alerts": parts.ledger.do(Alerts())})
+
+
+@router.get("/budgets")
+def list_budget_use(parts: Parts) -> Response:
+    """How much of each shared budget is gone."""
+    return answer({"budgets": parts.ledger.do(BudgetUse())})
+
+
+@router.get("/deliveries")
+def list_deliveries(parts: Parts, limit: Annotated[int, Query(ge=1, le=1000)] = 100) -> Response:
+    """The webhook log, newest first."""
+    return answer({"deliveries": parts.ledger.do(Deliveries(limit))})
+
+
+@router.post("/deliveries/{delivery_id}/retry")
+def retry_delivery(parts: Parts, delivery_id: str) -> Response:
+    parts.ledger.do(Redeliver(delivery_id))
+    return answer({"id": delivery_id})
+
+
+@router.post("/webhooks/{name:path}/test")
+def send_test(parts: Parts, name: str) -> Response:
+    """Send a test event. The answer names its entry in the webhook log."""
+    parts.publish()
+    return answer({"id": parts.ledger.do(SendTest(name))})

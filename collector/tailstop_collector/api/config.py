@@ -1,0 +1,73 @@
+from typing import Annotated, Literal
+
+from fastapi import APIRouter, Response
+from msgspec import Struct
+
+from tailstop import budget_sheet
+from tailstop.config_file import ConfigError, merged, parse
+from tailstop.core.config import Config
+from tailstop.faults import TailstopError
+from tailstop_collector.api.plumbing import Parts, RawBody, answer, body_of, returns
+
+router = APIRouter(tags=["configuration"])
+
+
+class ConfigState(Struct):
+    path: str
+    text: str
+    version: str
+    faults: list[str]
+    config: Config  # the last good one, built-in entries included
+
+
+class Draft(Struct):
+    text: str
+
+
+class NewText(Draft):
+    version: str
+
+
+class Edit(Draft):
+    section: Literal["rules", "budgets", "webhooks"]
+    entries: list[dict[str, object]] = []
+    remove: list[str] = []
+
+
+@router.get("/config")
+def get_config(parts: Parts) -> Response:
+    """The file's text, its faults, and the configuration in force."""
+    file = parts.config_file
+    config = file.current().with_built_ins()
+    return answer(ConfigState(str(file.path), *file.read(), file.faults, config))
+
+
+@router.put("/config", openapi_extra=returns(dict, takes=NewText))
+def save_config(parts: Parts, body: Annotated[NewText, body_of(NewText)]) -> Response:
+    """Replace the file's text. 409 if it has changed since `version` was read."""
+    parts.config_file.save(body.text, body.version)
+    parts.publish()
+    return get_config(parts)
+
+
+@router.post("/config/edit", openapi_extra=returns(Draft, takes=Edit))
+def edit_text(body: Annotated[Edit, body_of(Edit)]) -> Response:
+    """The text with entries added, replaced or removed by name, and its comments kept. Nothing is saved."""
+    if not all(isinstance(entry.get("name"), str) for entry in body.entries):
+        raise TailstopError("each entry needs a name")
+    return answer(Draft(merged(body.text, body.section, list(body.entries), body.remove)))
+
+
+@router.post("/config/check", openapi_extra=returns(dict[str, list[str]], takes=Draft))
+def check_text(body: Annotated[Draft, body_of(Draft)]) -> Response:
+    try:
+        parse(body.text)
+    except ConfigError as error:
+        return answer({"faults": error.faults})
+    return answer({"faults": []})
+
+
+@router.post("/budgets/sheet")
+def read_sheet(data: RawBody, name: str = "the sheet") -> Response:
+    """The budgets in a CSV sheet, which is the request's body. Nothing is saved."""
+    return answer({"budgets": budget_sheet.parse(data, name)})

@@ -1,0 +1,95 @@
+from typing import Annotated
+
+from fastapi import APIRouter, Query, Response
+from msgspec import Struct
+
+from tailstop.core.runs import Entry, Outcome, Run, SpanDetail
+from tailstop.faults import TailstopError
+from tailstop_collector.api.plumbing import NotFound, Parts, Selected, answer, body_of, returns
+from tailstop_collector.collector import Collector
+
+router = APIRouter(tags=["runs"])
+
+Limit = Annotated[int, Query(ge=0, le=1000)]
+Offset = Annotated[int, Query(ge=0, le=10**12)]
+ORDERS = [name for name in Run.__struct_fields__ if name not in ("labels", "models", "kill", "flags")] + ["tokens"]
+SESSION_ORDERS = ["session", "runs", "steps", "cost_usd", "killed", "updated_at"]
+
+
+class RunPage(Struct):
+    total: int
+    runs: list[Run]
+
+
+class StepPage(Struct):
+    total: int
+    steps: list[Entry]
+
+
+class NewOutcome(Struct, forbid_unknown_fields=True):
+    outcome: Outcome
+
+
+def find(parts: Collector, run_id: str) -> Run:
+    if (run := parts.store.run(run_id)) is None:
+        raise NotFound(f'there is no run "{run_id}"')
+    return run
+
+
+def _order_by(order: str, columns: list[str]) -> str:
+    column = order.strip().lstrip("+-")
+    if column not in columns:
+        raise TailstopError(f'cannot order by "{column}"; choose from {", ".join(columns)}')
+    return f"{column} {'DESC' if order.startswith('-') else 'ASC'}"
+
+
+@router.get("/runs", openapi_extra=returns(RunPage))
+def list_runs(
+    parts: Parts, selection: Selected, order: str = "-started_at", limit: Limit = 100, offset: Offset = 0
+) -> Response:
+    """A page of the matching runs. `order` is a field of Run, with `-` before it for the largest first."""
+    parts.ingest.sync_ledger()
+    where, parameters = selection.where()
+    runs = parts.store.runs(where, parameters, _order_by(order, ORDERS), limit, offset)
+    return answer(RunPage(parts.store.count(where, parameters), runs))
+
+
+@router.get("/sessions")
+def list_sessions(
+    parts: Parts, selection: Selected, order: str = "-updated_at", limit: Limit = 100, offset: Offset = 0
+) -> Response:
+    """The matching runs, added up by session."""
+    where, parameters = selection.where()
+    grouped = f"""
+        SELECT session, count(*) AS runs, CAST(sum(r.steps) AS BIGINT) AS steps, sum(r.cost_usd) AS cost_usd,
+               count(*) FILTER (status = 'killed') AS killed, max(r.updated_at) AS updated_at
+        FROM (SELECT * FROM runs WHERE session IS NOT NULL AND {where}) AS r GROUP BY session"""
+    page = f"{grouped} ORDER BY {_order_by(order, SESSION_ORDERS)}, session LIMIT {limit:d} OFFSET {offset:d}"
+    total = parts.store.query(f"SELECT count(*) AS total FROM ({grouped})", parameters).to_pylist()[0]
+    return answer({**total, "sessions": parts.store.query(page, parameters).to_pylist()})
+
+
+@router.get("/runs/{run_id:path}/steps", openapi_extra=returns(StepPage))
+def list_steps(parts: Parts, run_id: str, limit: Limit = 100, offset: Offset = 0) -> Response:
+    """The run's trajectory in start order: steps, tool calls, agents and ordinary spans."""
+    return answer(StepPage(find(parts, run_id).spans, parts.store.trajectory(run_id, limit, offset)))
+
+
+@router.get("/runs/{run_id:path}/spans/{span_id}", openapi_extra=returns(SpanDetail))
+def get_span(parts: Parts, run_id: str, span_id: str) -> Response:
+    """One span's text and raw attributes."""
+    if (span := parts.store.span(run_id, span_id)) is None:
+        raise NotFound(f'run "{run_id}" has no span "{span_id}"')
+    return answer(span)
+
+
+@router.post("/runs/{run_id:path}/outcome", openapi_extra=returns(Run, takes=NewOutcome))
+def set_outcome(parts: Parts, run_id: str, body: Annotated[NewOutcome, body_of(NewOutcome)]) -> Response:
+    parts.ingest.set_outcome(find(parts, run_id).id, body.outcome)
+    return answer(find(parts, run_id))
+
+
+@router.get("/runs/{run_id:path}", openapi_extra=returns(Run))
+def get_run(parts: Parts, run_id: str) -> Response:
+    parts.ingest.sync_ledger()
+    return answer(find(parts, run_id))

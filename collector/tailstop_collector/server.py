@@ -1,0 +1,63 @@
+"""The collector as a process."""
+
+import logging
+import os
+import signal
+import sys
+from contextlib import ExitStack
+
+import msgspec
+import psutil
+import uvicorn
+
+from tailstop.access import Access, Denied, listen
+from tailstop.home import Address, address_file, local_url, private_folder
+from tailstop_collector.api.app import build_app
+from tailstop_collector.collector import Collector
+
+DRAIN_SECONDS = 15
+# Longer than any exporter's pause between batches, so that we seldom close a connection as it is reused.
+KEEP_ALIVE_SECONDS = 75
+
+
+def serve(host: str, port: int, grpc_port: int, gateway_url: str | None, dashboard_url: str | None) -> None:
+    """Returns after SIGTERM or Ctrl-C, once the requests in hand are stored."""
+    logging.basicConfig(format="%(asctime)s %(levelname)s %(message)s")
+    access = Access(host)
+    for number in (signal.SIGTERM, signal.SIGINT):  # uvicorn drains first, and then raises the signal again
+        signal.signal(number, lambda *_: sys.exit(0))
+    with ExitStack() as stack:
+        private_folder()
+        address = Address(
+            local_url(host, port), os.getpid(), gateway_url, dashboard_url, psutil.Process().create_time()
+        )
+        collector = Collector(address)
+        stack.callback(collector.close)
+        listener = stack.enter_context(listen(host, port, "--port"))
+        if grpc_port:
+            from tailstop_collector.otlp import grpc
+
+            target = f"[{host}]:{grpc_port}" if ":" in host else f"{host}:{grpc_port}"
+            server = grpc.serve(collector.ingest, target, lambda token: _knows(access, token))
+            stack.callback(lambda: server.stop(DRAIN_SECONDS).wait())
+        address_file().write_bytes(msgspec.json.encode(address))
+        stack.callback(address_file().unlink, missing_ok=True)
+        settings = uvicorn.Config(
+            build_app(collector, access),
+            lifespan="off",
+            ws="none",
+            log_config=None,
+            access_log=False,
+            proxy_headers=False,
+            timeout_keep_alive=KEEP_ALIVE_SECONDS,
+            timeout_graceful_shutdown=DRAIN_SECONDS,
+        )
+        uvicorn.Server(settings).run([listener])
+
+
+def _knows(access: Access, token: str) -> bool:
+    try:
+        access.role(token)
+    except Denied:
+        return False
+    return True
