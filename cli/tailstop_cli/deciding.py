@@ -1,0 +1,38 @@
+"""What the commands share that record a person's decision."""
+
+import getpass
+from typing import Any
+
+import click
+
+from tailstop.client import Client, CollectorDown
+from tailstop.home import remote_url
+
+
+def decision_options(command: Any) -> Any:
+    command = click.option("--by", default=getpass.getuser, help="Who decided.  [default: your user name]")(command)
+    return click.option("--reason", default="", help="Why, for the record.")(command)
+
+
+def ceiling_options(command: Any) -> Any:
+    for name, kind in reversed({"usd": float, "tokens": int, "steps": int, "seconds": float}.items()):
+        command = click.option(f"--max-{name}", type=kind, metavar="N")(command)
+    return command
+
+
+def post_if_running(path: str, body: object) -> Any:
+    """The collector's answer, or None when none runs on this home and the ledger can be asked directly."""
+    try:
+        return Client().post(path, body)
+    except CollectorDown:
+        if remote_url():
+            raise
+        return None
+
+
+def ask_ledger(operation: Any) -> Any:
+    from tailstop.ledger import open_ledger
+
+    from tailstop.config_file import ConfigFile
+
+    return open_ledger(ConfigFile()).do(operation)

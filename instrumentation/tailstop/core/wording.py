@@ -1,0 +1,68 @@
+"""Money, counts and times as people write them."""
+
+from tailstop.core.runs import Run
+
+NOTHING = "-"
+
+
+def money(usd: float | None) -> str:
+    """Cents from ten cents up, and two significant digits below that."""
+    if usd is None:
+        return NOTHING
+    if usd == 0 or usd >= 1000:
+        return f"${usd:,.0f}"
+    if usd >= 0.1:
+        return f"${usd:.2f}"
+    if usd < 1e-6:
+        return "<$0.000001"
+    return "$" + f"{float(f'{usd:.2g}'):.7f}".rstrip("0").ljust(4, "0")
+
+
+def count(number: float | None) -> str:
+    return NOTHING if number is None else f"{number:,.0f}"
+
+
+def short(number: float | None) -> str:
+    """12.3k rather than 12,345."""
+    if number is None:
+        return NOTHING
+    rounded = float(f"{number:.3g}")
+    for size, suffix in (1e9, "B"), (1e6, "M"), (1e3, "k"):
+        if rounded >= size:
+            return f"{rounded / size:g}{suffix}"
+    return f"{rounded:g}"
+
+
+def percent(share: float | None) -> str:
+    if share is None:
+        return NOTHING
+    if 0 < share < 0.001:
+        return "<0.1%"
+    return f"{share:.1%}" if 0 < share < 0.1 or 0.99 < share < 1 else f"{share:.0%}"
+
+
+def duration(seconds: float | None) -> str:
+    if seconds is None:
+        return NOTHING
+    if seconds < 0.9995:
+        return f"{seconds * 1000:.0f} ms"
+    if seconds < 59.5:
+        return f"{seconds:.2g} s"
+    minutes, rest = divmod(round(seconds), 60)
+    hours, minutes = divmod(minutes, 60)
+    days, hours = divmod(hours, 24)
+    if days:
+        return f"{days}d {hours}h"
+    return f"{hours}h {minutes}m" if hours else f"{minutes}m {rest}s"
+
+
+def plural(number: int, noun: str) -> str:
+    return f"{number:,} {noun}{'' if number == 1 else 's'}"
+
+
+def cost_of(run: Run) -> str:
+    return ("~" if run.cost_estimated else "") + money(run.cost_usd)
+
+
+def status_of(run: Run) -> str:
+    return "kill requested" if run.kill and not run.kill.enforced else run.status
