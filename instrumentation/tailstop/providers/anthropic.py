@@ -1,0 +1,226 @@
+"""Anthropic Messages, also as Vertex AI and Bedrock's InvokeModel carry it."""
+
+import re
+from collections.abc import Callable
+from typing import Any
+
+from msgspec import Raw, Struct, structs
+
+from tailstop.core.events import Usage
+from tailstop.providers.bodies import Json, reader, result_text, with_text
+from tailstop.providers.tools import offer_listed
+from tailstop.providers.wire import ABSENT, Asked, Format, Message, Reply, Request, Result, Rewrite
+
+_SERVER_TOOL = re.compile(rb'"type":\s*"(?:web_search|web_fetch|code_execution|advisor|mcp_toolset)')
+
+
+class Thinking(Struct):
+    budget_tokens: int | None = None
+
+
+class Thread(Struct):
+    previous_message_id: str | None = None
+
+
+class Body(Struct):
+    messages: list[Raw]
+    model: str | None = None
+    system: Raw = ABSENT
+    tools: Raw = ABSENT
+    mcp_servers: list[Raw] | None = None
+    stream: bool | None = None
+    max_tokens: int | None = None
+    thinking: Thinking | None = None
+    thread: Thread | None = None
+    speed: str | None = None
+
+
+class Block(Struct):
+    type: str = ""
+    text: str = ""
+    id: str = ""
+    name: str = ""
+    input: Any = None
+    tool_use_id: str = ""
+    content: Any = None
+    is_error: bool | None = None
+
+
+class Lifetimes(Struct):
+    ephemeral_1h_input_tokens: int | None = None
+
+
+class ServerToolUse(Struct):
+    web_search_requests: int | None = None
+
+
+class OutputDetails(Struct):
+    thinking_tokens: int | None = None
+
+
+class WireUsage(Struct):
+    type: str = ""  # of an iteration
+    input_tokens: int | None = None
+    output_tokens: int | None = None
+    cache_read_input_tokens: int | None = None
+    cache_creation_input_tokens: int | None = None
+    cache_creation: Lifetimes | None = None
+    output_tokens_details: OutputDetails | None = None
+    server_tool_use: ServerToolUse | None = None
+    iterations: "list[WireUsage] | None" = None
+    service_tier: str | None = None
+    speed: str | None = None
+
+    @property
+    def whole_input(self) -> int:
+        return (self.input_tokens or 0) + (self.cache_read_input_tokens or 0) + (self.cache_creation_input_tokens or 0)
+
+
+class WireMessage(Struct):
+    role: str = ""
+    content: str | list[Block] | None = None
+    id: str | None = None
+    model: str | None = None
+    stop_reason: str | None = None
+    usage: WireUsage | None = None
+
+    def blocks(self) -> list[Block]:
+        return [Block("text", self.content)] if isinstance(self.content, str) else self.content or []
+
+
+class Delta(Struct):
+    text: str = ""
+    partial_json: str = ""
+    stop_reason: str | None = None
+
+
+class Event(Struct):
+    type: str = ""
+    message: WireMessage | None = None
+    content_block: Block | None = None
+    delta: Delta | None = None
+    usage: WireUsage | None = None
+
+
+_body, _message, _event = reader(Body), reader(WireMessage), reader(Event)
+
+
+class AnthropicMessages(Format):
+    def request(self, body: bytes) -> Request:
+        wire = _body(body)
+        thinking = (wire.thinking and wire.thinking.budget_tokens) or 0
+        return Request(
+            body=body,
+            model=wire.model or "",
+            messages=wire.messages,
+            system=wire.system,
+            tools=wire.tools,
+            stream=bool(wire.stream),
+            output_limit=wire.max_tokens,
+            limit_field="max_tokens",
+            least_output=thinking + 16,
+            continues=(wire.thread and wire.thread.previous_message_id) or "",
+            stored=wire.thread is not None,
+            server_tools=bool(wire.mcp_servers or (wire.tools and _SERVER_TOOL.search(wire.tools))),
+            speed=wire.speed or "",
+        )
+
+    def message(self, raw: Raw) -> Message:
+        wire = _message(raw)
+        blocks = wire.blocks()
+        text = "".join([block.text for block in blocks])
+        if wire.role == "assistant":
+            asked = [Asked(block.id, block.name, block.input) for block in blocks if block.type == "tool_use"]
+            return Message("assistant", text, asked, signed=any("thinking" in block.type for block in blocks))
+        results = [
+            Result(block.tool_use_id, result_text(block.content), bool(block.is_error))
+            for block in blocks
+            if block.type == "tool_result"
+        ]
+        return Message("tool" if results else "system" if wire.role == "system" else "user", text, results=results)
+
+    def read_reply(self, reply: Reply, body: bytes) -> None:
+        _fold(reply, _message(body))
+        reply.ended = True
+
+    def read_event(self, reply: Reply, data: bytes) -> bool:
+        event = _event(data)
+        if event.message:
+            _fold(reply, event.message)
+        if event.content_block:
+            _fold_block(reply, structs.replace(event.content_block, input=""))
+        if delta := event.delta:
+            reply.texts.append(delta.text)
+            if delta.partial_json and reply.open_call:
+                reply.open_call.arguments += delta.partial_json
+            _fold_stop(reply, delta.stop_reason)
+        if event.usage:
+            _fold_usage(reply, event.usage)
+        if event.type == "error":
+            reply.error = "provider_error"
+        reply.ended |= event.type == "message_stop"
+        return False
+
+    def rewrite_results(self, message: Json, rewrite: Rewrite) -> None:
+        for block in message["content"]:
+            if block.get("type") == "tool_result":
+                content = block.get("content")
+                result = Result(block.get("tool_use_id", ""), result_text(content), bool(block.get("is_error")))
+                if (text := rewrite(result)) is not None:
+                    block["content"] = with_text(content, text)
+
+    def offer(self, fields: Json, allowed: Callable[[str], bool]) -> list[str]:
+        """A transcript with tool calls needs tools to be declared, so the last ones are forbidden, not removed."""
+        tools = fields.get("tools")
+        withheld = offer_listed(fields, allowed)
+        if withheld and "tools" not in fields:
+            fields |= {"tools": tools, "tool_choice": {"type": "none"}}
+        return withheld
+
+
+def _fold(reply: Reply, message: WireMessage) -> None:
+    reply.id, reply.model = message.id or "", message.model or ""
+    for block in message.blocks():
+        _fold_block(reply, block)
+    _fold_stop(reply, message.stop_reason)
+    if message.usage:
+        _fold_usage(reply, message.usage)
+
+
+def _fold_block(reply: Reply, block: Block) -> None:
+    reply.texts.append(block.text)
+    reply.compaction |= block.type == "compaction"
+    reply.open_call = Asked(block.id, block.name, block.input) if block.type == "tool_use" else None
+    if reply.open_call:
+        reply.asked.append(reply.open_call)
+
+
+def _fold_stop(reply: Reply, reason: str | None) -> None:
+    if reason:
+        reply.finish_reason, reply.at_limit = reason, reason == "max_tokens"
+
+
+def _fold_usage(reply: Reply, wire: WireUsage) -> None:
+    """A stream's figures are running totals, and a later report leaves out those that have not changed."""
+    before = reply.usage or Usage()
+    fresh_before = before.input_tokens - before.cache_read_tokens - before.cache_write_tokens
+    iterations = wire.iterations or []
+    apart = [iteration for iteration in iterations if iteration.type in ("compaction", "advisor_message")]
+    passes = [wire, *apart]
+    read = max(before.cache_read_tokens, sum(one.cache_read_input_tokens or 0 for one in passes))
+    written = max(before.cache_write_tokens, sum(one.cache_creation_input_tokens or 0 for one in passes))
+    for_an_hour = sum((one.cache_creation and one.cache_creation.ephemeral_1h_input_tokens) or 0 for one in passes)
+    reply.usage = Usage(
+        input_tokens=(sum(one.input_tokens or 0 for one in passes) or fresh_before) + read + written,
+        output_tokens=max(before.output_tokens, sum(one.output_tokens or 0 for one in passes)),
+        cache_read_tokens=read,
+        cache_write_tokens=written,
+        cache_write_1h_tokens=max(before.cache_write_1h_tokens, for_an_hour),
+        reasoning_tokens=(wire.output_tokens_details and wire.output_tokens_details.thinking_tokens) or 0,
+        web_searches=(wire.server_tool_use and wire.server_tool_use.web_search_requests) or before.web_searches,
+    )
+    if iterations:
+        samplings = [iteration for iteration in iterations if iteration.type == "message"]
+        reply.context_tokens = (samplings or [wire])[-1].whole_input
+    reply.compaction |= any(iteration.type == "compaction" for iteration in iterations)
+    reply.service_tier, reply.speed = wire.service_tier or reply.service_tier, wire.speed or reply.speed

@@ -1,0 +1,187 @@
+"""Amazon Bedrock's Converse."""
+
+from collections.abc import Callable
+from typing import Any
+
+from msgspec import Raw, Struct
+
+from tailstop.core.events import Usage
+from tailstop.providers.bodies import Json, encode, read_object, reader, result_text, with_inner_field
+from tailstop.providers.wire import ABSENT, Asked, Format, Message, Reply, Request, Result, Rewrite
+
+
+class Inference(Struct, rename="camel"):
+    max_tokens: int | None = None
+
+
+class Thinking(Struct):
+    budget_tokens: int = 0
+
+
+class ModelFields(Struct):
+    thinking: Thinking | None = None
+    reasoning_config: Thinking | None = None
+
+
+class Tier(Struct):
+    type: str = ""
+
+
+class Body(Struct, rename="camel"):
+    messages: list[Raw] = []
+    system: Raw = ABSENT
+    tool_config: Raw = ABSENT
+    inference_config: Inference | None = None
+    additional_model_request_fields: ModelFields | None = None
+    service_tier: Tier | None = None
+
+
+class ToolBlock(Struct, rename="camel"):
+    tool_use_id: str = ""
+    name: str = ""
+    input: Any = ""
+
+
+class Block(Struct, rename="camel"):
+    text: str = ""
+    tool_use: ToolBlock | None = None
+    tool_result: Any = None
+    reasoning_content: Raw = ABSENT
+
+
+class WireMessage(Struct):
+    role: str = ""
+    content: list[Block] = []
+
+    def text(self) -> str:
+        return "".join([block.text for block in self.content])
+
+    def asked(self) -> list[Asked]:
+        return [Asked(use.tool_use_id, use.name, use.input) for block in self.content if (use := block.tool_use)]
+
+
+class CacheDetail(Struct, rename="camel"):
+    ttl: str = ""
+    input_tokens: int = 0
+
+
+class WireUsage(Struct, rename="camel"):
+    input_tokens: int = 0
+    output_tokens: int = 0
+    cache_read_input_tokens: int = 0
+    cache_write_input_tokens: int = 0
+    cache_details: list[CacheDetail] = []
+
+
+class Output(Struct):
+    message: WireMessage | None = None
+
+
+class Response(Struct, rename="camel"):
+    """A whole reply, or any one event of a stream."""
+
+    output: Output | None = None
+    start: Block | None = None
+    delta: Block | None = None
+    stop_reason: str = ""
+    usage: WireUsage | None = None
+    service_tier: Tier | None = None
+
+
+_body, _message, _response = reader(Body), reader(WireMessage), reader(Response)
+
+
+class Converse(Format):
+    def request(self, body: bytes) -> Request:
+        wire = _body(body)
+        fields = wire.additional_model_request_fields or ModelFields()
+        return Request(
+            body=body,
+            messages=wire.messages,
+            system=wire.system,
+            tools=wire.tool_config,
+            output_limit=(wire.inference_config or Inference()).max_tokens,
+            least_output=(fields.thinking or fields.reasoning_config or Thinking()).budget_tokens + 16,
+            service_tier=(wire.service_tier or Tier()).type,
+        )
+
+    def message(self, raw: Raw) -> Message:
+        wire = _message(raw)
+        if wire.role == "assistant":
+            signed = any(block.reasoning_content for block in wire.content)
+            return Message("assistant", wire.text(), wire.asked(), signed=signed)
+        results = [_result(block.tool_result) for block in wire.content if isinstance(block.tool_result, dict)]
+        return Message("tool" if results else "user", wire.text(), results=results)
+
+    def read_reply(self, reply: Reply, body: bytes) -> None:
+        self.read_event(reply, body)
+        reply.ended = True
+
+    def read_event(self, reply: Reply, data: bytes) -> bool:
+        response = _response(data)
+        if response.output and (message := response.output.message):
+            reply.texts, reply.asked = [message.text()], message.asked()
+        if response.start and (use := response.start.tool_use):
+            reply.asked.append(Asked(use.tool_use_id, use.name, ""))
+        if delta := response.delta:
+            reply.texts.append(delta.text)
+            if delta.tool_use and reply.asked:
+                reply.asked[-1].arguments = f"{reply.asked[-1].arguments}{delta.tool_use.input}"
+        if response.stop_reason:
+            reply.finish_reason, reply.at_limit = response.stop_reason, response.stop_reason == "max_tokens"
+        if usage := response.usage:
+            reply.ended, reply.service_tier = True, (response.service_tier or Tier()).type
+            reply.usage = Usage(
+                input_tokens=usage.input_tokens + usage.cache_read_input_tokens + usage.cache_write_input_tokens,
+                output_tokens=usage.output_tokens,
+                cache_read_tokens=usage.cache_read_input_tokens,
+                cache_write_tokens=usage.cache_write_input_tokens,
+                cache_write_1h_tokens=sum(detail.input_tokens for detail in usage.cache_details if detail.ttl == "1h"),
+            )
+        return False
+
+    def with_limit(self, request: Request, body: bytes, tokens: int) -> bytes:
+        return with_inner_field(body, "inferenceConfig", {"maxTokens": tokens})
+
+    def with_advice(self, messages: list[Raw], text: str) -> list[Raw]:
+        """Roles must alternate, so the text joins the last message."""
+        last = read_object(messages[-1])
+        return [*messages[:-1], Raw(encode(last | {"content": [*last.get("content", ()), {"text": text}]}))]
+
+    def rewrite_results(self, message: Json, rewrite: Rewrite) -> None:
+        for block in message["content"]:
+            if (result := block.get("toolResult")) and (text := rewrite(_result(result))) is not None:
+                result["content"] = [{"text": text}]
+
+    def offer(self, fields: Json, allowed: Callable[[str], bool]) -> list[str]:
+        """Converse needs at least one tool once the transcript has calls, and has no way to forbid them all."""
+        config = fields.get("toolConfig") or {}
+        tools = config.get("tools") or []
+        withheld = [name for tool in tools if (name := _name(tool)) and not allowed(name)]
+        if withheld:
+            kept = [tool for tool in tools if _name(tool) not in withheld]
+            if not any(map(_name, kept)):
+                fields["toolConfig"] = {"tools": [_NO_TOOL]}
+            elif config.get("toolChoice", {}).get("tool", {}).get("name") in withheld:
+                fields["toolConfig"] = {"tools": kept}
+            else:
+                config["tools"] = kept
+        return withheld
+
+
+_NO_TOOL = {
+    "toolSpec": {
+        "name": "no_tool",
+        "description": "No tool is available now. Never call this one.",
+        "inputSchema": {"json": {"type": "object"}},
+    }
+}
+
+
+def _name(tool: Json) -> str:
+    """A cache point is listed among the tools, and has no name."""
+    return str((tool.get("toolSpec") or tool.get("systemTool") or {}).get("name", ""))
+
+
+def _result(block: Json) -> Result:
+    return Result(str(block.get("toolUseId", "")), result_text(block.get("content")), block.get("status") == "error")

@@ -1,0 +1,182 @@
+"""OpenAI Chat Completions, which Azure and most other servers speak too."""
+
+from collections.abc import Callable
+from typing import Any
+
+from msgspec import Raw, Struct, field
+
+from tailstop.core.events import Usage
+from tailstop.providers.bodies import Json, reader, result_text, text_of, with_inner_field, with_text
+from tailstop.providers.tools import offer_listed
+from tailstop.providers.wire import ABSENT, Asked, Format, Message, Reply, Request, Result, Rewrite
+
+
+class StreamOptions(Struct):
+    include_usage: bool | None = None
+
+
+class Body(Struct):
+    messages: list[Raw]
+    model: str | None = None
+    tools: Raw = ABSENT
+    stream: bool | None = None
+    stream_options: StreamOptions | None = None
+    max_tokens: int | None = None
+    max_completion_tokens: int | None = None
+    n: int | None = None
+    service_tier: str | None = None
+    web_search_options: Raw = ABSENT
+
+
+class Function(Struct):
+    name: str | None = None
+    arguments: Any = None
+    input: str | None = None  # a custom tool's
+
+
+class WireCall(Struct):
+    id: str | None = None
+    index: int | None = None
+    function: Function | None = None
+    custom: Function | None = None
+
+    def asked(self) -> Asked:
+        function = self.function or self.custom or Function()
+        return Asked(self.id or "", function.name or "", function.arguments or function.input or "")
+
+
+class WireMessage(Struct):
+    role: str | None = None
+    content: Any = None
+    refusal: str | None = None
+    name: str | None = None
+    tool_call_id: str | None = None
+    tool_calls: list[WireCall] | None = None
+    function_call: Function | None = None
+
+    def calls(self) -> list[WireCall]:
+        return self.tool_calls or ([WireCall(function=self.function_call)] if self.function_call else [])
+
+
+class Details(Struct):
+    cached_tokens: int | None = None
+    cache_write_tokens: int | None = None
+    reasoning_tokens: int | None = None
+
+
+class WireUsage(Struct):
+    prompt_tokens: int | None = None
+    completion_tokens: int | None = None
+    total_tokens: int | None = None
+    prompt_tokens_details: Details | None = None
+    completion_tokens_details: Details | None = None
+    prompt_cache_hit_tokens: int | None = None
+
+    def usage(self) -> Usage:
+        """Some compatible servers count reasoning in the total alone."""
+        read, details = self.prompt_tokens or 0, self.prompt_tokens_details or Details()
+        return Usage(
+            input_tokens=read,
+            output_tokens=max(self.completion_tokens or 0, (self.total_tokens or 0) - read),
+            cache_read_tokens=details.cached_tokens or self.prompt_cache_hit_tokens or 0,
+            cache_write_tokens=details.cache_write_tokens or 0,
+            reasoning_tokens=(self.completion_tokens_details or Details()).reasoning_tokens or 0,
+        )
+
+
+class Choice(Struct):
+    index: int | None = None
+    message: WireMessage | None = None
+    delta: WireMessage | None = None
+    finish_reason: str | None = None
+
+
+class Completion(Struct):
+    id: str | None = None
+    model: str | None = None
+    choices: list[Choice] | None = field(default_factory=list)
+    usage: WireUsage | None = None
+    service_tier: str | None = None
+    error: Any = None
+
+
+_body, _message, _completion = reader(Body), reader(WireMessage), reader(Completion)
+
+
+class OpenAIChat(Format):
+    def request(self, body: bytes) -> Request:
+        wire = _body(body)
+        old_field = wire.max_tokens is not None and wire.max_completion_tokens is None
+        return Request(
+            body=body,
+            model=wire.model or "",
+            messages=wire.messages,
+            tools=wire.tools,
+            stream=bool(wire.stream),
+            reports_usage=not wire.stream or bool(wire.stream_options and wire.stream_options.include_usage),
+            output_limit=wire.max_tokens if old_field else wire.max_completion_tokens,
+            limit_field="max_tokens" if old_field else "max_completion_tokens",
+            choices=wire.n or 1,
+            server_tools=bool(wire.web_search_options),
+            service_tier=wire.service_tier or "",
+        )
+
+    def message(self, raw: Raw) -> Message:
+        wire = _message(raw)
+        if wire.role == "assistant":
+            return Message("assistant", text_of(wire.content or wire.refusal), [call.asked() for call in wire.calls()])
+        if wire.role in ("tool", "function"):
+            result = Result(wire.tool_call_id or "", result_text(wire.content), name=wire.name or "")
+            return Message("tool", results=[result])
+        return Message("user" if wire.role == "user" else "system", text_of(wire.content))
+
+    def read_reply(self, reply: Reply, body: bytes) -> None:
+        _fold(reply, _completion(body))
+        reply.ended = True
+
+    def read_event(self, reply: Reply, data: bytes) -> bool:
+        if data == b"[DONE]":
+            reply.ended = True
+            return False
+        chunk = _completion(data)
+        _fold(reply, chunk)
+        return chunk.usage is not None and not chunk.choices
+
+    def with_usage_report(self, body: bytes) -> bytes:
+        return with_inner_field(body, "stream_options", {"include_usage": True})
+
+    def rewrite_results(self, message: Json, rewrite: Rewrite) -> None:
+        content = message.get("content")
+        if (text := rewrite(Result(message.get("tool_call_id") or "", result_text(content)))) is not None:
+            message["content"] = with_text(content, text)
+
+    def offer(self, fields: Json, allowed: Callable[[str], bool]) -> list[str]:
+        return offer_listed(fields, allowed)
+
+
+def _fold(reply: Reply, completion: Completion) -> None:
+    reply.id = completion.id or reply.id
+    reply.model = completion.model or reply.model
+    reply.service_tier = completion.service_tier or reply.service_tier
+    if completion.usage:
+        reply.usage = completion.usage.usage()
+    if completion.error:
+        reply.error = "provider_error"
+    for choice in completion.choices or ():
+        reply.at_limit |= choice.finish_reason == "length"
+        if choice.index:
+            continue
+        reply.finish_reason = choice.finish_reason or reply.finish_reason
+        if message := choice.delta or choice.message:
+            reply.texts.append(text_of(message.content or message.refusal))
+            for call in message.calls():
+                _fold_call(reply.asked, call, streamed=choice.delta is not None)
+
+
+def _fold_call(calls: list[Asked], call: WireCall, streamed: bool) -> None:
+    asked = call.asked()
+    index = len(calls) - 1 if call.index is None else call.index
+    if streamed and 0 <= index < len(calls) and asked.id in ("", calls[index].id):
+        calls[index].arguments = f"{calls[index].arguments}{asked.arguments}"
+    else:
+        calls.append(asked)

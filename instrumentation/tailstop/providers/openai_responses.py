@@ -1,0 +1,185 @@
+"""OpenAI Responses, with its compaction and its stored and background responses."""
+
+import re
+from collections.abc import Callable
+from typing import Any
+
+from msgspec import Raw, Struct
+
+from tailstop.core.events import Usage
+from tailstop.providers.bodies import Json, encode, reader, result_text, text_of
+from tailstop.providers.openai_chat import Details
+from tailstop.providers.tools import offer_listed
+from tailstop.providers.wire import ABSENT, Asked, Format, Message, Reply, Request, Result, Rewrite
+
+_SERVER_TOOL = re.compile(rb'"type":\s*"(?:web_search|file_search|code_interpreter|image_generation|mcp")')
+_CLIENT_CALLS = {"function_call", "custom_tool_call", "computer_call", "local_shell_call", "shell_call"}
+_CLIENT_CALLS |= {"apply_patch_call"}
+
+
+class Reference(Struct):
+    id: str
+
+
+class Body(Struct):
+    model: str | None = None
+    input: str | list[Raw] | None = None
+    instructions: Raw = ABSENT
+    tools: Raw = ABSENT
+    stream: bool | None = None
+    max_output_tokens: int | None = None
+    previous_response_id: str | None = None
+    conversation: str | Reference | None = None
+    prompt: Reference | None = None
+    store: bool | None = None
+    background: bool | None = None
+    service_tier: str | None = None
+
+
+class Item(Struct):
+    type: str | None = None
+    role: str | None = None
+    content: Any = None
+    call_id: str | None = None
+    name: str | None = None
+    arguments: Any = None
+    input: Any = None
+    action: Any = None
+    operation: Any = None
+    output: Any = None
+    status: str | None = None
+
+    def asked(self) -> Asked:
+        arguments = self.arguments or self.input or self.action or self.operation or ""
+        return Asked(self.call_id or "", self.name or (self.type or "").removesuffix("_call"), arguments)
+
+
+class WireUsage(Struct):
+    input_tokens: int = 0
+    output_tokens: int = 0
+    input_tokens_details: Details | None = None
+    output_tokens_details: Details | None = None
+
+
+class Incomplete(Struct):
+    reason: str | None = None
+
+
+class Response(Struct):
+    id: str | None = None
+    model: str | None = None
+    status: str | None = None
+    output: list[Item] | None = None
+    usage: WireUsage | None = None
+    incomplete_details: Incomplete | None = None
+    service_tier: str | None = None
+
+
+class Event(Struct):
+    type: str = ""
+    response: Response | None = None
+    item: Item | None = None
+    delta: Any = None
+
+
+_body, _item, _response, _event = reader(Body), reader(Item), reader(Response), reader(Event)
+
+
+class OpenAIResponses(Format):
+    transcript_field = "input"
+
+    def request(self, body: bytes) -> Request:
+        wire = _body(body)
+        held = wire.previous_response_id or wire.conversation or ""
+        if not (wire.model or wire.prompt or held):
+            raise ValueError("the request names no model")
+        items = wire.input or []
+        return Request(
+            body=body,
+            model=wire.model or "",
+            messages=[Raw(encode({"role": "user", "content": items}))] if isinstance(items, str) else items,
+            system=wire.instructions,
+            tools=wire.tools,
+            stream=bool(wire.stream),
+            output_limit=wire.max_output_tokens,
+            limit_field="max_output_tokens",
+            continues=held if isinstance(held, str) else held.id,
+            stored=wire.store is not False,
+            background=bool(wire.background),
+            server_tools=bool(wire.tools and _SERVER_TOOL.search(wire.tools)),
+            service_tier=wire.service_tier or "",
+        )
+
+    def message(self, raw: Raw) -> Message:
+        item = _item(raw)
+        if item.type in _CLIENT_CALLS:
+            return Message("assistant", asked=[item.asked()])
+        if item.type and item.type.removesuffix("_output") in _CLIENT_CALLS:
+            return Message(
+                "tool", results=[Result(item.call_id or "", result_text(item.output), item.status == "failed")]
+            )
+        if item.role in ("system", "developer"):
+            return Message("system", text_of(item.content))
+        if item.role == "user" or item.type == "mcp_approval_response":
+            return Message("user", text_of(item.content))
+        return Message("assistant", text_of(item.content) if item.role else "")
+
+    def read_reply(self, reply: Reply, body: bytes) -> None:
+        _fold(reply, _response(body))
+
+    def read_event(self, reply: Reply, data: bytes) -> bool:
+        event = _event(data)
+        if event.type == "response.output_text.delta":
+            reply.texts.append(text_of(event.delta))
+        elif event.type == "response.output_item.done" and event.item and event.item.type in _CLIENT_CALLS:
+            reply.asked.append(event.item.asked())
+        elif event.type == "error":
+            reply.error = "provider_error"
+        elif event.response and event.type in ("response.completed", "response.incomplete", "response.failed"):
+            _fold(reply, event.response)
+        elif event.response:
+            reply.id, reply.model, reply.pending = event.response.id or "", event.response.model or "", True
+        return False
+
+    def rewrite_results(self, message: Json, rewrite: Rewrite) -> None:
+        """Other outputs, such as a computer's screenshot, have a shape that text does not fit."""
+        if message.get("type") in ("function_call_output", "custom_tool_call_output"):
+            text = rewrite(Result(message.get("call_id") or "", result_text(message.get("output"))))
+            if text is not None:
+                message["output"] = text
+
+    def offer(self, fields: Json, allowed: Callable[[str], bool]) -> list[str]:
+        return offer_listed(fields, allowed)
+
+
+class OpenAICompaction(OpenAIResponses):
+    can_limit = False
+
+    def request(self, body: bytes) -> Request:
+        request = super().request(body)
+        request.compaction = True
+        return request
+
+
+def _fold(reply: Reply, response: Response) -> None:
+    items = response.output or []
+    reply.id, reply.model, reply.service_tier = response.id or "", response.model or "", response.service_tier or ""
+    reply.pending = response.status in ("queued", "in_progress")
+    reply.ended = not reply.pending
+    reply.finish_reason = (response.incomplete_details or Incomplete()).reason or response.status or ""
+    reply.at_limit = reply.finish_reason == "max_output_tokens"
+    reply.error = "provider_error" if response.status == "failed" else ""
+    reply.compaction = any(item.type == "compaction" for item in items)
+    if items:
+        reply.texts = [text_of(item.content) for item in items if item.type == "message" and item.role != "user"]
+        reply.asked = [item.asked() for item in items if item.type in _CLIENT_CALLS]
+    if usage := response.usage:
+        details = usage.input_tokens_details or Details()
+        reply.usage = Usage(
+            input_tokens=usage.input_tokens,
+            output_tokens=usage.output_tokens,
+            cache_read_tokens=details.cached_tokens or 0,
+            cache_write_tokens=details.cache_write_tokens or 0,
+            reasoning_tokens=(usage.output_tokens_details or Details()).reasoning_tokens or 0,
+            web_searches=sum(item.type == "web_search_call" for item in items),
+        )

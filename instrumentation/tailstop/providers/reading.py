@@ -1,0 +1,94 @@
+"""Reads a reply as its bytes go by."""
+
+import zlib
+from collections.abc import Mapping
+from contextlib import suppress
+
+from tailstop.providers.streams import AwsEvents, Event, ServerSentEvents
+from tailstop.providers.wire import Format, Reply
+
+READABLE_ENCODINGS = ("", "identity", "gzip", "deflate")
+LARGEST_BODY_BYTES = 256 << 20
+_ANY_HEADER = 47  # zlib's window bits for "gzip or zlib, whichever it is"
+_GZIP = 31
+
+
+def inflate(body: bytes) -> bytes:
+    try:
+        return zlib.decompressobj(_ANY_HEADER).decompress(body, LARGEST_BODY_BYTES)
+    except zlib.error as error:
+        raise ValueError(str(error)) from None
+
+
+class Reading:
+    """What cannot be understood is passed on as it came, and leaves the reply without usage."""
+
+    def __init__(self, wire: Format, headers: Mapping[str, str], decoded: bool, hide_usage: bool) -> None:
+        self.wire, self.reply = wire, Reply()
+        self.events = self.size = 0
+        self.chunks: list[bytes] = []
+        kind = headers.get("content-type", "").lower()
+        encoding = "" if decoded else headers.get("content-encoding", "").strip().lower()
+        self.splitter = ServerSentEvents() if "event-stream" in kind else AwsEvents() if "eventstream" in kind else None
+        self.readable = encoding in READABLE_ENCODINGS and not kind.startswith(("audio/", "image/", "video/"))
+        self.hides_usage = hide_usage and self.readable and self.splitter is not None
+        self._inflater = zlib.decompressobj(_ANY_HEADER) if encoding in ("gzip", "deflate") else None
+        compress = self._inflater and self.hides_usage
+        self._deflater = zlib.compressobj(wbits=_GZIP if encoding == "gzip" else zlib.MAX_WBITS) if compress else None
+
+    def feed(self, chunk: bytes) -> bytes:
+        plain = self._inflated(chunk) if self.readable else b""
+        self.size += len(plain)
+        if not self.readable:
+            return chunk
+        if self.splitter is None:
+            self.chunks.append(plain)
+            self.readable = self.size <= LARGEST_BODY_BYTES
+            return chunk
+        shown = self._read(self.splitter.split(plain))
+        return self._deflated(shown, zlib.Z_SYNC_FLUSH) if self.hides_usage else chunk
+
+    def end(self) -> bytes:
+        """Reads what is left, and gives the bytes that the caller has yet to see. Once is enough; more is harmless."""
+        if self.splitter is None:
+            if self.chunks and not self.reply.ended:
+                with suppress(ValueError):
+                    self.wire.read_reply(self.reply, self.body)
+            return b""
+        shown = self._deflated(self._read(self.splitter.end()), zlib.Z_FINISH)
+        self._deflater = None
+        return shown if self.hides_usage else b""
+
+    @property
+    def body(self) -> bytes:
+        return b"".join(self.chunks)
+
+    def _read(self, events: list[Event]) -> bytes:
+        shown = []
+        for event in events:
+            only_usage = False
+            if event.failed:
+                self.reply.error = "provider_error"
+            elif event.data:
+                self.events += 1
+                try:  # noqa: SIM105 (this runs for every token)
+                    only_usage = self.wire.read_event(self.reply, event.data)
+                except ValueError:
+                    pass
+            if not only_usage:
+                shown.append(event.wire)
+        return b"".join(shown)
+
+    def _inflated(self, chunk: bytes) -> bytes:
+        if self._inflater is None:
+            return chunk
+        try:
+            plain = self._inflater.decompress(chunk, LARGEST_BODY_BYTES)
+        except zlib.error:
+            self.readable = False
+            return b""
+        self.readable = not self._inflater.unconsumed_tail
+        return plain
+
+    def _deflated(self, plain: bytes, mode: int) -> bytes:
+        return self._deflater.compress(plain) + self._deflater.flush(mode) if self._deflater else plain

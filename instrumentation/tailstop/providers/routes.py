@@ -1,0 +1,132 @@
+"""Which wire format a request speaks, whose it is, and whether it costs anything."""
+
+import posixpath
+import re
+from functools import lru_cache
+from urllib.parse import unquote, urlsplit
+
+from msgspec import Struct
+
+from tailstop.providers.anthropic import AnthropicMessages
+from tailstop.providers.bedrock import Converse
+from tailstop.providers.gemini import Gemini
+from tailstop.providers.openai_chat import OpenAIChat
+from tailstop.providers.openai_responses import OpenAICompaction, OpenAIResponses
+from tailstop.providers.plain import Embeddings, Opaque, Plain, TextCompletion
+from tailstop.providers.wire import Format
+
+OPENAI, AZURE, ANTHROPIC = "openai", "azure.ai.openai", "anthropic"
+GEMINI, VERTEX, BEDROCK = "gcp.gemini", "gcp.vertex_ai", "aws.bedrock"
+RESPONSES, OPAQUE = OpenAIResponses(), Opaque()
+OTHER_ROUTE_USD = 0.10
+
+_APIS = {"openai": OPENAI, "azure": AZURE, "anthropic": ANTHROPIC, "gemini": GEMINI, "bedrock": BEDROCK}
+_HOSTS = {
+    r"(.+\.)?api\.openai\.com": OPENAI,
+    r".+\.openai\.azure\.com": AZURE,
+    r"api\.anthropic\.com": ANTHROPIC,
+    r"generativelanguage\.googleapis\.com": GEMINI,
+    r"(.+-)?aiplatform\.googleapis\.com": VERTEX,
+    r"bedrock-runtime(-fips)?\..+\.amazonaws\.com": BEDROCK,
+}
+# The end of a path, its format, and the provider whose route it is. The first that matches wins.
+_METERED: list[tuple[str, Format, str]] = [
+    (r"/chat/completions", OpenAIChat(), OPENAI),
+    (r"/responses", RESPONSES, OPENAI),
+    (r"/responses/compact", OpenAICompaction(), OPENAI),
+    (r"/embeddings", Embeddings(), OPENAI),
+    (r"/completions", TextCompletion(), OPENAI),
+    (r"/v1/messages", AnthropicMessages(), ANTHROPIC),
+    (r"/anthropic/models/[^/]+:(stream)?rawPredict", AnthropicMessages(), ANTHROPIC),
+    (r":(stream)?generateContent", Gemini(), GEMINI),
+    (r":(embedContent|batchEmbedContents)|/models/[^/]*embedding[^/]*:predict", Embeddings(), GEMINI),
+    (r"/v1(alpha|beta1?)/(.+/)?interactions", Plain(), GEMINI),
+    (r"/model/.+/converse(-stream)?", Converse(), BEDROCK),
+    (r"/model/.*anthropic\..+/invoke(-with-response-stream)?", AnthropicMessages(), BEDROCK),
+    (r"/model/.*embed.+/invoke", Embeddings(), BEDROCK),
+]
+# Routes that a request cannot price: the operation, and the dollars held and charged for one.
+_FLAT = [
+    (r"/(v1|deployments/[^/]+)/images/(generations|edits|variations)|/models/imagen[^/]*:predict", "image", 0.25),
+    (r"/(v1|deployments/[^/]+)/audio/(speech|transcriptions|translations)", "audio", 0.10),
+    (r"/model/.+/invoke(-with-response-stream)?", "invoke", OTHER_ROUTE_USD),
+]
+# These paths are too common to mean a model anywhere but at a provider.
+_FLAT_AT_PROVIDERS = [
+    (r"/videos(/edits|/extensions|/[^/]+/remix)?|:predictLongRunning", "video", 5.0),
+    (r"/batches|:batchGenerateContent|:asyncBatchEmbedContent|/batchPredictionJobs|/async-invoke", "batch", 5.0),
+    (r"/fine_tuning/jobs|/tuningJobs|/tunedModels", "tuning", 5.0),
+    (r"/runs|/submit_tool_outputs|/sessions|/sessions/[^/]+/events", "hosted_agent", 1.0),
+]
+_FREE = (
+    r"/count[-_]tokens(:rawPredict)?|/input_tokens|:(count|compute)Tokens|/(de)?tokenize|/moderations|[/:]cancel"
+    r"|/(files|uploads|conversations|assistants|threads|skills)(/[^/]+(/(items|messages|parts|complete))?)?"
+    r"|/chat/completions/[^/]+|/api/event_logging/batch|/oauth/token"
+)
+_STORED = re.compile(r"/responses/(resp_[^/]+?)(/cancel)?$")
+_MODEL = re.compile(r"/models/([^/]+):\w+$|/deployments/([^/]+)/|/model/(.+)/(?:converse|invoke)[\w-]*$")
+
+
+class Route(Struct, frozen=True):
+    format: Format
+    provider: str
+    family: str  # whose errors the caller's SDK understands
+    operation: str
+    host: str
+    certain: bool  # it is a provider's, whatever its body is like
+    own_host: bool  # the provider's own, which no gateway of ours stands behind
+    model: str = ""
+    flat_usd: float = 0.0
+    fetches: str = ""  # the id of the stored response that it reads or cancels
+
+
+@lru_cache(maxsize=1024)
+def find_route(method: str, url: str, api: str = "") -> Route | None:
+    """None for what is free, or is no provider's. `api` says that the address is a provider's, and of which kind."""
+    host, path = _host_and_path(url)
+    own = _provider_at(host)
+    known = own or (_APIS.get(api, OPENAI) if api else "")
+    named = _MODEL.search(path)
+    model = named[named.lastindex or 0] if named else ""
+
+    def route(wire: Format, family: str, operation: str = "", usd: float = 0, fetches: str = "") -> Route:
+        provider = own or (AZURE if "/openai/deployments/" in path else family)
+        return Route(
+            wire, provider, family, operation or wire.operation, host, bool(known), bool(own), model, usd, fetches
+        )
+
+    if (stored := _STORED.search(path)) and method in ("GET", "POST"):
+        return route(RESPONSES, OPENAI, fetches=stored[1])
+    if method != "POST" or _ends(_FREE, path):
+        return None
+    for ending, wire, family in _METERED:
+        if _ends(ending, path):
+            return route(wire, family)
+    for ending, operation, usd in _FLAT + _FLAT_AT_PROVIDERS if known else _FLAT:
+        if _ends(ending, path):
+            return route(OPAQUE, known or (BEDROCK if operation == "invoke" else OPENAI), operation, usd)
+    return route(OPAQUE, known, "other", OTHER_ROUTE_USD) if known else None
+
+
+def socket_family(url: str, api: str = "") -> str | None:
+    """Whose model a WebSocket to this address would reach, if anyone's."""
+    host, path = _host_and_path(url)
+    if known := _provider_at(host) or (_APIS.get(api, OPENAI) if api else ""):
+        return known
+    if "BidiGenerate" in path:
+        return GEMINI
+    return OPENAI if re.search(r"/(v1|openai)/(realtime|responses)$", path) else None
+
+
+def _host_and_path(url: str) -> tuple[str, str]:
+    """The path as a server would take it, so that no other spelling of a paid route passes for a free one."""
+    parts = urlsplit(url)
+    return parts.hostname or "", posixpath.normpath("/" + unquote(parts.path).lstrip("/"))
+
+
+def _provider_at(host: str) -> str:
+    return next((provider for pattern, provider in _HOSTS.items() if re.fullmatch(pattern, host)), "")
+
+
+def _ends(pattern: str, path: str) -> bool:
+    return re.search(f"(?:{pattern})$", path, re.IGNORECASE) is not None
