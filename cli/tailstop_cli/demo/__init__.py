@@ -1,0 +1,1 @@
+"""Simulated agents, some of which go wrong."""

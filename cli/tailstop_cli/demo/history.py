@@ -1,0 +1,59 @@
+"""Two days of the same jobs from before any guard stood in their way, as another tool would have exported them."""
+
+import itertools
+import json
+import time
+from collections.abc import Iterator
+from random import Random
+
+from opentelemetry.proto.collector.trace.v1.trace_service_pb2 import ExportTraceServiceRequest
+from opentelemetry.proto.trace.v1.trace_pb2 import Span
+
+from tailstop.core import attributes
+from tailstop.core.events import NS_PER_SECOND
+from tailstop_cli.demo.jobs import INSTRUCTIONS, LOOPING, SOUND
+from tailstop_cli.scripted_provider import CHARACTERS_PER_TOKEN
+
+RUNS = 400
+HOUR_NS = 3600 * NS_PER_SECOND
+LOOP_SHARES = {"v1": 0.015, "v2": 0.05}
+
+
+def history() -> bytes:
+    random, request = Random(7), ExportTraceServiceRequest()
+    spans = request.resource_spans.add().scope_spans.add().spans
+    for number in range(RUNS):
+        age = 0.5 + 47.5 * number / RUNS
+        spans.extend(_run(random, time.time_ns() - int(age * HOUR_NS), "v2" if age < 24 else "v1"))
+    return request.SerializeToString()
+
+
+def _run(random: Random, start_ns: int, release: str) -> Iterator[Span]:
+    loops = random.random() < LOOP_SHARES[release]
+    job = random.choice(LOOPING if loops else SOUND)
+    trace, root, now = random.randbytes(16), random.randbytes(8), start_ns
+    context = len(INSTRUCTIONS) // CHARACTERS_PER_TOKEN
+
+    def span(operation: str, subject: str, seconds: float, values: dict[str, str | int]) -> Span:
+        nonlocal now
+        made = Span(trace_id=trace, span_id=random.randbytes(8), parent_span_id=root, name=f"{operation} {subject}")
+        made.start_time_unix_nano, now = now, now + int(seconds * NS_PER_SECOND)
+        made.end_time_unix_nano = now
+        for key, value in {"gen_ai.operation.name": operation, **values}.items():
+            setattr(
+                made.attributes.add(key=key).value, "int_value" if isinstance(value, int) else "string_value", value
+            )
+        return made
+
+    for move in itertools.islice(job.script(random), random.randrange(40, 160)):
+        written = random.randrange(30, 120)
+        usage = {"gen_ai.usage.input_tokens": context, "gen_ai.usage.output_tokens": written}
+        yield span("chat", job.model, random.uniform(0.6, 3), {"gen_ai.request.model": job.model, **usage})
+        call = {"gen_ai.tool.call.arguments": json.dumps(move.arguments), "gen_ai.tool.call.result": move.result}
+        yield span("execute_tool", move.tool, random.uniform(0.1, 1), {"gen_ai.tool.name": move.tool, **call})
+        context += written + len(move.result) // CHARACTERS_PER_TOKEN
+    outcome = "failure" if loops or random.random() < 0.08 else "success"
+    names = {attributes.TASK: job.task, attributes.OUTCOME: outcome, f"{attributes.LABEL}release": release}
+    whole = span("invoke_agent", job.task, 0, {"gen_ai.agent.name": job.task, **names})
+    whole.span_id, whole.parent_span_id, whole.start_time_unix_nano = root, b"", start_ns
+    yield whole

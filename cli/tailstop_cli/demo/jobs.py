@@ -1,0 +1,118 @@
+"""What the scripted model does in each job. The jobs that go wrong never end by themselves."""
+
+import itertools
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from random import Random
+
+INSTRUCTIONS = "Finish the job with the tools that you have. " * 40
+WORDS = [
+    "account",
+    "invoice",
+    "order",
+    "refund",
+    "policy",
+    "shipping",
+    "warranty",
+    "region",
+    "quarter",
+    "margin",
+    "supplier",
+    "audit",
+]
+
+
+@dataclass
+class Move:
+    agent: str
+    tool: str
+    arguments: dict[str, object]
+    result: str
+
+
+Script = Callable[[Random], Iterator[Move]]
+
+
+@dataclass
+class Job:
+    task: str
+    model: str
+    script: Script
+    spawns: int = 0  # workers that each of its agents starts
+
+
+def _prose(random: Random, words: int) -> str:
+    return " ".join(random.choices(WORDS, k=words))
+
+
+def _long_tailed(random: Random, typical: float) -> range:
+    return range(max(1, round(typical * random.lognormvariate(0, 0.55))))
+
+
+def refund(random: Random) -> Iterator[Move]:
+    customer = random.randrange(1000, 9999)
+    yield Move("support", "lookup_account", {"customer": customer}, f"Account {customer}: {_prose(random, 60)}")
+    for page in _long_tailed(random, 1.5):
+        yield Move("support", "list_orders", {"customer": customer, "page": page}, _prose(random, 120))
+    yield Move("support", "issue_refund", {"customer": customer}, f"Refunded ${random.randrange(5, 200)}")
+
+
+def research(random: Random) -> Iterator[Move]:
+    for _ in _long_tailed(random, 3):
+        yield Move("researcher", "search", {"query": _prose(random, 4)}, _prose(random, 90))
+        yield Move("researcher", "read_page", {"page": random.randrange(10**6)}, _prose(random, 300))
+
+
+def fix_bug(random: Random) -> Iterator[Move]:
+    for failing in reversed(_long_tailed(random, 3)):
+        path = f"{random.choice(WORDS)}_{failing}.py"
+        yield Move("coder", "read_file", {"path": path}, _prose(random, 250))
+        yield Move("coder", "edit_file", {"path": path, "text": _prose(random, 20)}, f"Changed {path}")
+        yield Move("coder", "run_tests", {}, f"{40 - failing} passed, {failing} to go")
+
+
+def stuck_retry(random: Random) -> Iterator[Move]:
+    yield from itertools.islice(refund(random), 2)
+    yield from itertools.repeat(
+        Move("support", "issue_refund", {"order": 7741}, "Error: the payment service timed out")
+    )
+
+
+def shuffled(random: Random) -> Iterator[Move]:
+    yield from itertools.islice(fix_bug(random), 3)
+    calls = [
+        Move("coder", "read_file", {"path": "billing.py"}, _prose(random, 250)),
+        Move("coder", "search_code", {"text": "round_total"}, "billing.py:88"),
+        Move("coder", "run_tests", {}, "37 passed, 3 to go"),
+    ]
+    while True:
+        yield from random.sample(calls, len(calls))
+
+
+def back_and_forth(random: Random) -> Iterator[Move]:
+    yield next(refund(random))
+    while True:
+        yield Move("support", "hand_off", {"to": "billing"}, "This is for billing.")
+        yield Move("billing", "hand_off", {"to": "support"}, "This is for support.")
+
+
+def one_search(random: Random) -> Iterator[Move]:
+    return itertools.islice(research(random), 1)
+
+
+def swelling(random: Random) -> Iterator[Move]:
+    for page in itertools.count(1):
+        yield Move("researcher", "read_page", {"report": "annual", "page": page}, _prose(random, 2500))
+
+
+SOUND = [
+    *[Job("refund", "gpt-4.1-mini", refund)] * 3,
+    *[Job("research", "gpt-4.1", research)] * 2,
+    Job("fix-bug", "gpt-4.1", fix_bug),
+]
+LOOPING = [
+    Job("refund", "gpt-4.1-mini", stuck_retry),
+    Job("fix-bug", "gpt-4.1", shuffled),
+    Job("refund", "gpt-4.1-mini", back_and_forth),
+]
+RUNAWAYS = [*LOOPING, Job("research", "gpt-4.1", one_search, spawns=4), Job("research", "gpt-4.1", swelling)]
