@@ -1,10 +1,26 @@
-"""A run's running figures."""
+"""A run's running figures: one pass over its events, in bounded memory."""
 
-from msgspec import Struct
+from msgspec import Struct, field
 
-from tailstop.core.events import NANOS_PER_USD, NS_PER_SECOND, Event, Step, ToolCall
+from tailstop.core.events import NANOS_PER_USD, NS_PER_SECOND, Event, Mark, Step, ToolCall
+from tailstop.core.lanes import Lane, call_key
+from tailstop.core.loops import SIGNS, Loop, LoopSettings, Signs
+from tailstop.core.selecting import matches_any
+from tailstop.core.talk import Streak, Talk
 
-PEAK_COLUMNS = ("depth", "agents", "handoffs", "repeats", "loop_began", "loop_ended")
+PEAK_COLUMNS = ("depth", "agents", "handoffs", *SIGNS, "loop_began", "loop_ended")
+
+MAX_LANES = 32  # agents followed at once; the one that has been quiet for longest is forgotten
+MAX_STATES = 32
+MAX_NAME = 80
+_MAX_LOOP_TOOLS = 3
+_HANDOFF_TOOLS = ("transfer_to_", "transfer_back_to_", "handoff", "hand_off")
+_DEFAULTS = LoopSettings()
+
+
+class Visits(Struct, array_like=True, gc=False):
+    first_step: int
+    returns: int = 0
 
 
 class Facts(Struct, array_like=True, gc=False):
@@ -13,13 +29,24 @@ class Facts(Struct, array_like=True, gc=False):
     tokens: int = 0
     cost_nanos: int = 0
     context_tokens: int = 0
+    depth: int = 0
+    agents: int = 0
+    handoffs: int = 0
     errors: int = 0
-    started_ns: int = 0
+    started_ns: int | None = None
     latest_ns: int = 0
+    nanos_before_step: int = 0
     last_failed_tool: str = ""
-    tripped: tuple[str, ...] = ()
-    last: int = 0
-    repeats: int = 0
+    state: str = ""
+    states: dict[str, Visits] | None = None
+    lanes: dict[str, Lane] = {}
+    talk: Talk = field(default_factory=Talk)
+    signs: Signs | None = None
+    peak_signs: Signs | None = None
+    loop: Loop | None = None  # the latest
+    worst_loop: Loop | None = None
+    tripped: tuple[str, ...] = ()  # rules that stay quiet from now on
+    nudged_for: dict[str, list[int]] | None = None  # by rule, the steps at which it nudged for a loop
 
     @property
     def cost_usd(self) -> float:
@@ -27,32 +54,161 @@ class Facts(Struct, array_like=True, gc=False):
 
     @property
     def seconds(self) -> float:
-        return (self.latest_ns - self.started_ns) / NS_PER_SECOND
+        return 0.0 if self.started_ns is None else max(0, self.latest_ns - self.started_ns) / NS_PER_SECOND
 
-    def add(self, event: Event) -> None:
-        self.started_ns = self.started_ns or event.start_ns
-        self.latest_ns = max(self.latest_ns, event.end_ns)
-        if isinstance(event, Step | ToolCall):
-            self.tokens += event.tokens
-            self.cost_nanos += event.cost_nanos
-            self.errors += event.failed
-        if isinstance(event, Step):
-            self.steps += 1
-            self.context_tokens = event.context_tokens
-        elif isinstance(event, ToolCall):
-            self.tool_calls += 1
-            call = event.arguments and event.result and event.arguments ^ event.result
-            self.repeats = self.repeats + 1 if call and call == self.last else 1
-            self.last = call
+    def peaks(self) -> tuple[int, ...]:
+        """The values of PEAK_COLUMNS."""
+        peak, loop = self.peak_signs, self.worst_loop
+        signs = [peak.get(sign, 0) for sign in SIGNS] if peak else [0] * len(SIGNS)
+        steps = (loop.first_step, loop.last_step) if loop else (0, 0)
+        return (self.depth, self.agents, self.handoffs, *signs, *steps)
 
     def amend(self, tokens: int, cost_nanos: int) -> None:
+        """Add the difference that late usage makes to an estimate."""
         self.tokens += tokens
         self.cost_nanos += cost_nanos
 
     def resume(self, rule: str, stopped_ns: int = 0) -> None:
-        self.tripped += (rule,)
-        self.repeats = 0
-        self.started_ns += stopped_ns
+        if rule not in self.tripped:
+            self.tripped += (rule,)
+        self.lanes, self.talk = {}, Talk(reported_at_step=self.steps)
+        self.signs = self.loop = None
+        if self.started_ns is not None:
+            self.started_ns += stopped_ns
 
-    def peaks(self) -> tuple[int, ...]:
-        return (0, 0, 0, self.repeats, 0, 0)
+    def add(self, event: Event, settings: LoopSettings = _DEFAULTS) -> None:
+        self.signs = None
+        if self.started_ns is None:
+            self.started_ns = event.start_ns
+        if event.depth > self.depth:
+            self.depth = event.depth
+        if isinstance(event, Mark):
+            # An agent's mark may last as long as the agent, and its end is not known yet in a live run.
+            self.latest_ns = max(self.latest_ns, event.start_ns)
+            self._add_mark(event)
+            return
+        if event.end_ns > self.latest_ns:
+            self.latest_ns = event.end_ns
+        name = f"{event.agent}\0{event.worker}" if event.worker else event.agent
+        lane = self.lanes.get(name) or self._open_lane(name, event)
+        wait_ns = settings.wait_seconds * NS_PER_SECOND
+        if event.start_ns - lane.busy_until_ns >= wait_ns:
+            lane.start_afresh()
+        if event.end_ns > lane.busy_until_ns:
+            lane.busy_until_ns = event.end_ns
+        if isinstance(event, Step):
+            self._add_step(event, lane, wait_ns)
+        else:
+            self._add_tool_call(event, lane, wait_ns, settings.exempt_tools)
+
+    def _open_lane(self, name: str, event: Event) -> Lane:
+        if len(self.lanes) >= MAX_LANES:
+            del self.lanes[min(self.lanes, key=lambda name: self.lanes[name].busy_until_ns)]
+        lane = self.lanes[name] = Lane(event.depth)
+        return lane
+
+    def _add_step(self, step: Step, lane: Lane, wait_ns: float) -> None:
+        self.steps += 1
+        self.nanos_before_step = self.cost_nanos
+        self.tokens += step.tokens
+        self.cost_nanos += step.cost_nanos
+        self.errors += step.failed
+        self.context_tokens = step.context_tokens
+        growth = step.context_tokens - lane.context_tokens if lane.context_tokens else None
+        lane.context_tokens, lane.asked, lane.answered = step.context_tokens, step.tools_asked, 0
+
+        talk, message = self.talk, step.user_message
+        new_turn = message != 0 and message != lane.user_message and talk.starts_turn(message)
+        lane.user_message = message
+        if new_turn:
+            for other in self.lanes.values():
+                if other is lane or other.depth > lane.depth:
+                    other.start_afresh()
+        if talk.streaks or not step.tools_asked or step.compaction:
+            if step.start_ns - talk.quiet_since_ns >= wait_ns:
+                talk.end("retries", "idle_replies", "swelling_steps", "bounces")
+            # Steps that run side by side do not answer one another, so together they count once.
+            if not step.failed or step.start_ns >= talk.quiet_since_ns:
+                grown = talk.after_step(step, self.steps, growth, new_turn=new_turn)
+                if grown and step.start_ns >= talk.quiet_since_ns:
+                    self._lengthen(grown)
+        talk.speaker = step.agent
+        if step.end_ns > talk.quiet_since_ns:
+            talk.quiet_since_ns = step.end_ns
+
+    def _add_tool_call(self, call: ToolCall, lane: Lane, wait_ns: float, exempt: list[str]) -> None:
+        self.tool_calls += 1
+        self.tokens += call.tokens
+        self.cost_nanos += call.cost_nanos
+        if call.failed:
+            self.errors += 1
+            self.last_failed_tool = call.tool[:MAX_NAME]
+        elif call.end_ns - call.start_ns >= wait_ns:
+            lane.start_afresh()
+        talk = self.talk
+        if exempt and matches_any(call.tool, exempt):
+            talk.end("idle_replies", "compactions", "bounces")
+            return
+        signs = lane.add(call, self.steps, self.nanos_before_step)
+        if signs:
+            self._raise(signs, lane, call.tool)
+        if call.tool.startswith(_HANDOFF_TOOLS):
+            self._lengthen(talk.after_handoff(call.agent, call.tool, self.steps))
+        elif (talk.streaks or talk.moves) and not lane.stale_calls:
+            talk.end("idle_replies", "compactions")
+            if talk.moves and (not (call.arguments and call.result) or talk.is_new_move(call_key(call))):
+                talk.end("bounces")
+
+    def _add_mark(self, mark: Mark) -> None:
+        if mark.kind == "agent":
+            self.agents += 1
+        elif mark.kind == "handoff":
+            self.handoffs += 1
+            self._lengthen(self.talk.after_handoff(mark.agent, mark.name, self.steps))
+        elif mark.kind == "progress":
+            self._lengthen(self.talk.after_report(mark.value, self.steps))
+        elif (state := mark.name[:MAX_NAME]) != self.state:
+            self.state, self.states = state, self.states or {}
+            if state in self.states:
+                self.states[state].returns += 1
+            elif len(self.states) < MAX_STATES:
+                self.states[state] = Visits(self.steps + 1)
+
+    def _lengthen(self, grown: dict[str, int]) -> None:
+        streaks, signs = self.talk.streaks, {}
+        for sign, by in grown.items():
+            streak = streaks.get(sign) or streaks.setdefault(sign, Streak(0, self.steps, self.nanos_before_step, 0))
+            streak.count += by
+            streak.last_step = self.steps
+            signs[sign] = streak.count
+        if signs:
+            self._raise(signs)
+
+    def _raise(self, signs: Signs, lane: Lane | None = None, tool: str = "") -> None:
+        self.signs = self.signs | signs if self.signs else signs
+        peak = self.peak_signs = self.peak_signs or {}
+        clearest = ""
+        for sign, count in signs.items():
+            if count > peak.get(sign, 0):
+                peak[sign] = count
+            if not clearest and count >= SIGNS[sign].nudge_at:
+                clearest = sign
+        if clearest:
+            self._note_loop(clearest, signs[clearest], lane, tool[:MAX_NAME])
+
+    def _note_loop(self, sign: str, count: int, lane: Lane | None, tool: str) -> None:
+        if lane:
+            entry = lane.origin(sign, count)
+            first_step, nanos_before = entry.step, round(entry.nanos_before)
+        else:
+            first_step, nanos_before = self.talk.streaks[sign].first_step, self.talk.streaks[sign].nanos_before
+        tools = (tool,) if tool else ()
+        before = self.loop
+        if before and before.last_step >= first_step:
+            if before.first_step < first_step:
+                first_step, nanos_before = before.first_step, before.nanos_before
+            if sign.startswith("stale") and before.sign == sign:
+                tools = tuple(dict.fromkeys(before.tools + tools))[:_MAX_LOOP_TOOLS]
+        self.loop = Loop(sign, count, tools, first_step, self.steps, nanos_before, self.cost_nanos)
+        if not self.worst_loop or self.loop.severity >= self.worst_loop.severity:
+            self.worst_loop = self.loop

@@ -1,60 +1,101 @@
-"""Text as 63-bit numbers that are equal when the text says the same. 0 means missing or redacted."""
+"""Text as 63-bit numbers that are equal when the text says the same. 0 means missing or redacted.
+
+A result's text is not kept, so its fingerprint also carries what the loop facts need to know about it.
+"""
 
 import re
+import string
 from contextlib import suppress
 
 import msgspec
 from xxhash import xxh3_64_intdigest
 
-# The two highest bits of a result's fingerprint say what kind of result it is, since its text is not kept.
-READS_AS_ERROR = 1 << 62
-ACKNOWLEDGES = 1 << 61
-_HASH_BITS = ACKNOWLEDGES - 1
+from tailstop.core.noise import without_names, without_noise
 
-_NOISE = re.compile(rb"\d[\d.]* ?(?:ms|s|seconds?)\b|\d\d:\d\d:\d[\d.]*|pid\W{0,3}\d+")
+READS_AS_ERROR = 1 << 62
+CONFIRMS = 1 << 61  # "ok", "12 passed" or silence, which good work gets again and again
+TERSE = 1 << 60  # a short answer such as "in stock", which many questions share
+GIST = (1 << 30) - 1  # these bits are equal for errors that differ only in ids and paths
+_HASH = TERSE - 1
+
+_EDGE_BYTES = 60  # how much of a result's start and end is read for its tone
+_ERROR = re.compile(
+    r"""\s*(?:
+        (?:[\w.]*(?:Error|Exception)|error|fatal)\b
+        | Traceback\ \( | An\ error\ occurred | <tool_use_error>
+        | \{\s*["']error["']\s*:\s*(?:["'{]\s*[^"'}\s]|true|True)
+    )""",
+    re.VERBOSE,
+)
+_GOOD_WORDS = frozenset(
+    b"ok success successful successfully succeeded done passed pass completed accepted queued sent saved written wrote"
+    b" created added inserted updated edited applied moved renamed deleted removed recorded".split()
+)
+_BAD_WORDS = frozenset(b"no not nothing empty fail fails failed failing failure failures error errors []".split())
+_NO_FAULTS = re.compile(rb"\b(?:0|no) (?:fail|error)\w*|(?:fail|error)\w* (?:0|null|none|false|\[\])(?!\S)")
+_PUNCTUATION = string.punctuation.translate(str.maketrans("", "", "[]_")).encode()
+_WORDS_APART = bytes.maketrans(_PUNCTUATION, b" " * len(_PUNCTUATION))
+_PLACEHOLDERS = frozenset({"[redacted]", "<redacted>", "redacted", "[masked]", "<masked>", "[filtered]", "***"})
+
 _canonical_json = msgspec.json.Encoder(order="sorted", enc_hook=repr).encode
 
 
 def of_text(text: str | None) -> int:
     """A user's message or a model's reply. Blank text is missing."""
-    return _hash(_NOISE.sub(b"", _bytes(text.strip()))) if text and not text.isspace() and not _redacted(text) else 0
+    if not text or text.isspace() or _is_redacted(text):
+        return 0
+    return _hash(without_noise(_bytes(text).lower().strip()))
 
 
 def of_arguments(arguments: object) -> int:
     """JSON text and the object that it stands for are equal, whatever the spacing and the order of keys."""
-    if arguments is None or arguments == "":
-        return 0
     if isinstance(arguments, str):
         with suppress(ValueError, RecursionError):
             arguments = msgspec.json.decode(arguments)
     text = _as_text(arguments)
-    return 0 if _redacted(text) else _hash(_bytes(text))
+    return 0 if not text or _is_redacted(text) else _hash(_bytes(text))
 
 
 def of_result(result: object, failed: bool = False) -> int:
-    """A tool's result or error, without what differs each time."""
-    if result is None or (failed and result == ""):
-        return 0
+    """A tool's result or error, without what differs each time. An empty result is a result; an empty error is not."""
     text = _as_text(result)
-    return 0 if _redacted(text) else _hash(_NOISE.sub(b"", _bytes(text)))
+    if text is None or _is_redacted(text) or (failed and not text):
+        return 0
+    data = without_noise(_bytes(text).lower().strip())
+    if failed or _ERROR.match(text, 0, _EDGE_BYTES):
+        return READS_AS_ERROR | _hash(data) & ~GIST | _hash(without_names(data)) & GIST
+    return _tone(data) | _hash(data)
 
 
-def _as_text(value: object) -> str:
-    if isinstance(value, str):
+def _tone(data: bytes) -> int:
+    edges = data if len(data) <= 2 * _EDGE_BYTES else data[:_EDGE_BYTES] + b" " + data[-_EDGE_BYTES:]
+    words = edges.translate(_WORDS_APART).split()
+    if not _BAD_WORDS.isdisjoint(words):
+        words = _NO_FAULTS.sub(b"", b" ".join(words)).split()
+    if not _BAD_WORDS.isdisjoint(words):
+        return 0
+    if not words or not _GOOD_WORDS.isdisjoint(words):
+        return CONFIRMS
+    return TERSE if len(data) <= _EDGE_BYTES else 0
+
+
+def _as_text(value: object) -> str | None:
+    if value is None or isinstance(value, str):
         return value
     try:
         return _canonical_json(value).decode()
     except (TypeError, ValueError, RecursionError):
-        return "__REDACTED__"
+        return None
 
 
-def _redacted(text: str) -> bool:
-    return "REDACTED" in text
+def _is_redacted(text: str) -> bool:
+    """Texts with a part blacked out may have differed in just that part."""
+    return "REDACTED" in text or (len(text) <= 10 and text.lower() in _PLACEHOLDERS)
 
 
 def _bytes(text: str) -> bytes:
-    return text.encode(errors="replace")
+    return text.encode("utf-8", "surrogatepass")
 
 
 def _hash(data: bytes) -> int:
-    return xxh3_64_intdigest(data) & _HASH_BITS or 1
+    return xxh3_64_intdigest(data) & _HASH or 1

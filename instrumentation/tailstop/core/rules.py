@@ -1,19 +1,103 @@
-"""Conditions on a run's facts, and what follows when one holds."""
+"""Conditions on a run's facts, or on the runs of a window of time, and what follows when one holds."""
 
-from typing import Literal
+import re
+from functools import lru_cache
+from typing import Annotated, Literal
 
-from msgspec import Struct
+from msgspec import Meta, Struct
+
+from tailstop.core.expressions import Fact, Operation, Statistic, leaves, parse
+from tailstop.core.loops import SIGNS
+
+Action = Literal["alert", "nudge", "kill"]
+
+RUN_FACTS = {
+    "steps": "Model calls, with retries.",
+    "tool_calls": "Tool calls.",
+    "tokens": "Input and output tokens, with cached ones.",
+    "cost_usd": "Dollars spent.",
+    "seconds": "Time since the run began, without any time that it stood killed.",
+    "context_tokens": "The size of the latest prompt.",
+    "depth": "The deepest nesting of agents.",
+    "agents": "Agents started.",
+    "handoffs": "Handoffs from one agent to another.",
+    "errors": "Model and tool calls that failed.",
+}
+LOOP_FACTS = {name: sign.meaning for name, sign in SIGNS.items()}
+WINDOW_FACTS = {
+    "runs": "Runs that were active in the window.",
+    "loop_rate": "The share of them on which a loop rule fired.",
+    "ceiling_rate": "The share that hit a budget.",
+    "escalation_rate": "The share that was handed to a person.",
+    "kill_rate": "The share that was killed.",
+    "cost_variance": "The sample variance of their cost in dollars.",
+    "spend_usd": "Dollars spent within the window.",
+}
+FACTS = RUN_FACTS | LOOP_FACTS
+
+_SECONDS_PER = {"s": 1, "m": 60, "h": 3600, "d": 86400}
 
 
 class Rule(Struct, kw_only=True, forbid_unknown_fields=True, omit_defaults=True):
-    name: str
+    name: Annotated[str, Meta(min_length=1, max_length=200)]
     when: str
-    then: Literal["alert", "nudge", "kill"]
+    then: Action
     task: str = "*"
     labels: dict[str, str] = {}
     over: str | None = None
+    per: str | None = None  # what a window rule groups runs by: task (the default), all, or a label
+    message: Annotated[str, Meta(min_length=1, max_length=2000)] | None = None  # what a nudge tells the model
     shadow: bool = False
+    enabled: bool = True
     notify: list[str] | None = None
 
+    def __post_init__(self) -> None:
+        if self.over is not None:
+            window_seconds(self.over)
+            if self.then != "alert":
+                raise ValueError(f'a rule with "over" watches many runs, so it can only alert, not {self.then}')
+        elif self.per is not None:
+            raise ValueError('"per" groups the runs of a window, so it needs "over"')
+        if self.message and self.then != "nudge":
+            raise ValueError('"message" is the text of a nudge, so it needs "then: nudge"')
+        parse_condition(self.when, windowed=self.over is not None)
 
-BUILT_IN_RULES: list[Rule] = []
+    @property
+    def condition(self) -> Operation:
+        return parse_condition(self.when, windowed=self.over is not None)
+
+    @property
+    def statistics(self) -> set[Statistic]:
+        return {leaf for leaf in leaves(self.condition) if isinstance(leaf, Statistic)}
+
+    @property
+    def facts(self) -> set[str]:
+        return {leaf.name for leaf in leaves(self.condition) if isinstance(leaf, Fact)}
+
+
+@lru_cache(maxsize=1024)
+def parse_condition(text: str, *, windowed: bool = False) -> Operation:
+    condition = parse(text, FACTS | WINDOW_FACTS, FACTS)
+    for leaf in leaves(condition):
+        if isinstance(leaf, Fact) and (leaf.name in WINDOW_FACTS) != windowed:
+            if windowed:
+                raise ValueError(f'"{leaf.name}" is a fact of one run; over a window, write "p95({leaf.name})"')
+            raise ValueError(f'"{leaf.name}" is a fact of many runs, so it needs a window such as "over: 15m"')
+    return condition
+
+
+def window_seconds(over: str) -> int:
+    match = re.fullmatch(r"([1-9][0-9]{0,4}) ?([smhd])", over)
+    if not match:
+        raise ValueError(f'"over" is a length of time such as 90s, 15m, 6h or 7d, not {over!r}')
+    return int(match[1]) * _SECONDS_PER[match[2]]
+
+
+BUILT_IN_RULES = [
+    Rule(
+        name="loop-nudge",
+        when=" or ".join(f"{name} >= {sign.nudge_at}" for name, sign in SIGNS.items() if sign.nudge_at < sign.kill_at),
+        then="nudge",
+    ),
+    Rule(name="loop", when=" or ".join(f"{name} >= {sign.kill_at}" for name, sign in SIGNS.items()), then="kill"),
+]

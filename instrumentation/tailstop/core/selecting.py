@@ -1,7 +1,11 @@
 """Which runs an entry of the config is meant for."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from fnmatch import fnmatchcase
+
+
+def matches_any(name: str, patterns: Iterable[str]) -> bool:
+    return any(fnmatchcase(name, pattern) for pattern in patterns)
 
 
 def has_labels(labels: Mapping[str, str], patterns: Mapping[str, str]) -> bool:
