@@ -3,7 +3,7 @@
 from msgspec import Struct, field
 
 from tailstop.core.events import NANOS_PER_USD, NS_PER_SECOND, Event, Mark, Step, ToolCall
-from tailstop.core.lanes import Lane, call_key
+from tailstop.core.lanes import Lane
 from tailstop.core.loops import SIGNS, Loop, LoopSettings, Signs
 from tailstop.core.selecting import matches_any
 from tailstop.core.talk import Streak, Talk
@@ -115,7 +115,7 @@ class Facts(Struct, array_like=True, gc=False):
         self.errors += step.failed
         self.context_tokens = step.context_tokens
         growth = step.context_tokens - lane.context_tokens if lane.context_tokens else None
-        lane.context_tokens, lane.asked, lane.answered = step.context_tokens, step.tools_asked, 0
+        lane.context_tokens, lane.unanswered, lane.answered = step.context_tokens, step.tools_asked, 0
 
         talk, message = self.talk, step.user_message
         new_turn = message != 0 and message != lane.user_message and talk.starts_turn(message)
@@ -156,7 +156,7 @@ class Facts(Struct, array_like=True, gc=False):
             self._lengthen(talk.after_handoff(call.agent, call.tool, self.steps))
         elif (talk.streaks or talk.moves) and not lane.stale_calls:
             talk.end("idle_replies", "compactions")
-            if talk.moves and (not (call.arguments and call.result) or talk.is_new_move(call_key(call))):
+            if talk.moves and (not (key := lane.latest_call()) or talk.is_new_move(key)):
                 talk.end("bounces")
 
     def _add_mark(self, mark: Mark) -> None:

@@ -18,7 +18,8 @@ TERSE = 1 << 60  # a short answer such as "in stock", which many questions share
 GIST = (1 << 30) - 1  # these bits are equal for errors that differ only in ids and paths
 _HASH = TERSE - 1
 
-_EDGE_BYTES = 60  # how much of a result's start and end is read for its tone
+_EDGE_BYTES = 160  # how much of a text's start and end is searched for noise
+_TONE_BYTES = 60  # and how much is read for its tone
 _ERROR = re.compile(
     r"""\s*(?:
         (?:[\w.]*(?:Error|Exception)|error|fatal)\b
@@ -44,7 +45,7 @@ def of_text(text: str | None) -> int:
     """A user's message or a model's reply. Blank text is missing."""
     if not text or text.isspace() or _is_redacted(text):
         return 0
-    return _hash(without_noise(_bytes(text).lower().strip()))
+    return _hash(_steady(text))
 
 
 def of_arguments(arguments: object) -> int:
@@ -61,22 +62,30 @@ def of_result(result: object, failed: bool = False) -> int:
     text = _as_text(result)
     if text is None or _is_redacted(text) or (failed and not text):
         return 0
-    data = without_noise(_bytes(text).lower().strip())
-    if failed or _ERROR.match(text, 0, _EDGE_BYTES):
+    data = _steady(text)
+    if failed or _ERROR.match(text, 0, _TONE_BYTES):
         return READS_AS_ERROR | _hash(data) & ~GIST | _hash(without_names(data)) & GIST
     return _tone(data) | _hash(data)
 
 
+def _steady(text: str) -> bytes:
+    data = _bytes(text).strip()
+    return without_noise(data, _edges(data, _EDGE_BYTES))
+
+
+def _edges(data: bytes, size: int) -> bytes:
+    return (data if len(data) <= 2 * size else data[:size] + b" " + data[-size:]).lower()
+
+
 def _tone(data: bytes) -> int:
-    edges = data if len(data) <= 2 * _EDGE_BYTES else data[:_EDGE_BYTES] + b" " + data[-_EDGE_BYTES:]
-    words = edges.translate(_WORDS_APART).split()
+    words = _edges(data, _TONE_BYTES).translate(_WORDS_APART).split()
     if not _BAD_WORDS.isdisjoint(words):
         words = _NO_FAULTS.sub(b"", b" ".join(words)).split()
     if not _BAD_WORDS.isdisjoint(words):
         return 0
     if not words or not _GOOD_WORDS.isdisjoint(words):
         return CONFIRMS
-    return TERSE if len(data) <= _EDGE_BYTES else 0
+    return TERSE if len(data) <= _TONE_BYTES else 0
 
 
 def _as_text(value: object) -> str | None:

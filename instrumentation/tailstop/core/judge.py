@@ -63,12 +63,11 @@ class _Check:
         )
         is_loop = not SIGNS.keys().isdisjoint(figures)
         loop = current_loop(facts) if is_loop else None
-        reason = (
-            f"{story(facts, loop)} ({branch.text})" if loop else f"{branch.text}: {values or 'always'}. {story(facts)}"
-        )
+        because = f"{branch.text}: {values}" if values else branch.text
+        reason = f"{story(facts, loop)} ({branch.text})" if loop else f"{because}. {story(facts)}"
         nudge = ""
         if rule.then == "nudge":
-            seen = f"You {what_repeats(loop).rstrip(',')}" if loop else f"This run has reached a limit ({branch.text})"
+            seen = f"You {what_repeats(loop)}" if loop else f"This run has reached a limit ({branch.text})"
             nudge = rule.message or f"{seen}. {_ADVICE}"
         return Verdict(rule.name, rule.then, reason, facts.steps, rule.shadow, is_loop, rule.notify, nudge)
 

@@ -11,10 +11,11 @@ from tailstop.core.fingerprints import CONFIRMS, GIST, READS_AS_ERROR, TERSE
 from tailstop.core.loops import Signs
 
 # Recent calls are packed into one string of bytes, which is small to keep and quick to save and to search.
-_ENTRY = struct.Struct("<4s4sIfH")
-_WINDOW = 24 * _ENTRY.size
-_ERROR_WINDOW = 12 * _ENTRY.size
+_ENTRY = struct.Struct("<4s4s4sIfH")
+_SIZE = _ENTRY.size
+_WINDOW = 24
 _UNKNOWN = b"\xff\xff\xff\xff"
+_SHORT = CONFIRMS | TERSE
 _pack_pair = struct.Struct("<qq").pack
 
 # The model has not seen the results of calls that it asked for together. So only a few of them lengthen a streak,
@@ -24,16 +25,11 @@ _COUNTED_PER_REPLY = 2
 
 class Entry(NamedTuple):
     call: bytes  # the tool, its arguments and its result
+    question: bytes  # the tool and its arguments
     answer: bytes  # the result alone, or an error's gist
     step: int
     nanos_before: float
-    repeats: int
-
-
-def call_key(call: ToolCall) -> bytes:
-    if call.arguments and call.result:
-        return xxh32_digest(_pack_pair(call.arguments, call.result) + call.tool.encode("utf-8", "replace"))
-    return _UNKNOWN
+    times: int  # that the call has been made
 
 
 class Lane(Struct, array_like=True, gc=False):
@@ -41,71 +37,107 @@ class Lane(Struct, array_like=True, gc=False):
     busy_until_ns: int = 0
     user_message: int = 0
     context_tokens: int = 0
-    asked: int = 0  # tool calls in the latest reply
-    answered: int = 0  # how many of them have been added to `recent`
+    unanswered: int = 0  # tool calls of the latest reply that are still to come
+    answered: int = 0  # and those that are in `recent`
     recent: bytes = b""
+    since_news: int = 0  # calls from the last new one that succeeded
+    since_change: int = 0  # calls from the last new one that got a short answer, as an edit or a write does
     failures: int = 0  # a bit for each of the last 8 calls
+    setbacks: int = 0  # and for each of the last 24
     stale_calls: int = 0
     stale_results: int = 0
 
     def start_afresh(self) -> None:
         self.recent = b""
-        self.failures = self.stale_calls = self.stale_results = 0
+        self.failures = self.setbacks = self.stale_calls = self.stale_results = 0
+
+    def latest_call(self) -> bytes | None:
+        """None when its content is not known."""
+        call = self.recent[-_SIZE : 4 - _SIZE]
+        return None if call == _UNKNOWN else call
 
     def add(self, call: ToolCall, step: int, nanos_before: int) -> Signs | None:
-        result = call.result
+        result, recent = call.result, self.recent
         failed = call.failed or result >= READS_AS_ERROR
-        key = call_key(call)
-        answer = xxh32_digest(_pack_pair(result & GIST if failed else result, failed)) if result else _UNKNOWN
-        siblings = self.answered if self.asked > 0 else 0
-        self.asked -= 1
+        key = question = answer = _UNKNOWN
+        if result:
+            answer = xxh32_digest(_pack_pair(result & GIST if failed else result, failed))
+            if call.arguments:
+                question = xxh32_digest(_pack_pair(call.arguments, 2) + call.tool.encode("utf-8", "replace"))
+                key = xxh32_digest(question + _pack_pair(result, failed))
+        siblings = self.answered if self.unanswered > 0 else 0
+        self.unanswered -= 1
         signs = None
-        if failed or (result and self.recent.find(answer) >= 0):
-            if siblings and self.recent.find(answer if failed else key, -siblings * _ENTRY.size) >= 0:
+        if failed or (result and recent.find(answer) >= 0):
+            same = answer if failed else key
+            if siblings and same is not _UNKNOWN and recent.find(same, -siblings * _SIZE) >= 0:
                 return None
-            signs = self._weigh(key, answer, result, failed, counts=siblings < _COUNTED_PER_REPLY)
+            signs = self._weigh(key, question, answer, result, failed, counts=siblings < _COUNTED_PER_REPLY)
         else:
-            self.failures = self.failures << 1 & 0xFF
+            self._note_success(result, new=True)
             self.stale_calls = self.stale_results = 0
         self.answered += 1
-        repeats = min(signs.get("repeats", 1), 0xFFFF) if signs else 1
-        self.recent = self.recent[_ENTRY.size - _WINDOW :] + _ENTRY.pack(key, answer, step, nanos_before, repeats)
+        self.since_news += 1
+        self.since_change += 1
+        times = min(signs.get("stuck_checks", 1), 0xFFFF) if signs else 1
+        self.recent = recent[(1 - _WINDOW) * _SIZE :] + _ENTRY.pack(key, question, answer, step, nanos_before, times)
         return signs
 
-    def _weigh(self, key: bytes, answer: bytes, result: int, failed: bool, *, counts: bool) -> Signs:
+    def _note_success(self, result: int, *, new: bool) -> None:
+        self.failures = self.failures << 1 & 0xFF
+        self.setbacks = self.setbacks << 1 & 0xFFFFFF
+        if new:
+            self.since_news = 0
+            if not result or result & _SHORT:
+                self.since_change = 0
+
+    def _weigh(self, key: bytes, question: bytes, answer: bytes, result: int, failed: bool, *, counts: bool) -> Signs:
         """The signs of a call that failed, or whose result is not new."""
         recent = self.recent
         earlier = recent.rfind(key) if key is not _UNKNOWN else -1
         seen = result and recent.find(answer) >= 0
-        signs: Signs = {}
-        if earlier >= 0 and not result & CONFIRMS:
-            # A failure that keeps coming back is counted for as long as it does, and not only within the window.
-            signs["repeats"] = 1 + (self._entry_at(earlier).repeats if failed else recent.count(key))
-        if failed and seen:
-            signs["same_errors"] = 1 + recent.count(answer, _ENTRY.size - _ERROR_WINDOW)
-        if counts:
-            self.failures = (self.failures << 1 | failed) & 0xFF
+        signs = self._repeats(key, earlier, result, failed) if earlier >= 0 else {}
         if failed:
-            signs["recent_errors"] = self.failures.bit_count()
+            if seen:
+                signs["same_errors"] = 1 + recent.count(answer, -11 * _SIZE)
+            if counts:
+                moved = earlier < 0 and question is not _UNKNOWN and recent.find(question) >= 0
+                self.failures = (self.failures << 1 | 1) & 0xFF
+                self.setbacks = (self.setbacks << 1 | (not moved)) & 0xFFFFFF
+            signs["errors_in_8"] = self.failures.bit_count()
+            signs["errors_in_24"] = self.setbacks.bit_count()
+        else:
+            self._note_success(result, new=earlier < 0)
         self.stale_calls = self.stale_calls + counts if earlier >= 0 or (failed and seen) else 0
-        self.stale_results = self.stale_results + counts if seen and not result & (CONFIRMS | TERSE) else 0
+        self.stale_results = self.stale_results + counts if seen and not result & _SHORT else 0
         if self.stale_calls:
             signs["stale_calls"] = self.stale_calls
         if self.stale_results:
             signs["stale_results"] = self.stale_results
         return signs
 
+    def _repeats(self, key: bytes, earlier: int, result: int, failed: bool) -> Signs:
+        if result & _SHORT:  # "scrolled", between pages that are new, is no repeat
+            return {"repeats": 1 + self.recent.count(key, -self.since_news * _SIZE)}
+        # A failure is counted for as long as it keeps coming back, and not only within the window.
+        times = self._entry_at(earlier).times if failed else self.recent.count(key)
+        return {"repeats": 1 + self.recent.count(key, -self.since_change * _SIZE), "stuck_checks": 1 + times}
+
     def origin(self, sign: str, count: int) -> Entry:
         """The call at which the loop began that the latest call has shown."""
-        last = len(self.recent) - _ENTRY.size
-        if sign == "recent_errors":
-            return self._entry_at(max(0, last - (self.failures.bit_length() - 1) * _ENTRY.size))
+        recent = self.recent
+        at = len(recent) - _SIZE
+        if sign in ("errors_in_8", "errors_in_24"):
+            bits = self.failures if sign == "errors_in_8" else self.setbacks
+            return self._entry_at(max(0, len(recent) - bits.bit_length() * _SIZE))
         if sign in ("stale_calls", "stale_results"):
-            last = max(0, last - (count - 1) * _ENTRY.size)
-        entry = self._entry_at(last)
-        first = self.recent.find(entry.call)
-        by_call = sign in ("repeats", "stale_calls") and entry.call != _UNKNOWN and first < last
-        return self._entry_at(first if by_call else self.recent.find(entry.answer))
+            at = max(0, len(recent) - count * _SIZE)
+        entry = self._entry_at(at)
+        if sign == "same_errors":
+            return self._entry_at(recent.find(entry.answer, -12 * _SIZE))
+        first = recent.find(entry.call)
+        by_call = sign != "stale_results" and entry.call != _UNKNOWN and first < at
+        return self._entry_at(first if by_call else recent.find(entry.answer))
 
     def _entry_at(self, offset: int) -> Entry:
-        return Entry(*_ENTRY.unpack_from(self.recent, offset - offset % _ENTRY.size))
+        return Entry(*_ENTRY.unpack_from(self.recent, offset - offset % _SIZE))

@@ -21,16 +21,16 @@ class Sign(Struct, frozen=True):
 
 SIGNS = {
     "repeats": Sign(
-        "Times that this call was made with this result in the last 24 calls. A confirmation is no repeat.",
+        "Times that this call was made with this result, in the last 24 calls and since anything was last changed.",
         "called {tool} with the same arguments and result {count} times",
-        nudge_at=5,
-        kill_at=9,
-    ),
-    "stale_calls": Sign(
-        "Calls in a row that repeated an earlier call and its result, or an earlier error.",
-        "made {count} calls in a row to {tool} that only repeated earlier calls or errors",
         nudge_at=3,
-        kill_at=6,
+        kill_at=5,
+    ),
+    "stuck_checks": Sign(
+        "The same, but across changes: a test that says the same after each edit. Short answers are left out.",
+        "got the same result from the same call to {tool} {count} times, whatever changed between",
+        nudge_at=6,
+        kill_at=9,
     ),
     "same_errors": Sign(
         "Times that this error came back in the last 12 calls, whatever the arguments.",
@@ -38,11 +38,23 @@ SIGNS = {
         nudge_at=4,
         kill_at=8,
     ),
-    "recent_errors": Sign(
+    "stale_calls": Sign(
+        "Calls in a row that repeated an earlier call and its result, or an earlier error.",
+        "made {count} calls in a row to {tool} that only repeated earlier calls or errors",
+        nudge_at=4,
+        kill_at=7,
+    ),
+    "errors_in_8": Sign(
         "Failed calls among the last 8, when this one failed too.",
-        "had {count} of 8 calls in a row fail, the last to {tool},",
+        "had {count} of 8 tool calls fail (lastly {tool})",
         nudge_at=5,
         kill_at=7,
+    ),
+    "errors_in_24": Sign(
+        "Failed calls among the last 24, but for a call made again that fails in a new way, as a test that moves does.",
+        "had {count} of 24 tool calls fail (lastly {tool})",
+        nudge_at=9,
+        kill_at=12,
     ),
     "stale_results": Sign(
         "Calls in a row whose result had been seen before, whatever the arguments. Short answers are left out.",

@@ -3,6 +3,7 @@
 from tailstop.core.events import NANOS_PER_USD
 from tailstop.core.facts import Facts
 from tailstop.core.loops import SIGNS, Loop
+from tailstop.core.wording import money, plural
 
 _TIMES = {1: "once", 2: "twice", 3: "three times"}
 
@@ -19,31 +20,30 @@ def what_repeats(loop: Loop) -> str:
     return SIGNS[loop.sign].phrase.format(tool=tools, count=loop.count)
 
 
-def dollars(nanos: int) -> str:
-    usd = nanos / NANOS_PER_USD
-    return f"${usd:,.2f}" if usd >= 0.1 or not usd else f"${usd:.4f}" if usd >= 0.0001 else "under $0.0001"
+def _dollars(nanos: int) -> str:
+    return money(nanos / NANOS_PER_USD)
 
 
 def _of_loop(loop: Loop, facts: Facts) -> str:
     text = what_repeats(loop)
     text = text[0].upper() + text[1:]
     if not loop.last_step:
-        return f"{text.rstrip(',')}."
+        return f"{text}."
     first, last = max(1, loop.first_step), loop.last_step
     text += f" in step {last}" if first == last else f" in steps {first} to {last}"
     if not facts.cost_nanos:
         return f"{text}."
     nanos = min(max(0, loop.nanos_after - loop.nanos_before), facts.cost_nanos)
-    return f"{text}, which cost {dollars(nanos)} of {dollars(facts.cost_nanos)}."
+    return f"{text}, which cost {_dollars(nanos)} of {_dollars(facts.cost_nanos)}."
 
 
 def _of_totals(facts: Facts) -> str:
-    text = f"Made {_counted(facts.steps, 'step')} and {_counted(facts.tool_calls, 'tool call')}"
+    text = f"Made {plural(facts.steps, 'step')} and {plural(facts.tool_calls, 'tool call')}"
     if facts.agents > 1:
         text += f" with {facts.agents:,} agents" + (f", nested {facts.depth} deep," if facts.depth > 1 else "")
-    text += f" for {dollars(facts.cost_nanos)}."
+    text += f" for {_dollars(facts.cost_nanos)}."
     if facts.errors:
-        text += f" {_counted(facts.errors, 'call')} failed"
+        text += f" {plural(facts.errors, 'call')} failed"
         text += f", most recently `{facts.last_failed_tool}`." if facts.last_failed_tool else "."
     return text
 
@@ -54,11 +54,6 @@ def _of_states(facts: Facts) -> str:
     text = f"Entered {newest} at step {states[newest].first_step}"
     favourite = max(states, key=lambda name: states[name].returns)
     if returns := states[favourite].returns:
-        text += (
-            f" and returned to {'it' if favourite == newest else favourite} {_TIMES.get(returns, f'{returns} times')}"
-        )
+        times = _TIMES.get(returns, f"{returns:,} times")
+        text += f" and returned to {'it' if favourite == newest else favourite} {times}"
     return f"{text}."
-
-
-def _counted(count: int, noun: str) -> str:
-    return f"1 {noun}" if count == 1 else f"{count:,} {noun}s"
