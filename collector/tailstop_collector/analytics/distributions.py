@@ -1,0 +1,148 @@
+"""How steps and cost are spread over runs and over time, in bins whose number does not grow with the store."""
+
+import math
+from bisect import bisect_right
+from datetime import UTC, datetime
+from typing import Literal
+
+from msgspec import Struct
+
+from tailstop.core.events import NANOS_PER_USD
+from tailstop_collector.analytics.selection import Selection
+from tailstop_collector.store import Store
+
+Measure = Literal["steps", "cost_usd"]
+
+# Ten bins a decade, near even on a log scale. Each edge has two significant digits, so it can be typed into a filter.
+EDGES = sorted(
+    {-(-digits * 10**power // 10) for power in range(19) for digits in (10, 13, 16, 20, 25, 32, 40, 50, 63, 80)}
+)
+WHOLE_UNITS: dict[Measure, tuple[str, int]] = {"steps": ("steps", 1), "cost_usd": ("cost_nanos", NANOS_PER_USD)}
+
+MINUTE, HOUR, DAY = 60, 3600, 86400
+BUCKET_SECONDS = [1, 2, 5, 15, 30, MINUTE, 2 * MINUTE, 5 * MINUTE, 15 * MINUTE, 30 * MINUTE]
+BUCKET_SECONDS += [HOUR, 2 * HOUR, 3 * HOUR, 6 * HOUR, 12 * HOUR, DAY, 2 * DAY, 7 * DAY, 28 * DAY, 364 * DAY]
+MAX_BUCKETS = 36
+
+
+class Bin(Struct):
+    low: float
+    high: float  # not included
+    runs: int = 0
+    runaways: int = 0  # those that looped, hit a ceiling or were killed
+
+
+class Distribution(Struct):
+    zero: int  # runs at zero, which a log scale cannot show
+    bins: list[Bin]
+
+
+class Bucket(Struct):
+    start: datetime
+    end: datetime
+    runs: int
+    steps: list[int]  # p50, p95 and p99
+    cost_usd: list[float]
+
+
+class Share(Struct):
+    worst_percent: int
+    runs: int  # rounded up
+    cost_usd: float
+    least_usd: float  # the percentile at which these runs begin
+
+
+class Yardstick(Struct):
+    """The other runs of a task. The figures are None when there are none."""
+
+    runs: int
+    p50_steps: int | None
+    p99_steps: int | None
+    p50_cost_usd: float | None
+    p99_cost_usd: float | None
+    p99_context_tokens: int | None
+
+
+def distribution(store: Store, selection: Selection, measure: Measure) -> Distribution:
+    column, per_unit = WHOLE_UNITS[measure]
+    where, parameters = selection.where()
+    rows = store.query(
+        f"""SELECT power, floor(amount / pow(10, power)) AS digits, count(*) AS runs, count(*) FILTER (runaway) AS runaways
+        FROM (SELECT {column} AS amount, floor(log10(greatest({column}, 10))) - 1 AS power,
+                     looped OR hit_ceiling OR status = 'killed' AS runaway FROM runs WHERE {where})
+        GROUP BY power, digits""",
+        parameters,
+    )
+    zero = 0
+    bins: dict[int, Bin] = {}
+    for row in rows.to_pylist():
+        if index := bisect_right(EDGES, int(row["digits"]) * 10 ** int(row["power"])):
+            found = bins.setdefault(index, Bin(EDGES[index - 1] / per_unit, EDGES[index] / per_unit))
+            found.runs += row["runs"]
+            found.runaways += row["runaways"]
+        else:
+            zero += row["runs"]
+    return Distribution(zero, [bins[index] for index in sorted(bins)])
+
+
+def trend(store: Store, selection: Selection) -> list[Bucket]:
+    where, parameters = selection.where()
+    [extent] = store.query(
+        f"SELECT epoch(max(started_at)) - epoch(min(started_at)) AS seconds FROM runs WHERE {where}", parameters
+    ).to_pylist()
+    width = next((each for each in BUCKET_SECONDS if (extent["seconds"] or 0) < each * MAX_BUCKETS), BUCKET_SECONDS[-1])
+    rows = store.query(
+        f"""SELECT floor(epoch(started_at) / {width}) * {width} AS start, count(*) AS runs,
+               quantile_disc(steps, [0.5, 0.95, 0.99]) AS step_marks,
+               quantile_disc(cost_usd, [0.5, 0.95, 0.99]) AS cost_marks
+        FROM runs WHERE {where} GROUP BY start ORDER BY start""",
+        parameters,
+    )
+    return [
+        Bucket(_time(row["start"]), _time(row["start"] + width), row["runs"], row["step_marks"], row["cost_marks"])
+        for row in rows.to_pylist()
+    ]
+
+
+def spend(store: Store, selection: Selection) -> list[Share]:
+    """What the costliest 1%, 5%, 50% and 100% of runs spent."""
+    where, parameters = selection.where()
+    [whole] = store.query(
+        f"""SELECT count(*) AS runs, quantile_disc(cost_usd, [0.99, 0.95, 0.5, 0.0]) AS marks
+        FROM runs WHERE {where}""",
+        parameters,
+    ).to_pylist()
+    if not whole["runs"]:
+        return []
+    marks = dict(zip((1, 5, 50, 100), whole["marks"], strict=True))
+    sums = ", ".join(
+        f"count(*) FILTER (cost_usd > $mark_{p}) AS runs_{p}, sum(cost_usd) FILTER (cost_usd > $mark_{p}) AS usd_{p}"
+        for p in marks
+    )
+    [above] = store.query(
+        f"SELECT {sums} FROM runs WHERE {where}", parameters | {f"mark_{p}": mark for p, mark in marks.items()}
+    ).to_pylist()
+    shares = []
+    for percent, mark in marks.items():
+        runs = math.ceil(whole["runs"] * percent / 100)
+        # The rest of these runs cost exactly the percentile, so no sort is needed.
+        shares.append(
+            Share(percent, runs, (above[f"usd_{percent}"] or 0) + (runs - above[f"runs_{percent}"]) * mark, mark)
+        )
+    return shares
+
+
+def yardstick(store: Store, task: str, run_id: str) -> Yardstick:
+    """Killed and unfinished runs are left out, as they are from a rule's baseline."""
+    [row] = store.query(
+        """SELECT count(*) AS runs, quantile_disc(steps, 0.5) AS p50_steps, quantile_disc(steps, 0.99) AS p99_steps,
+               quantile_disc(cost_usd, 0.5) AS p50_cost_usd, quantile_disc(cost_usd, 0.99) AS p99_cost_usd,
+               quantile_disc(context_tokens, 0.99) AS p99_context_tokens
+        FROM runs WHERE task = $task AND id != $id AND status IN ('finished', 'failed')""",
+        {"task": task, "id": run_id},
+    ).to_pylist()
+    return Yardstick(**row)
+
+
+def _time(unix_seconds: float) -> datetime:
+    return datetime.fromtimestamp(unix_seconds, UTC)

@@ -1,0 +1,97 @@
+"""Binned data for the dashboard. The size of an answer depends on neither the store's size nor the run's."""
+
+from datetime import UTC, datetime
+from typing import Annotated
+
+from fastapi import APIRouter, Query, Response
+
+from tailstop_collector.analytics import breakdowns, distributions
+from tailstop_collector.api.plumbing import Parts, Selected, answer
+from tailstop_collector.api.runs import find
+
+router = APIRouter(prefix="/charts", tags=["charts"])
+
+RunId = Annotated[str, Query(alias="id")]
+Ordinal = Annotated[int | None, Query(ge=1, le=10**9)]
+
+
+@router.get("/choices")
+def choices(parts: Parts) -> Response:
+    """The commonest tasks, models and labels."""
+    return answer(breakdowns.choices(parts.store))
+
+
+@router.get("/period-before")
+def period_before(selection: Selected) -> Response:
+    """The `since` and `until` of the equally long period before the one asked for, or null when that has no start."""
+    since, until = selection.window()
+    if since is None:
+        return answer(None)
+    start = max(0, 2 * since.timestamp() - (until or datetime.now(UTC)).timestamp())
+    return answer({"since": datetime.fromtimestamp(start, UTC), "until": since})
+
+
+@router.get("/distribution")
+def distribution(parts: Parts, selection: Selected, of: distributions.Measure = "steps") -> Response:
+    """Runs in ten bins a decade."""
+    return answer(distributions.distribution(parts.store, selection, of))
+
+
+@router.get("/trend")
+def trend(parts: Parts, selection: Selected) -> Response:
+    """p50, p95 and p99 of steps and cost, by the time at which runs started."""
+    return answer({"buckets": distributions.trend(parts.store, selection)})
+
+
+@router.get("/spend")
+def spend(parts: Parts, selection: Selected) -> Response:
+    """What the costliest 1%, 5%, 50% and 100% of runs spent."""
+    return answer({"shares": distributions.spend(parts.store, selection)})
+
+
+@router.get("/models")
+def models(parts: Parts, selection: Selected) -> Response:
+    """The 50 models that cost most."""
+    return answer({"models": breakdowns.by_model(parts.store, selection)})
+
+
+@router.get("/tools")
+def tools(parts: Parts, selection: Selected) -> Response:
+    """The 50 tools called most."""
+    return answer({"tools": breakdowns.by_tool(parts.store, selection)})
+
+
+@router.get("/run")
+def run(
+    parts: Parts,
+    run_id: RunId,
+    first: Ordinal = None,
+    last: Ordinal = None,
+    step: Ordinal = None,
+    page: Ordinal = None,
+    fold: bool = True,
+    limit: Annotated[int, Query(ge=1, le=200)] = 25,
+) -> Response:
+    """A run's strip from step `first` to `last`, its series, waterfall and moves, and a page of its folded steps.
+
+    Without `page`, the page is the one that holds `step`.
+    """
+    # Polars takes a quarter of a second and 50 MB to load, which a collector that nobody looks at can spare.
+    from tailstop_collector.analytics.trajectory import folds, frame, pictures
+
+    found = find(parts, run_id)
+    spans = frame.load(parts.store, run_id)
+    last = min(last or 10**9, pictures.last_step(spans))
+    first = min(first or 1, last)
+    return answer(
+        {
+            "first": first,
+            "last": last,
+            "strip": pictures.strip(spans, first, last),
+            "series": pictures.series(spans),
+            "waterfall": pictures.waterfall(spans),
+            "moves": pictures.moves(spans),
+            "steps": folds.page(spans, fold=fold, size=limit, number=page, step=step),
+            "task": distributions.yardstick(parts.store, found.task, run_id),
+        }
+    )

@@ -1,0 +1,1 @@
+"""Functions from a Polars frame to an Altair chart."""

@@ -1,0 +1,32 @@
+"""Colours that hold on a light and a dark page, and that colour-blind eyes can tell apart."""
+
+from collections.abc import Callable
+from typing import Any
+
+import altair as alt
+import polars as pl
+
+BLUE, ORANGE, GRAY = "#4585e6", "#e8772e", "#8791a1"
+INK = "currentColor"
+# Okabe and Ito's palette, warm colours first, as these mark trouble.
+PALETTE = [ORANGE, "#cc79a7", "#009e73", "#56b4e9", "#d9b600", "#0072b2"]
+
+MONEY_LABELS = "format(datum.value, datum.value >= 1000 ? '$~s' : datum.value >= 1 ? '$,~f' : '$.2~r')"
+
+
+def legend(**settings: Any) -> alt.Legend:
+    return alt.Legend(orient="top", title=None, labelLimit=260, symbolOpacity=1, **{"offset": 6} | settings)
+
+
+def colours(field: str, by_name: dict[str, str], **settings: Any) -> alt.Color:
+    scale = alt.Scale(domain=list(by_name), range=list(by_name.values()))
+    return alt.Color(f"{field}:N", scale=scale, legend=legend(**settings))
+
+
+def worded(values: pl.Series, word: Callable[[Any], str]) -> pl.Series:
+    """Tooltips are worded in Python, so that they agree with the tables."""
+    return pl.Series([word(value) for value in values], dtype=pl.String)
+
+
+def tooltips(**fields: str) -> list[alt.Tooltip]:
+    return [alt.Tooltip(f"{field}:N", title=title) for field, title in fields.items()]

@@ -1,0 +1,142 @@
+"""The charts of the Tail page. Each has a selection named `click`, and those with an axis of values also `drag`."""
+
+import math
+
+import altair as alt
+import polars as pl
+from polars import col
+
+from tailstop.core.wording import count, money, percent
+from tailstop_dashboard.charts.style import BLUE, GRAY, INK, MONEY_LABELS, ORANGE, colours, tooltips, worded
+
+PERCENTILES = {"p50": GRAY, "p95": BLUE, "p99": ORANGE}
+RUNAWAYS = "looped, hit a ceiling or killed"
+SPEND_GROUPS = {1: "worst 1%", 5: "next 4%", 50: "next 45%", 100: "cheaper half"}
+DIMMED = alt.when(alt.datum.picked).then(alt.value(1)).otherwise(alt.value(0.3))
+
+
+def distribution(bins: pl.DataFrame, marks: dict[str, float], *, dollars: bool) -> alt.LayerChart:
+    """From low, high, runs, runaways and picked. Both axes are logarithmic, so that one run in the tail shows."""
+    word = money if dollars else count
+    bins = bins.with_columns(
+        span=pl.Series([bin_name(low, high, dollars=dollars) for low, high in bins.select("low", "high").rows()]),
+        middle=(col("low") * col("high")).sqrt(),
+    )
+    least, most, tallest = bins.select(col("low").min(), col("high").max(), col("runs").max()).row(0)
+    x = alt.X(
+        "low:Q",
+        title=None,
+        scale=alt.Scale(type="log", domain=[least, most], nice=False),
+        axis=alt.Axis(values=_ticks(least, most), labelExpr=MONEY_LABELS if dollars else "datum.label", format=","),
+    )
+    y = alt.Y(
+        "height:Q",
+        title="runs",
+        stack=None,
+        scale=alt.Scale(type="symlog", domain=[0, tallest * 1.1], nice=False),
+        axis=alt.Axis(values=[0] + [10**power for power in range(10)], format="~s"),
+    )
+    both = pl.concat(
+        [
+            bins.with_columns(height=col("runs"), group=pl.lit("all runs")),
+            bins.filter(col("runaways") > 0).with_columns(height=col("runaways"), group=pl.lit(RUNAWAYS)),
+        ]
+    )
+    bars = (
+        alt.Chart(both)
+        .mark_bar(xOffset=0.5, x2Offset=-0.5, cursor="pointer", orient="vertical")
+        .encode(
+            x=x,
+            x2="high:Q",
+            y=y,
+            y2=alt.datum(0),
+            color=colours("group", {"all runs": BLUE, RUNAWAYS: ORANGE}),
+            opacity=DIMMED,
+            tooltip=tooltips(span="Cost" if dollars else "Steps", runs="Runs", runaways=RUNAWAYS.capitalize()),
+        )
+        .add_params(
+            alt.selection_point("click", fields=["low", "high"]), alt.selection_interval("drag", encodings=["x"])
+        )
+    )
+    shown = [(name, value) for name, value in marks.items() if value >= least]
+    percentiles = pl.DataFrame(
+        {
+            "low": [float(value) for _, value in shown],
+            "label": [f"{name} {word(value)}" for name, value in shown],
+            "y": [2 + 14 * index for index in range(len(shown))],
+        },
+        schema={"low": pl.Float64, "label": pl.String, "y": pl.Int64},
+    )
+    lines = alt.Chart(percentiles).encode(x=x, y=alt.Y("y:Q", scale=None))
+    return alt.layer(
+        bars,
+        lines.mark_rule(color=INK, strokeDash=[3, 3], opacity=0.7).encode(y2=alt.value("height")),
+        lines.mark_text(color=INK, align="left", baseline="top", dx=4, fontWeight=600).encode(text="label:N"),
+    ).properties(height=215)
+
+
+def bin_name(low: float, high: float, *, dollars: bool) -> str:
+    if dollars:
+        return f"{money(low)} to {money(high)}"
+    return count(low) if high - low == 1 else f"{count(low)} to {count(high - 1)}"
+
+
+def trend(buckets: pl.DataFrame, *, dollars: bool) -> alt.LayerChart:
+    """From low and high (Unix milliseconds), when, runs, picked, p50, p95 and p99."""
+    word = money if dollars else count
+    buckets = buckets.with_columns(
+        middle=(col("low") + col("high")) / 2, **{f"{name}_text": worded(buckets[name], word) for name in PERCENTILES}
+    )
+    time = alt.Axis(title=None, tickCount=5, format={"hours": "%H:%M", "minutes": "%H:%M", "seconds": "%H:%M:%S"})
+    columns = (
+        alt.Chart(buckets)
+        .mark_rect(color=BLUE, cursor="pointer")
+        .encode(
+            x=alt.X("low:T", axis=time),
+            x2="high:T",
+            opacity=alt.when(alt.datum.picked).then(alt.value(0.15)).otherwise(alt.value(0.001)),
+            tooltip=tooltips(when="From", runs="Runs", p99_text="p99", p95_text="p95", p50_text="p50"),
+        )
+        .add_params(
+            alt.selection_point("click", fields=["low", "high"]), alt.selection_interval("drag", encodings=["x"])
+        )
+    )
+    lines = (
+        alt.Chart(buckets.unpivot(list(PERCENTILES), index="middle").cast({"value": pl.Float64}))
+        .mark_line(point=alt.OverlayMarkDef(size=18), strokeWidth=1.8)
+        .encode(
+            x="middle:T",
+            y=alt.Y("value:Q", title=None).axis(tickCount=4, labelExpr=MONEY_LABELS if dollars else "datum.label"),
+            color=colours("variable", PERCENTILES),
+        )
+    )
+    return alt.layer(lines, columns).properties(height=200)
+
+
+def spend(groups: pl.DataFrame) -> alt.LayerChart:
+    """From worst_percent, runs, cost_usd and picked, where each row leaves out the runs of the rows before it."""
+    groups = groups.with_columns(
+        name=col("worst_percent").replace_strict(SPEND_GROUPS),
+        share=(col("cost_usd") / col("cost_usd").sum()).fill_nan(0),
+    )
+    groups = groups.with_columns(label=worded(groups["share"], percent), dollars=worded(groups["cost_usd"], money))
+    base = alt.Chart(groups).encode(
+        x=alt.X(
+            "share:Q", axis=None, scale=alt.Scale(domain=[0, (groups.select(col("share").max()).item() or 1) * 1.2])
+        ),
+        y=alt.Y("name:N", sort=list(SPEND_GROUPS.values()), title=None, scale=alt.Scale(paddingInner=0.3)),
+        tooltip=tooltips(name="Runs", runs="How many", dollars="Spent", label="Share of spend"),
+    )
+    bars = base.mark_bar(cornerRadiusEnd=3, cursor="pointer").encode(
+        color=alt.when(alt.datum.worst_percent <= 5).then(alt.value(ORANGE)).otherwise(alt.value(BLUE)), opacity=DIMMED
+    )
+    labels = base.mark_text(color=INK, align="left", dx=5, fontWeight=600).encode(text="label:N")
+    return alt.layer(bars.add_params(alt.selection_point("click", fields=["low", "high"])), labels).properties(
+        height=200
+    )
+
+
+def _ticks(least: float, most: float) -> list[float]:
+    decades = math.log10(most / least)
+    powers = range(math.floor(math.log10(least)), math.ceil(math.log10(most)) + 1)
+    return [float(f"{digit}e{power}") for power in powers for digit in ((1, 2, 5) if decades < 3.2 else (1,))]

@@ -1,0 +1,54 @@
+"""The URL holds every choice that makes a view, so any view can be shared. Opening a URL never changes anything."""
+
+from collections.abc import Sequence
+from typing import Any
+from urllib.parse import parse_qs, urlencode
+
+import streamlit as st
+
+Query = dict[str, Any]
+
+
+def here() -> Query:
+    return {name: st.query_params.get_all(name) for name in st.query_params}
+
+
+def link(page: str, query: Query | None = None, **changes: Any) -> str:
+    """A relative URL. A value that is None or empty leaves its parameter out."""
+    values = {name: value for name, value in {**(query or {}), **changes}.items() if value not in (None, "", [])}
+    return f"{page}?{urlencode(values, doseq=True)}".removesuffix("?")
+
+
+def follow(url: str) -> None:
+    page, _, query = url.partition("?")
+    st.switch_page(st.session_state["pages"][page], query_params=parse_qs(query))
+
+
+def change(**values: Any) -> None:
+    for name, value in values.items():
+        if value in (None, "", []):
+            st.query_params.pop(name, None)
+        else:
+            st.query_params[name] = value
+
+
+def number(name: str, default: int = 1, least: int = 1) -> int:
+    text = st.query_params.get(name, "")
+    return max(least, int(text)) if text.isdecimal() and len(text) < 10 else default
+
+
+def choice(name: str, options: Sequence[str]) -> str:
+    """The first option stands in for a missing or unknown value."""
+    value = st.query_params.get(name)
+    return value if value in options else options[0]
+
+
+def bound(name: str, value: Any, resets: Sequence[str] = ("page",)) -> dict[str, Any]:
+    """Arguments for a widget that shows `value` and writes changes to the parameter `name`.
+
+    Streamlit's own binding drops a value that is not among the options, and forbids links to set it.
+    """
+    key = f"url-{name}"
+    if key not in st.session_state or st.session_state[key] != value:
+        st.session_state[key] = value
+    return {"key": key, "on_change": lambda: change(**{**dict.fromkeys(resets), name: st.session_state[key]})}

@@ -1,0 +1,32 @@
+"""What rule stops them?"""
+
+import streamlit as st
+
+from tailstop_dashboard import api, blocks, links
+from tailstop_dashboard.pages.rules import budgets, rules, suggestions, text, webhooks
+
+TABS = {"rules": rules, "budgets": budgets, "webhooks": webhooks, "suggestions": suggestions, "yaml": text}
+
+
+def show() -> None:
+    state = api.get("config")
+    tab = links.choice("tab", list(TABS))
+    with st.container(horizontal=True, vertical_alignment="center"):
+        st.segmented_control(
+            "Section",
+            TABS,
+            format_func=lambda name: "YAML" if name == "yaml" else name.capitalize(),
+            required=True,
+            label_visibility="collapsed",
+            **links.bound("tab", tab, resets=list(st.query_params)),
+        )
+        blocks.quiet(f"Saved in {state['path']}, and in force at once.")
+    if message := st.session_state.pop("saved", None):
+        blocks.notice("green", message)
+    if state["faults"]:
+        blocks.notice(
+            "red",
+            "The file has faults, so its last good version is in force. Mend it under YAML.",
+            "\n".join(state["faults"]),
+        )
+    TABS[tab].show(state)

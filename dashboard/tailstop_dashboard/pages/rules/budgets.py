@@ -1,0 +1,112 @@
+"""The list of budgets, the form of one, and the upload of a sheet."""
+
+from zoneinfo import available_timezones
+
+import msgspec
+import streamlit as st
+
+from tailstop.core.budgets import BUILT_IN_BUDGETS, Budget
+from tailstop.core.wording import plural
+from tailstop_dashboard import api, blocks, decisions, filters
+from tailstop_dashboard.pages.rules import backtest
+from tailstop_dashboard.pages.rules.editing import Section, save, scope_fields, scope_of
+from tailstop_dashboard.table import Cell, Column, table
+
+SCOPES = ["run", "agent", "tool", "session"]
+WINDOWS = ["hour", "day", "month"]
+ACTIONS = ["stop", "alert"]
+SHEET_ROWS_SHOWN = 50
+
+
+def ceilings(budget: Budget) -> str:
+    return ", ".join(
+        decisions.amount(name, most) for name in decisions.CEILINGS if (most := getattr(budget, name)) is not None
+    )
+
+
+COLUMNS: list[Column[Budget]] = [
+    Column("Name", lambda budget: Cell(budget.name, "built in" * (budget in BUILT_IN_BUDGETS)), 200),
+    Column("At most", ceilings),
+    Column("For each", lambda budget: budget.per + (f", every {budget.every}" if budget.every else ""), 200),
+    Column("Then", lambda budget: Cell(budget.then, badge="red" if budget.then == "stop" else "blue"), 90),
+    Column("Applies to", scope_of, 240),
+]
+
+
+def show(state: api.Json) -> None:
+    section = Section("budgets", Budget, state, BUILT_IN_BUDGETS)
+    if section.is_open():
+        _editor(section)
+        return
+    section.show_list(
+        COLUMNS, "A budget is checked before each guarded call. A run's own kills it, and a shared one refuses calls."
+    )
+    with st.card(
+        "Upload a sheet",
+        caption="A CSV file with a row for each budget, and columns such as name, per, task, every and max_usd.",
+    ):
+        _sheet(section)
+
+
+def _editor(section: Section[Budget]) -> None:
+    with st.card("Edit the budget" if section.editing else "New budget", width=860):
+        fields = _fields(section, section.opened())
+        filled = fields["name"] and any(fields[name] is not None for name in decisions.CEILINGS)
+        budget = section.checked(fields) if filled else None
+        actions = st.container(horizontal=True, vertical_alignment="center")
+    testable = budget if budget and budget.per == "run" else None
+    text = testable and section.text_with(testable)
+    with actions:
+        report = backtest.button(text, testable and testable.name)
+        section.buttons(budget)
+    if report:
+        backtest.show(report)
+
+
+def _fields(section: Section[Budget], start: api.Json) -> api.Json:
+    key, known = section.key, filters.choices()
+    left, right = st.columns(2)
+    fields: api.Json = {
+        "name": left.text_input("Name", start.get("name", ""), key=key("name")).strip(),
+        "then": right.segmented_control(
+            "Then",
+            ACTIONS,
+            default=start.get("then", "stop"),
+            required=True,
+            format_func=str.capitalize,
+            key=key("then"),
+        ),
+    }
+    for column, name in zip(st.columns(4), decisions.CEILINGS, strict=True):
+        with column:
+            fields[name] = decisions.ceiling_input(name, start.get(name), "No limit", key(name))
+    left, middle, right = st.columns(3)
+    per = start.get("per", "run")
+    scopes = list(dict.fromkeys([*SCOPES, per, *(label.partition("=")[0] for label in known["labels"])]))
+    hint = "A label's name, such as `team`, gives each of its values a budget."
+    fields["per"] = left.selectbox(
+        "For each", scopes, scopes.index(per), accept_new_options=True, key=key("per"), help=hint
+    )
+    every = WINDOWS.index(start["every"]) if "every" in start else None
+    fields["every"] = middle.selectbox("Starts again every", WINDOWS, every, placeholder="Never", key=key("every"))
+    zone = start.get("time_zone", "UTC")
+    zones = sorted(available_timezones() | {zone}) if fields["every"] else [zone]
+    fields["time_zone"] = right.selectbox(
+        "Time zone", zones, zones.index(zone), disabled=not fields["every"], key=key("zone")
+    )
+    return fields | scope_fields(section, start, known["tasks"], known["labels"])
+
+
+def _sheet(section: Section[Budget]) -> None:
+    upload = st.file_uploader("Budget sheet", label_visibility="collapsed")
+    if upload is None:
+        return
+    read = (
+        api.client().request("POST", "budgets/sheet", upload.getvalue(), "text/csv", name=upload.name).json()["budgets"]
+    )
+    table("sheet", msgspec.convert(read[:SHEET_ROWS_SHOWN], list[Budget]), COLUMNS)
+    replaced = sum(budget["name"] in section.entries for budget in read)
+    blocks.quiet(f"{plural(len(read), 'budget')} in the sheet. {replaced:,} would replace one of the same name.")
+    if st.button("Save these budgets", type="primary", disabled=not read):
+        text = api.post("config/edit", {"text": section.state["text"], "section": "budgets", "entries": read})["text"]
+        save(text, section.state["version"], f"Saved {plural(len(read), 'budget')}.", "budgets")

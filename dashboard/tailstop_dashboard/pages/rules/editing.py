@@ -1,0 +1,141 @@
+"""Opening, saving and deleting one entry of the file, without touching the rest or another person's edit."""
+
+import json
+from collections.abc import Sequence
+from typing import Any, Generic, TypeVar
+
+import msgspec
+import streamlit as st
+
+from tailstop.core.budgets import Budget
+from tailstop.core.rules import Rule
+from tailstop.core.webhooks import Webhook
+from tailstop.faults import TailstopError
+from tailstop_dashboard import api, blocks, links
+from tailstop_dashboard.table import Column, table
+
+Entry = TypeVar("Entry", Rule, Budget, Webhook)
+
+
+class Section(Generic[Entry]):
+    """The list `name` of the file. The URL's `edit` names the entry that is open."""
+
+    def __init__(self, name: str, shape: type[Entry], state: api.Json, built_in: Sequence[Entry] = ()) -> None:
+        self.name, self.noun, self.state = name, name.removesuffix("s"), state
+        self.shape: type[Entry] = shape
+        self.built_in: Sequence[Entry] = built_in
+        self.entries: dict[str, api.Json] = {entry["name"]: entry for entry in state["config"].get(name, [])}
+        self.editing = st.query_params.get("edit")
+
+    def is_open(self, *openers: str) -> bool:
+        return any(name in st.query_params for name in ("edit", "new", *openers))
+
+    def show_list(self, columns: Sequence[Column[Entry]], explanation: str) -> None:
+        with st.card(self.name.capitalize(), caption=explanation) as card:
+            card.header_extras.button(
+                f"New {self.noun}", icon=":material/add:", type="primary", on_click=links.change, kwargs={"new": 1}
+            )
+            if self.entries:
+                entries = [msgspec.convert(entry, self.shape) for entry in self.entries.values()]
+                table(
+                    self.name, entries, columns, link=lambda entry: links.link("rules", tab=self.name, edit=entry.name)
+                )
+            else:
+                blocks.quiet(f"There is no {self.noun} yet.")
+
+    def key(self, field: str) -> str:
+        """A widget's key. Each URL has its own, so a form never shows what was typed into another."""
+        return json.dumps([field, links.here()], sort_keys=True)
+
+    def opened(self) -> api.Json:
+        """The entry as it was when its form appeared. Call this before drawing the field `name`."""
+        if self.key("name") not in st.session_state:
+            st.session_state["opened"] = self.entries.get(self.editing or "", {})
+        return dict(st.session_state["opened"])
+
+    def checked(self, fields: api.Json) -> Entry | None:
+        """The opened entry with these fields, or None after saying what is wrong."""
+        merged = {name: value for name, value in (self.opened() | fields).items() if value not in (None, "")}
+        try:
+            return msgspec.convert(merged, self.shape)
+        except msgspec.ValidationError as error:
+            blocks.notice("orange", blocks.sentence(str(error).replace("`$.", "`")))
+            return None
+
+    def text_with(self, entry: Entry | None) -> str:
+        """The file's present text, with `entry` in place of the one that is open."""
+        entries = [] if entry is None else [msgspec.to_builtins(entry)]
+        remove = [self.editing] if self.editing and (entry is None or entry.name != self.editing) else []
+        edit = {"text": self.state["text"], "section": self.name, "entries": entries, "remove": remove}
+        return str(api.post("config/edit", edit)["text"])
+
+    def buttons(self, entry: Entry | None, *, blocked: str = "") -> None:
+        """Save, cancel and delete, for a horizontal container. Their failures appear at the foot of the page."""
+        ready = entry is not None and not blocked
+        if st.button("Save", type="primary" if ready else "secondary", disabled=not ready, help=blocked or None):
+            self._save(entry)
+        st.button("Cancel", on_click=st.query_params.from_dict, args=[{"tab": self.name}], type="tertiary")
+        original = next((each for each in self.built_in if each.name == self.editing), None)
+        if self.editing in self.entries and msgspec.to_builtins(original) != self.entries[self.editing]:
+            st.space("stretch")
+            with st.popover("Restore the built-in one" if original else "Delete", type="tertiary"):
+                if st.button("Yes, take it out of the file"):
+                    self._save(None)
+
+    def _save(self, entry: Entry | None) -> None:
+        now = self.entries.get(self.editing or "", {})
+        if now != self.opened():
+            st.session_state["opened"] = now
+            raise TailstopError(
+                f"Nothing was saved, because someone else has changed this {self.noun} since you opened it. "
+                f"It is now {json.dumps(now, ensure_ascii=False) if now else 'deleted'}. Save again to replace that with yours."
+            )
+        if entry is not None and entry.name != self.editing and entry.name in self.entries:
+            raise TailstopError(f'Nothing was saved, because there is already a {self.noun} named "{entry.name}".')
+        done = f'Removed "{self.editing}".' if entry is None else f'Saved the {self.noun} "{entry.name}".'
+        save(self.text_with(entry), self.state["version"], done, self.name)
+
+
+def save(text: str, version: str, message: str, tab: str) -> None:
+    api.client().put("config", {"text": text, "version": version})
+    st.session_state["saved"] = message
+    links.follow(links.link("rules", tab=tab))
+
+
+def scope_fields(section: Section[Any], start: api.Json, tasks: list[str], labels: list[str]) -> api.Json:
+    """Which runs a rule or a budget applies to."""
+    left, right = st.columns(2)
+    task = start.get("task", "*")
+    options = list(dict.fromkeys(["*", task, *tasks]))
+    chosen = [f"{name}={value}" for name, value in start.get("labels", {}).items()]
+    return {
+        "task": left.selectbox(
+            "Task",
+            options,
+            options.index(task),
+            format_func=lambda name: "Any task" if name == "*" else name,
+            accept_new_options=True,
+            key=section.key("task"),
+            help="Choose one, or type a pattern such as `support-*`.",
+        ),
+        "labels": parse_labels(
+            right.multiselect(
+                "Labels",
+                dict.fromkeys([*labels, *chosen]),
+                chosen,
+                accept_new_options=True,
+                select_all=False,
+                placeholder="Any label",
+                key=section.key("labels"),
+                help="Each is `name=value`, and a run must have them all.",
+            )
+        ),
+    }
+
+
+def parse_labels(labels: list[str]) -> dict[str, str]:
+    return {name: value if equals else "*" for name, equals, value in (label.partition("=") for label in labels)}
+
+
+def scope_of(entry: Rule | Budget) -> str:
+    return ", ".join(["any task" if entry.task == "*" else entry.task, *map("=".join, entry.labels.items())])

@@ -1,0 +1,144 @@
+"""The list of rules, and the form of one."""
+
+import re
+
+import streamlit as st
+
+from tailstop.core.rules import BUILT_IN_RULES, Rule
+from tailstop_dashboard import api, blocks, filters
+from tailstop_dashboard.blocks import Tone
+from tailstop_dashboard.pages.rules import backtest
+from tailstop_dashboard.pages.rules.editing import Section, parse_labels, scope_fields, scope_of
+from tailstop_dashboard.table import Cell, Column, table
+
+ACTIONS: dict[str, Tone] = {"alert": "blue", "nudge": "orange", "kill": "red"}
+FACT_KINDS = {"run": "A run", "loop": "Loops", "window": "A window"}
+ENOUGH_FOR_P99 = 20
+
+
+def show(state: api.Json) -> None:
+    section = Section("rules", Rule, state, BUILT_IN_RULES)
+    if section.is_open("when", "like"):
+        _editor(section)
+        return
+    section.show_list(
+        [
+            Column("Name", lambda rule: Cell(rule.name, "built in" * (rule in BUILT_IN_RULES)), 200),
+            Column("When", lambda rule: Cell(rule.when, f"over {rule.over}" if rule.over else ""), wrap=True),
+            Column("Then", lambda rule: Cell(rule.then, badge=ACTIONS[rule.then]), 90),
+            Column("Applies to", scope_of, 200),
+            Column("Mode", lambda rule: "off" if not rule.enabled else "shadow" if rule.shadow else "live", 90),
+        ],
+        "A rule is judged after every step and tool call. Click one to edit or backtest it.",
+    )
+
+
+def _editor(section: Section[Rule]) -> None:
+    start = section.opened() or _draft()
+    left, right = st.columns([3, 2])
+    with left.card("Edit the rule" if section.editing else "New rule"):
+        fields = _fields(section, start)
+        rule = section.checked(fields) if fields["name"] and fields["when"] else None
+        actions = st.container(horizontal=True, vertical_alignment="center")
+    with right:
+        _facts()
+    testable = rule if rule and not rule.over else None
+    text = testable and section.text_with(testable)
+    with actions:
+        report = backtest.button(text, testable and testable.name)
+        untested = testable and testable.then == "kill" and testable.enabled and not testable.shadow and not report
+        section.buttons(rule, blocked="Backtest a rule that kills before you save it." if untested else "")
+    if report and testable:
+        backtest.show(report, testable.then)
+
+
+def _draft() -> api.Json:
+    """A new rule from a filter, or one for runs like the run `like`."""
+    if "like" in st.query_params:
+        run = api.run(st.query_params["like"])
+        usual = api.get("tail", task=run.task, status="finished")
+        p99 = usual["steps"]["p99"] if usual["runs"] >= ENOUGH_FOR_P99 else run.steps
+        fact, limit = "steps", p99 if p99 < run.steps else run.steps * 3 // 4
+        p99_usd = usual["cost_usd"]["p99"]
+        if usual["runs"] >= ENOUGH_FOR_P99 and p99 >= run.steps and p99_usd < run.cost_usd:
+            fact, limit = "cost_usd", f"{p99_usd:.6f}".rstrip("0").rstrip(".")
+        return {"name": f"{run.task[:100]}-{fact.removesuffix('_usd')}", "when": f"{fact} > {limit}", "task": run.task}
+    when = st.query_params.get("when", "")
+    return {
+        "name": "-".join(re.findall(r"\w+", when)[:4]),
+        "when": when,
+        "task": st.query_params.get("task", "*"),
+        "labels": parse_labels(st.query_params.get_all("label")),
+    }
+
+
+def _fields(section: Section[Rule], start: api.Json) -> api.Json:
+    key = section.key
+    left, right = st.columns(2)
+    fields: api.Json = {
+        "name": left.text_input("Name", start.get("name", ""), key=key("name")).strip(),
+        "then": right.segmented_control(
+            "Then",
+            ACTIONS,
+            default=start.get("then", "kill"),
+            required=True,
+            key=key("then"),
+            format_func=str.capitalize,
+            help="An alert goes to the webhooks. A nudge tells the model. A kill refuses the run's next call.",
+        ),
+    }
+    long = len(start.get("when", "")) > 80
+    when = (st.text_area if long else st.text_input)(
+        "When", start.get("when", ""), key=key("when"), placeholder="steps > 1.5 * p99(steps)"
+    )
+    known = filters.choices()
+    fields |= {"when": " ".join(when.split()), "over": None, "per": None, "message": None}
+    fields |= scope_fields(section, start, known["tasks"], known["labels"])
+    if fields["then"] == "nudge":
+        fields["message"] = st.text_input(
+            "What the model is told", start.get("message", ""), key=key("message"), placeholder="What it is repeating"
+        )
+    if fields["then"] == "alert":
+        left, right = st.columns(2)
+        fields["over"] = left.text_input(
+            "Over a window of", start.get("over", ""), key=key("over"), placeholder="15m, or empty for one run"
+        ).strip()
+        if fields["over"]:
+            fields["per"] = right.text_input(
+                "For each", start.get("per", ""), key=key("per"), placeholder="task, all, or a label's name"
+            ).strip()
+    if webhooks := [webhook["name"] for webhook in section.state["config"].get("webhooks", [])]:
+        named = start.get("notify")
+        chosen = st.multiselect(
+            "Notify", webhooks, named, key=key("notify"), placeholder="Nobody" if named == [] else "Every webhook"
+        )
+        fields["notify"] = chosen or ([] if named == [] else None)
+    with st.container(horizontal=True, gap="medium"):
+        fields["enabled"] = st.toggle("On", start.get("enabled", True), key=key("enabled"))
+        fields["shadow"] = st.toggle(
+            "Shadow: only record what it would do", start.get("shadow", False), key=key("shadow")
+        )
+    return fields
+
+
+@st.fragment
+@api.errors_shown()
+def _facts() -> None:
+    with st.card("Facts") as card:
+        kind = card.header_extras.segmented_control(
+            "Facts of",
+            FACT_KINDS,
+            default="run",
+            required=True,
+            format_func=FACT_KINDS.__getitem__,
+            label_visibility="collapsed",
+        )
+        with st.container(height=290, border=False):
+            columns: list[Column[api.Json]] = [
+                Column("Name", lambda fact: f"`{fact['name']}`", 165, code=True),
+                Column("Meaning", lambda fact: str(fact["meaning"]), wrap=True, code=True),
+            ]
+            table("facts", [fact for fact in api.get("facts")["facts"] if fact["kind"] == kind], columns)
+        blocks.quiet(
+            "Join them with `and`, `or`, `not`, comparisons and arithmetic. `p99(steps)` is taken from the task's recent runs."
+        )

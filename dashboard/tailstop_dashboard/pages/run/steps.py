@@ -1,0 +1,135 @@
+"""The steps, with repeats folded, and the text and attributes of the one that is open."""
+
+import json
+from urllib.parse import quote
+
+import streamlit as st
+
+from tailstop.client import run_path
+from tailstop.core.runs import Run
+from tailstop.core.wording import duration, money, plural, short
+from tailstop_dashboard import api, blocks, links
+from tailstop_dashboard.pages.run.pictures import marks
+from tailstop_dashboard.table import Cell, Column, pager, table
+
+PAGE_SIZE = 25
+MAX_CHARACTERS = 20_000
+
+
+def folded(run: Run, page: api.Json) -> None:
+    step = links.number("step", 0)
+    tripped = marks(run).rows()
+
+    def happened(row: api.Json) -> Cell:
+        labels = [f"{label} by {rule}" for at, label, rule in tripped if row["first"] <= at <= row["last"]]
+        return Cell(
+            ", ".join(labels),
+            "; ".join(row["actions"]),
+            tone="red" if run.kill and row["first"] <= run.kill.step <= row["last"] else "orange",
+        )
+
+    columns: list[Column[api.Json]] = [
+        Column("Step", lambda row: f"{row['first']:,}" + f" to {row['last']:,}" * (row["last"] > row["first"]), 135),
+        Column("Calls", _calls, wrap=True),
+        Column("Rules and guard", happened, 260, wrap=True),
+        Column("Agent", lambda row: ", ".join(row["agents"]), 140),
+        Column("Model", lambda row: row["model"] or "", 150),
+        Column("Context", lambda row: short(row["context_tokens"]), 80, numeric=True),
+        Column("Cost", lambda row: "~" * row["estimated"] + money(row["cost_usd"]), 90, numeric=True),
+        Column("Time", lambda row: duration(row["seconds"]), 80, numeric=True),
+    ]
+    with st.card("Steps" if run.steps else "Tool calls") as card:
+        card.header_extras.toggle("Fold repeats", **links.bound("fold", st.query_params.get("fold") != "False"))
+        table(
+            "steps",
+            page["rows"],
+            columns,
+            link=lambda row: links.link("run", links.here(), step=row["first"], page=None),
+            marked=lambda row: row["first"] <= step <= row["last"],
+        )
+        pager(page["total"], PAGE_SIZE, page["page"])
+
+
+def chosen(run: Run, spans: list[api.Json]) -> None:
+    if not spans:
+        return
+    step = links.number("step")
+    with st.card(f"Step {step:,}") as card:
+        with card.header_extras:
+            for label, to in ("Step before", step - 1), ("Step after", step + 1):
+                there = 1 <= to <= (run.steps or run.tool_calls)
+                st.button(label, on_click=links.change, kwargs={"step": to, "page": None}, disabled=not there)
+            st.button("Close", on_click=links.change, kwargs={"step": None}, icon=":material/close:", type="tertiary")
+        by_id = {span["span_id"]: span for span in sorted(spans, key=lambda span: span["kind"] != "tool")}
+        span_id = links.choice("span", list(by_id))
+        if len(spans) > 1:
+            names = {span["span_id"]: f"{number}. {_span_name(span)}" for number, span in enumerate(spans, 1)}
+            st.pills(
+                "Span",
+                names,
+                format_func=names.__getitem__,
+                required=True,
+                label_visibility="collapsed",
+                **links.bound("span", span_id, resets=()),
+            )
+        _span(api.get(run_path(run.id, "spans", quote(span_id, safe=""))))
+
+
+def _calls(row: api.Json) -> Cell:
+    def named(call: api.Json) -> str:
+        times = f" ×{call['times']:,}" * (call["times"] > 1)  # noqa: RUF001
+        failed = (
+            " (failed)" if call["failed"] == call["times"] else f" ({call['failed']:,} failed)" * bool(call["failed"])
+        )
+        return f"{call['tool'] or 'model call'}{times}{failed}"
+
+    more = row["tools"] - len(row["calls"])
+    text = ", ".join(map(named, row["calls"])) + f" and {more:,} more" * bool(more)
+    if not row["repeats"]:
+        return Cell(text)
+    steps = row["last"] - row["first"] + 1
+    return Cell(text, f"{plural(steps, 'step')} with nothing new" if steps > 1 else "nothing new", tone="orange")
+
+
+def _span_name(span: api.Json) -> str:
+    kind = {"step": "Model", "tool": "Tool"}.get(span["kind"], span["kind"].capitalize())
+    name = {"step": span["model"], "tool": span["tool"]}.get(span["kind"]) or span["name"]
+    return f"{kind} {blocks.literal(name[:60])}" + " failed" * span["failed"]
+
+
+def _span(detail: api.Json) -> None:
+    if detail["status_message"]:
+        blocks.notice("red", detail["status_message"][:2000])
+    texts = {name.capitalize(): detail[name] for name in ("input", "output") if detail[name]}
+    if texts:
+        with st.grid(2, min_column_width=380) as grid:
+            for name, value in texts.items():
+                with grid.cell():
+                    blocks.quiet(name)
+                    _code(value)
+    else:
+        st.caption(
+            "This span holds no text, only fingerprints. To keep prompts, arguments and results, set "
+            "`capture_content: true` in `tailstop.yaml`, or switch content on in the library that sent it."
+        )
+    raw = st.expander("Raw attributes", key="raw", on_change="rerun")
+    if raw.open:
+        with raw:
+            _code({name: detail[name] for name in ("name", "span_id", "attributes", "resource", "events")}, 420)
+
+
+def _code(value: object, height: int = 260) -> None:
+    """JSON is laid out, and anything else shown as it came."""
+    try:
+        value = json.loads(value) if isinstance(value, str) and value[:1] in "[{" else value
+    except (ValueError, RecursionError):
+        pass
+    text = value if isinstance(value, str) else json.dumps(value, indent=2, ensure_ascii=False)
+    cut = f"\n… and {len(text) - MAX_CHARACTERS:,} more characters, which the API gives" * (len(text) > MAX_CHARACTERS)
+    tall = text.count("\n") + len(text) // 90 > 12
+    st.code(
+        text[:MAX_CHARACTERS] + cut,
+        language=None if isinstance(value, str) else "json",
+        wrap_lines=True,
+        height=height if tall else "content",
+    )

@@ -1,0 +1,133 @@
+"""Every run, searched, sorted and paged by the collector."""
+
+from datetime import datetime
+from typing import Any, get_args
+
+import msgspec
+import streamlit as st
+
+from tailstop.core.runs import Run, Status
+from tailstop.core.wording import count, money, plural
+from tailstop_dashboard import api, blocks, clock, decisions, filters, links
+from tailstop_dashboard import run_columns as columns
+from tailstop_dashboard.links import Query
+from tailstop_dashboard.table import Cell, Column, pager, table
+
+PAGE_SIZE = 25
+REFRESH_SECONDS = 3
+RUN_ORDERS = {
+    "Run": "task",
+    "Status": "status",
+    "Steps": "steps",
+    "Cost": "cost_usd",
+    "Time": "seconds",
+    "Started": "started_at",
+}
+SESSION_ORDERS = {"Runs": "runs", "Killed": "killed", "Steps": "steps", "Cost": "cost_usd", "Last active": "updated_at"}
+
+
+def show() -> None:
+    if filters.store_is_empty():
+        return
+    with st.container(horizontal=True):
+        query = filters.show(filters.ALL_TIME)
+        query["status"] = filters.one_of("status", "Status", list(get_args(Status)), typed=False)
+    with st.container(horizontal=True, vertical_alignment="bottom"):
+        query["search"] = _typed("search", "Search", "Id, task, session or story", ":material/search:", width=290)
+        query["where"] = _typed("where", "Filter", "steps > 20 and errors >= 3", ":material/filter_list:")
+        hint = "The filter is in the rules' language. This opens it as a rule, with a backtest."
+        if st.button("Make it a rule", icon=":material/rule:", disabled=not query["where"], help=hint):
+            links.follow(links.link("rules", when=query["where"], task=query["task"], label=query["label"]))
+        by_session = st.query_params.get("sessions") == "True"
+        st.toggle("By session", **links.bound("sessions", by_session, resets=("page", "order")))
+    if session := st.query_params.get("session"):
+        query["session"] = session
+        st.button(
+            f"Session {blocks.literal(session)}",
+            icon=":material/close:",
+            on_click=links.change,
+            kwargs={"session": None},
+        )
+    if run_id := st.session_state.pop("to_kill", None):
+        decisions.kill(api.run(run_id))
+    (_sessions if by_session else _runs)(query)
+
+
+def _typed(name: str, label: str, example: str, icon: str, **layout: Any) -> str | None:
+    value = st.query_params.get(name, "")
+    st.text_input(label, placeholder=example, icon=icon, **layout, **links.bound(name, value))
+    return value.strip() or None
+
+
+@st.fragment(run_every=REFRESH_SECONDS)
+@api.errors_shown()
+def _runs(query: Query) -> None:
+    order = st.query_params.get("order", "-started_at")
+    listed = query | {"order": order}
+    offset = (links.number("page") - 1) * PAGE_SIZE
+    total, runs = api.runs(**listed, limit=PAGE_SIZE, offset=offset)
+    shown = [columns.RUN, columns.STATUS, columns.STORY, columns.STEPS, columns.COST, columns.TIME, columns.STARTED]
+    if live := [run.id for run in runs if run.status == "running"]:
+        states = api.get("ceilings", id=live)
+        shown += [
+            Column("Budget gone", lambda run: _budget(run, states.get(run.id)), 135),
+            Column("", _kill_button, 65),
+        ]
+    blocks.quiet(plural(total, "run") if total else "No run matches these filters.")
+    if runs and (
+        run_id := table(
+            "runs",
+            runs,
+            _sortable(shown, RUN_ORDERS, order),
+            link=lambda run: columns.link_to(run.id, listed, offset + runs.index(run)),
+        )
+    ):
+        st.session_state["to_kill"] = run_id
+        st.rerun()  # a dialog opened in here would close at the next refresh
+    pager(total, PAGE_SIZE)
+
+
+@api.errors_shown()
+def _sessions(query: Query) -> None:
+    order = st.query_params.get("order", "-updated_at")
+    answer = api.get("sessions", **query, order=order, limit=PAGE_SIZE, offset=(links.number("page") - 1) * PAGE_SIZE)
+    if not answer["total"]:
+        blocks.quiet("None of these runs belongs to a session. Name one with tailstop.run(session=...) or session.id.")
+        return
+    blocks.quiet(plural(answer["total"], "session"))
+    shown: list[Column[api.Json]] = [
+        Column("Session", lambda row: str(row["session"])),
+        Column("Runs", lambda row: count(row["runs"]), 110, numeric=True),
+        Column("Killed", lambda row: count(row["killed"]), 110, numeric=True),
+        Column("Steps", lambda row: count(row["steps"]), 110, numeric=True),
+        Column("Cost", lambda row: money(row["cost_usd"]), 110, numeric=True),
+        Column("Last active", lambda row: clock.ago(datetime.fromisoformat(row["updated_at"])), 150, numeric=True),
+    ]
+    table(
+        "sessions",
+        answer["sessions"],
+        _sortable(shown, SESSION_ORDERS, order),
+        link=lambda row: links.link("runs", query, session=row["session"]),
+    )
+    pager(answer["total"], PAGE_SIZE)
+
+
+def _sortable(shown: list[Column[Any]], fields: dict[str, str], order: str) -> list[Column[Any]]:
+    def with_link(column: Column[Any], field: str) -> Column[Any]:
+        arrow = {field: " ↑", f"-{field}": " ↓"}.get(order, "")
+        url = links.link("runs", links.here(), order=field if order == f"-{field}" else f"-{field}", page=None)
+        return msgspec.structs.replace(column, title=column.title + arrow, link=url)
+
+    return [with_link(column, fields[column.title]) if column.title in fields else column for column in shown]
+
+
+def _budget(run: Run, state: api.Json | None) -> Cell:
+    if run.status != "running":
+        return Cell("")
+    for use in decisions.uses(run, state):
+        return Cell(str(use), bar=use.share, tone="orange" if use.share >= 0.8 else "blue")
+    return Cell("no ceiling set", tone="gray")
+
+
+def _kill_button(run: Run) -> Cell:
+    return Cell("Kill", action=run.id) if run.status == "running" else Cell("")

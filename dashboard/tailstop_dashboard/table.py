@@ -1,0 +1,68 @@
+"""A table whose links open inside the session. Streamlit's own tables read Markdown or open links in a new session."""
+
+from collections.abc import Callable, Iterable, Sequence
+from typing import Generic, TypeVar
+
+import msgspec
+import streamlit as st
+
+from tailstop_dashboard import links
+from tailstop_dashboard.blocks import Tone, asset
+
+Row = TypeVar("Row")
+
+
+class Cell(msgspec.Struct, omit_defaults=True):
+    text: str
+    note: str = ""  # a second, quieter line
+    link: str = ""
+    action: str = ""  # makes it a button, whose click `table` returns
+    badge: Tone | None = None
+    bar: float | None = None  # from 0 to 1
+    tone: Tone | None = None  # of the bar, else of the text
+    hint: str = ""
+
+
+class Column(msgspec.Struct, Generic[Row]):
+    title: str
+    cell: Callable[[Row], Cell | str]
+    width: int | None = None  # pixels; the columns without one share what is left
+    numeric: bool = False
+    link: str = ""
+    wrap: bool = False
+    code: bool = False  # names between backticks are set as code
+
+
+def table(
+    key: str,
+    rows: Iterable[Row],
+    columns: Sequence[Column[Row]],
+    *,
+    link: Callable[[Row], str] = lambda _: "",
+    marked: Callable[[Row], bool] = lambda _: False,
+) -> str | None:
+    """Shows the rows, and returns the action of a button that was just clicked."""
+    data = {
+        "columns": [msgspec.structs.asdict(column) | {"cell": None} for column in columns],
+        "rows": [
+            {"cells": [column.cell(row) for column in columns], "link": link(row), "marked": marked(row)}
+            for row in rows
+        ],
+    }
+    mount = st.components.v2.component("table", js=asset("table.js"), css=asset("table.css"))
+    clicked = mount(key=key, data=msgspec.to_builtins(data), on_link_change=_nothing, on_action_change=_nothing)
+    if url := clicked.get("link"):
+        links.follow(url)
+    action: str | None = clicked.get("action")
+    return action
+
+
+def pager(total: int, size: int, page: int | None = None) -> None:
+    if total > size:
+        pages = -(-total // size)
+        with st.container(horizontal=True, horizontal_alignment="center"):
+            st.pagination(pages, **links.bound("page", min(page or links.number("page"), pages), resets=()))
+
+
+def _nothing() -> None:
+    """Streamlit delivers only the events that have a callback."""
