@@ -40,8 +40,9 @@ def listen(host: str, port: int, option: str) -> socket.socket:
 class Access:
     """With no tokens a server is for this machine's programs only. With them, each caller shows one."""
 
-    def __init__(self, listen_host: str) -> None:
-        tokens = {role: os.environ.get(name, "").strip() for role, name in TOKEN_VARIABLES.items()}
+    def __init__(self, listen_host: str, use_tokens: bool = True) -> None:
+        given = dict(os.environ) if use_tokens else {}
+        tokens = {role: given.get(name, "").strip() for role, name in TOKEN_VARIABLES.items()}
         self._tokens = {role: token.encode() for role, token in tokens.items() if token}
         self.needs_token = bool(self._tokens)
         if not self.needs_token and is_loopback(listen_host):

@@ -68,7 +68,7 @@ def test_every_fault_is_reported_with_its_line_and_key():
     assert faults(text) == [
         'tailstop.yaml:3: budget "a": max_usd: "$5" will not do; expected a plain number',
         'tailstop.yaml:4: budget "a": unknown key "maxsteps"; did you mean "max_steps"?',
-        'tailstop.yaml:6: rule "b": when: unknown fact "step"; did you mean "steps"?',
+        'tailstop.yaml:6: rule "b": unknown fact "step"; did you mean "steps"?',
     ]
 
 

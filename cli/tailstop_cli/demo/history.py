@@ -40,9 +40,8 @@ def _run(random: Random, start_ns: int, release: str) -> Iterator[Span]:
         made.start_time_unix_nano, now = now, now + int(seconds * NS_PER_SECOND)
         made.end_time_unix_nano = now
         for key, value in {"gen_ai.operation.name": operation, **values}.items():
-            setattr(
-                made.attributes.add(key=key).value, "int_value" if isinstance(value, int) else "string_value", value
-            )
+            kind = "int_value" if isinstance(value, int) else "string_value"
+            setattr(made.attributes.add(key=key).value, kind, value)
         return made
 
     for move in itertools.islice(job.script(random), random.randrange(40, 160)):

@@ -6,20 +6,7 @@ from dataclasses import dataclass
 from random import Random
 
 INSTRUCTIONS = "Finish the job with the tools that you have. " * 40
-WORDS = [
-    "account",
-    "invoice",
-    "order",
-    "refund",
-    "policy",
-    "shipping",
-    "warranty",
-    "region",
-    "quarter",
-    "margin",
-    "supplier",
-    "audit",
-]
+WORDS = ["account", "invoice", "order", "refund", "policy", "shipping", "warranty", "region", "margin", "audit"]
 
 
 @dataclass
@@ -73,9 +60,7 @@ def fix_bug(random: Random) -> Iterator[Move]:
 
 def stuck_retry(random: Random) -> Iterator[Move]:
     yield from itertools.islice(refund(random), 2)
-    yield from itertools.repeat(
-        Move("support", "issue_refund", {"order": 7741}, "Error: the payment service timed out")
-    )
+    yield from itertools.repeat(Move("support", "issue_refund", {"order": 7741}, "Error: the bank timed out"))
 
 
 def shuffled(random: Random) -> Iterator[Move]:
