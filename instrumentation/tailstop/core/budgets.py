@@ -1,22 +1,248 @@
 """Ceilings on dollars, tokens, steps and seconds."""
 
-from typing import Literal
+from collections.abc import Iterable, Mapping
+from datetime import UTC, datetime, timedelta
+from typing import Annotated, Literal
+from zoneinfo import ZoneInfo, ZoneInfoNotFoundError
 
-from msgspec import Struct
+from msgspec import Meta, Struct, structs
+
+from tailstop.core.events import NANOS_PER_USD, NS_PER_SECOND
+from tailstop.core.selecting import selects
+
+UNLIMITED = 1 << 62
+LARGEST = 10**15  # of any one charge, so that sums fit in 64 bits
+BACKSTOP = "backstop"
+LOCAL = ".local"  # ends the name of a process's own entry when the collector has another of that name
+
+Count = Annotated[int, Meta(ge=0, le=LARGEST)]
+Number = Annotated[float, Meta(ge=0, le=10**9)]
+Period = Literal["hour", "day", "month"]
+Measure = Literal["nanos", "tokens", "steps", "tool_calls", "time_ns"]
+
+SETTINGS: dict[Measure, str] = {
+    "nanos": "max_usd",
+    "tokens": "max_tokens",
+    "steps": "max_steps",
+    "tool_calls": "max_tool_calls",
+    "time_ns": "max_seconds",
+}
+
+
+class Amount(Struct, gc=False, omit_defaults=True):
+    nanos: Count = 0
+    tokens: Count = 0
+    steps: Count = 0
+    tool_calls: Count = 0
+    time_ns: int = 0  # spent inside calls
+
+
+class Ceilings(Struct, frozen=True, omit_defaults=True, forbid_unknown_fields=True):
+    max_usd: Number | None = None
+    max_tokens: Count | None = None
+    max_steps: Count | None = None
+    max_seconds: Number | None = None
+    max_tool_calls: Count | None = None
+
+    def __post_init__(self) -> None:
+        for name in self.__struct_fields__:
+            value = getattr(self, name)
+            if value is None:
+                continue
+            kinds, most = ((int, float), 10**9) if name in ("max_usd", "max_seconds") else ((int,), LARGEST)
+            if isinstance(value, bool) or not isinstance(value, kinds) or not 0 <= value <= most:
+                kind = "a number" if float in kinds else "a whole number"
+                raise ValueError(f"{name} must be {kind} from 0 to {most:,}, not {value!r}")
+
+    def given(self) -> dict[str, float]:
+        return {name: value for name, value in structs.asdict(self).items() if value is not None}
+
+    def lowered(self, other: "Ceilings") -> "Ceilings":
+        mine = self.given()
+        return self.replaced({name: min(value, mine.get(name, value)) for name, value in other.given().items()})
+
+    def replaced(self, values: Mapping[str, float]) -> "Ceilings":
+        return structs.replace(self, **values)
+
+
+NO_CEILINGS = Ceilings()
 
 
 class Budget(Struct, kw_only=True, forbid_unknown_fields=True, omit_defaults=True):
-    name: str
-    per: str = "run"
+    name: Annotated[str, Meta(min_length=1, max_length=200)]
+    per: Annotated[str, Meta(min_length=1)] = "run"
     task: str = "*"
     labels: dict[str, str] = {}
-    every: Literal["hour", "day", "month"] | None = None
+    deliverable: str | None = None
+    agent: str = "*"
+    tool: str = "*"
+    every: Period | None = None
     time_zone: str = "UTC"
-    max_usd: float | None = None
-    max_tokens: int | None = None
-    max_steps: int | None = None
-    max_seconds: float | None = None
+    max_usd: Number | None = None
+    max_tokens: Count | None = None
+    max_steps: Count | None = None
+    max_seconds: Number | None = None
+    max_tool_calls: Count | None = None
+    max_concurrent: Annotated[int, Meta(ge=1)] | None = None
+    max_output_tokens: Annotated[int, Meta(ge=1)] | None = None
+    expected_steps: Count | None = None
     then: Literal["stop", "alert"] = "stop"
+    notify: list[str] | None = None
+
+    def __post_init__(self) -> None:
+        others = (self.max_concurrent, self.max_output_tokens, self.expected_steps)
+        if self.ceilings == NO_CEILINGS and others == (None, None, None):
+            raise ValueError("it limits nothing; give max_usd, max_tokens, max_steps or max_seconds")
+        if self.tool != "*" and self.per != "tool":
+            raise ValueError("`tool` needs `per: tool`")
+        if self.agent != "*" and self.per not in ("agent", "tool"):
+            raise ValueError("`agent` needs `per: agent` or `per: tool`")
+        if self.time_zone != "UTC":
+            try:
+                ZoneInfo(self.time_zone)
+            except (ZoneInfoNotFoundError, ValueError, OSError):
+                raise ValueError(f'unknown time zone "{self.time_zone}"; use a name such as Asia/Tokyo') from None
+
+    @property
+    def ceilings(self) -> Ceilings:
+        return Ceilings(self.max_usd, self.max_tokens, self.max_steps, self.max_seconds, self.max_tool_calls)
+
+    @property
+    def shared(self) -> bool:
+        """Whether its spending is kept apart from any one run's."""
+        return self.every is not None or self.per not in ("run", "agent", "tool")
+
+    def selects(self, task: str, labels: Mapping[str, str]) -> bool:
+        if self.deliverable is not None and self.deliverable != labels.get("deliverable", task):
+            return False
+        return selects(self.task, self.labels, task, labels)
 
 
-BUILT_IN_BUDGETS = [Budget(name="backstop", max_usd=25, max_steps=1000)]
+BUILT_IN_BUDGETS = [Budget(name=BACKSTOP, max_usd=25, max_steps=1000)]
+
+
+class Limit(Struct, frozen=True, gc=False):
+    """A budget or a ceiling given in code, in the integers that are compared before each call."""
+
+    name: str
+    ceilings: Ceilings
+    nanos: int
+    tokens: int
+    steps: int
+    tool_calls: int
+    time_ns: int
+    concurrent: int = UNLIMITED
+    output: int = UNLIMITED
+    stops: bool = True
+    backstop: bool = False
+    notify: list[str] | None = None
+
+    @property
+    def caps(self) -> bool:
+        """Whether it is a ceiling that a user chose."""
+        return self.stops and not self.backstop and self.ceilings != NO_CEILINGS
+
+    def raised(self, ceilings: Ceilings) -> "Limit":
+        """Only what it limits already is replaced."""
+        mine = self.ceilings.given()
+        given = {name: value for name, value in ceilings.given().items() if name in mine}
+        new = limit_of(self.name, self.ceilings.replaced(given))
+        return structs.replace(self, ceilings=new.ceilings, **{measure: getattr(new, measure) for measure in SETTINGS})
+
+    def passed_by(self, spent: Amount) -> Measure | None:
+        return next((measure for measure in SETTINGS if getattr(spent, measure) > getattr(self, measure)), None)
+
+
+def limit_of(name: str, ceilings: Ceilings) -> Limit:
+    def scaled(value: float | None, unit: int = 1) -> int:
+        return UNLIMITED if value is None else round(value * unit)
+
+    return Limit(
+        name,
+        ceilings,
+        nanos=scaled(ceilings.max_usd, NANOS_PER_USD),
+        tokens=scaled(ceilings.max_tokens),
+        steps=scaled(ceilings.max_steps),
+        tool_calls=scaled(ceilings.max_tool_calls),
+        time_ns=scaled(ceilings.max_seconds, NS_PER_SECOND),
+    )
+
+
+def limits_of(budget: Budget) -> list[Limit]:
+    """The budget's limit and, when it expects a number of steps, a second one that only alerts."""
+    limit = structs.replace(
+        limit_of(budget.name, budget.ceilings),
+        concurrent=budget.max_concurrent or UNLIMITED,
+        output=budget.max_output_tokens or UNLIMITED,
+        stops=budget.then == "stop",
+        backstop=budget.name.removesuffix(LOCAL) == BACKSTOP,
+        notify=budget.notify,
+    )
+    limits = [limit]
+    if budget.expected_steps is not None:
+        expected = limit_of(f"{budget.name}.expected", Ceilings(max_steps=budget.expected_steps))
+        limits.append(structs.replace(expected, stops=False, notify=budget.notify))
+    if budget.per == "tool":  # a tool's steps are its calls
+        return [structs.replace(one, tool_calls=min(one.steps, one.tool_calls), steps=UNLIMITED) for one in limits]
+    return limits
+
+
+def without_backstop(limits: list[Limit]) -> list[Limit]:
+    return [limit for limit in limits if not limit.backstop]
+
+
+def run_limits(
+    budgets: Iterable[Budget], task: str, labels: Mapping[str, str], raised: Ceilings = NO_CEILINGS
+) -> list[Limit]:
+    """The limits on one run as a whole. The backstop is among them only when no other is a ceiling."""
+    chosen = (budget for budget in budgets if budget.per == "run" and not budget.every and budget.selects(task, labels))
+    limits = [limit for budget in chosen for limit in limits_of(budget)]
+    if raised != NO_CEILINGS:
+        limits = [limit.raised(raised) if limit.stops else limit for limit in limits]
+    return without_backstop(limits) if any(limit.caps for limit in limits) else limits
+
+
+def passed(limits: list[Limit], nanos: int, tokens: int, steps: int, seconds: float) -> tuple[Limit, str] | None:
+    """The first limit that an unguarded run has gone past, with the reason. See `Limit.stops` for what follows."""
+    time_ns = int(seconds * NS_PER_SECOND)
+    for limit in limits:
+        if nanos > limit.nanos or tokens > limit.tokens or steps > limit.steps or time_ns > limit.time_ns:
+            spent = Amount(nanos, tokens, steps, 0, time_ns)
+            measure = limit.passed_by(spent) or "nanos"
+            return limit, f"the run {has_used(measure, getattr(spent, measure), getattr(limit, measure))}"
+    return None
+
+
+def any_shared(budgets: Iterable[Budget]) -> bool:
+    return any(budget.shared for budget in budgets)
+
+
+def in_words(measure: Measure, value: int) -> str:
+    if measure == "nanos":
+        dollars = value / NANOS_PER_USD
+        digits = f"{dollars:,.2f}" if dollars >= 10 else f"{dollars:.{4 if dollars >= 0.01 else 9}f}"
+        whole, cents = digits.split(".")
+        return f"${whole}.{cents.rstrip('0'):0<2}"
+    if measure == "time_ns":
+        return f"{round(value / NS_PER_SECOND, 2):,.10g} s"
+    unit = measure.replace("_", " ")
+    return f"{value:,} {unit.removesuffix('s') if value == 1 else unit}"
+
+
+def has_used(measure: Measure, used: int, limit: int) -> str:
+    return f"has used {in_words(measure, used)} of its budget of {in_words(measure, limit)}"
+
+
+def window(every: Period, time_zone: str, now_ns: int) -> tuple[int, int]:
+    """The start and end of the hour, day or month that holds this moment."""
+    now = datetime.fromtimestamp(now_ns // NS_PER_SECOND, UTC if time_zone == "UTC" else ZoneInfo(time_zone))
+    start = now.replace(minute=0, second=0)
+    if every == "hour":
+        end = start.astimezone(UTC) + timedelta(hours=1)
+    elif every == "day":
+        start = start.replace(hour=0, fold=0)
+        end = start + timedelta(days=1)
+    else:
+        start = start.replace(day=1, hour=0, fold=0)
+        end = (start + timedelta(days=32)).replace(day=1)
+    return int(start.timestamp()) * NS_PER_SECOND, int(end.timestamp()) * NS_PER_SECOND

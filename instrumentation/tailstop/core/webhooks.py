@@ -1,12 +1,42 @@
-"""Where events are sent."""
+"""Where events are sent, and what they say."""
 
-from typing import Literal
+from typing import Annotated, Any, Literal
+from urllib.parse import urlsplit
 
-from msgspec import Struct
+from msgspec import Meta, Struct
+
+DRILL_LABEL = "tailstop.drill"
+
+EventType = Literal["run.killed", "run.resumed", "approval.requested", "alert.firing", "alert.resolved", "webhook.test"]
+Variable = Annotated[str, Meta(pattern=r"^[A-Za-z_][A-Za-z0-9_]*$")]
 
 
 class Webhook(Struct, kw_only=True, forbid_unknown_fields=True, omit_defaults=True):
-    name: str
-    url: str
-    secret_env: str | None = None
+    name: Annotated[str, Meta(pattern=r"^[^\x00-\x1f]{1,200}$")]
+    url: str = ""
+    url_env: Variable | None = None  # for an address that is itself a secret, as Slack's are
+    secret_env: Variable | None = None
     format: Literal["standard", "slack"] = "standard"
+    events: list[EventType] | None = None
+
+    def __post_init__(self) -> None:
+        if bool(self.url) == bool(self.url_env):
+            raise ValueError("give either `url` or `url_env`")
+        if self.url:
+            check_url(self.url)
+        if self.secret_env and self.secret_env.startswith("whsec_"):
+            raise ValueError("`secret_env` is the name of an environment variable, not the secret itself")
+
+
+class Notice(Struct):
+    """The body of a webhook."""
+
+    type: EventType
+    timestamp: str
+    data: dict[str, Any]
+
+
+def check_url(url: str) -> None:
+    parts = urlsplit(url)
+    if parts.scheme not in ("http", "https") or not parts.hostname or parts.port == 0:
+        raise ValueError("the address must start with http:// or https:// and name a host")

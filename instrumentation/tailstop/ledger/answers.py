@@ -1,0 +1,77 @@
+"""What guards tell the ledger about a run, and what it answers."""
+
+from msgspec import Struct, field
+
+from tailstop.core.budgets import NO_CEILINGS, Amount, Ceilings
+
+
+class RunInfo(Struct, gc=False, omit_defaults=True):
+    id: str
+    task: str
+    session: str | None = None
+    labels: dict[str, str] = {}
+    ceilings: Ceilings = NO_CEILINGS
+    parent_id: str | None = None
+    resource: dict[str, str | int | float | bool] = {}  # the host, process, container or pod
+    snapshot: str | None = None  # where the guard saves one if the run is killed
+    lower_only: bool = False  # its ceilings came from the caller's headers, so the backstop stays
+
+
+class Agent(Struct, frozen=True, omit_defaults=True):
+    name: str
+    worker: str = ""
+    ceilings: Ceilings = NO_CEILINGS
+
+
+class Allowance(Struct, frozen=True):
+    """A part of a run's budget that is set aside for some of its calls. Spending it refuses those and kills nothing."""
+
+    name: str
+    ceilings: Ceilings
+
+
+class Stop(Struct, gc=False, omit_defaults=True):
+    run_id: str  # an outer run's, when that is the one that was killed
+    rule: str
+    reason: str
+    step: int = 0
+    killed: bool = False  # else this call alone is refused
+    enforced: bool = True
+    ceiling: bool = False
+
+
+class Standing(Struct, gc=False, omit_defaults=True):
+    stop: Stop | None = None
+    seconds_left: float | None = None
+    used: float = 0.0  # the largest share used of any user's ceiling
+    capped: bool = False  # a user's ceiling applies
+    spent: Amount = field(default_factory=Amount)
+    ceilings: Ceilings = NO_CEILINGS
+    retry: bool = False  # the reply was cut at a share of the budget, and a new attempt gets all that is left
+    counted: bool = True  # False when another guard has counted this call
+
+
+class Admitted(Struct, tag=True, gc=False, omit_defaults=True):
+    output_limit: int | None = None  # None leaves the request as it is
+    for_budget: bool = False  # a reply that ends at the limit has hit a ceiling
+    held: Amount = field(default_factory=Amount)
+    nudge: str | None = None
+    pressure: str | None = None
+    seconds_left: float | None = None
+    used: float = 0.0
+    capped: bool = False
+    step: int = 0
+    repeated: list[int] = []  # the positions of the reports that had been counted before
+    took_over: RunInfo | None = None
+
+
+class Wait(Struct, tag=True, gc=False):
+    """Nothing was recorded. Send the same operation again after this long."""
+
+    seconds: float
+    reason: str
+
+
+class Refused(Struct, tag=True, gc=False):
+    stop: Stop
+    repeated: list[int] = []

@@ -1,0 +1,57 @@
+"""What the ledger needs of a database, and the tables that it keeps there."""
+
+from collections.abc import Callable, Sequence
+from typing import Any, Protocol, TypeVar
+
+from tailstop.faults import TailstopError
+
+FORMAT = 1
+
+Row = tuple[Any, ...]
+T = TypeVar("T")
+
+SCHEMA = [
+    "CREATE TABLE published (format BIGINT NOT NULL, version BIGINT NOT NULL, record BYTEA)",
+    f"INSERT INTO published VALUES ({FORMAT}, 0, NULL)",
+    "CREATE TABLE counters (name TEXT PRIMARY KEY, value BIGINT NOT NULL)",
+    "INSERT INTO counters VALUES ('changes', 0), ('kills', 0), ('refusals', 0)",
+    "CREATE TABLE runs (key BYTEA PRIMARY KEY, due_ns BIGINT NOT NULL, changed BIGINT, record BYTEA NOT NULL)",
+    "CREATE INDEX runs_due ON runs (due_ns)",
+    "CREATE INDEX runs_changed ON runs (changed) WHERE changed IS NOT NULL",
+    "CREATE TABLE accounts (key BYTEA PRIMARY KEY, keep_until_ns BIGINT NOT NULL, record BYTEA NOT NULL)",
+    "CREATE TABLE memory (key {integer} PRIMARY KEY, run_id BYTEA NOT NULL, at_ns BIGINT NOT NULL, value BYTEA)",
+    "CREATE TABLE alerts (key BYTEA PRIMARY KEY, resolved_ns BIGINT, ends_ns BIGINT, record BYTEA NOT NULL)",
+    """CREATE TABLE outbox (id TEXT PRIMARY KEY, webhook TEXT NOT NULL, lane BIGINT NOT NULL, run_key BYTEA,
+        created_ns BIGINT NOT NULL, due_ns BIGINT, record BYTEA NOT NULL)""",
+    "CREATE INDEX outbox_due ON outbox (webhook, lane, created_ns) WHERE due_ns IS NOT NULL",
+    "CREATE INDEX outbox_created ON outbox (created_ns)",
+]
+
+
+class Session(Protocol):
+    """One transaction. Statements take `?` parameters."""
+
+    def rows(self, sql: str, parameters: Sequence[Any] = (), locks: Sequence[bytes] = ()) -> list[Row]:
+        """Reads once no other transaction has any of `locks`, which are taken in order and kept to the end."""
+
+    def write(self, sql: str, parameters: Sequence[Any] = ()) -> None:
+        """May be put off until the next read or the commit."""
+
+
+class Database(Protocol):
+    local: bool
+
+    def transact(self, work: Callable[[Session], T], writes: bool) -> T:
+        """Commits unless `work` raises. It may call `work` more than once."""
+
+    def scrub(self) -> None:
+        """Leaves no copy of deleted rows where that can be helped."""
+
+    def close(self) -> None: ...
+
+
+def check_format(found: int, place: str) -> None:
+    if found > FORMAT:
+        raise TailstopError(
+            f"the ledger {place} has format {found}, newer than this Tailstop's {FORMAT}; upgrade Tailstop"
+        )

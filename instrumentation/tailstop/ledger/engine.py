@@ -1,0 +1,103 @@
+"""Applies operations to a database."""
+
+import time
+from collections.abc import Callable
+from functools import partial
+from typing import Any, cast
+
+from msgspec import msgpack
+
+from tailstop.config_file import ConfigFile
+from tailstop.core.config import Config
+from tailstop.core.events import NS_PER_SECOND
+from tailstop.ledger import alerts, upkeep
+from tailstop.ledger.courier import Courier
+from tailstop.ledger.database import Database, Session, T
+from tailstop.ledger.settings import Published, Settings
+from tailstop.ledger.transaction import MustWrite, Operation, Result, Transaction
+
+PRUNE_EVERY_NS = 600 * NS_PER_SECOND
+NO_CONFIG = Config()
+
+
+class Engine:
+    def __init__(
+        self,
+        database: Database,
+        config_file: ConfigFile | None = None,
+        collector: bool = False,
+        clock: Callable[[], int] = time.time_ns,
+    ) -> None:
+        self.database, self.local = database, database.local
+        self.courier = Courier(self.transact, collector)
+        self._config_file, self._collector, self._clock = config_file, collector, clock
+        self._settings: dict[bytes, tuple[int, Config, Settings]] = {}
+        self._prune_at_ns = 0
+
+    def apply(self, operation: Operation[Result], added: bytes = b"") -> Result:
+        """`added` is the configuration of the remote process that sent the operation."""
+        if type(operation) is upkeep.Tick:
+            return cast(Result, self._tick())  # type: ignore[func-returns-value]
+        try:
+            return self.transact(operation.apply, not operation.reads_only, added)
+        except MustWrite:
+            return self.transact(operation.apply, True, added)
+
+    def transact(self, work: Callable[[Transaction], T], writes: bool, added: bytes = b"") -> T:
+        own = self._config_file.current() if self._config_file else NO_CONFIG
+
+        def attempt(session: Session) -> tuple[Transaction, T]:
+            tx = Transaction(session, self._clock(), writes, partial(self._settings_at, own, added))
+            result = work(tx)
+            if writes:
+                tx.save()
+            return tx, result
+
+        tx, result = self.database.transact(attempt, writes)
+        if tx.lanes:
+            self.courier.start(tx.lanes)
+        if tx.scrub:
+            self.database.scrub()
+        return result
+
+    def deliver(self) -> None:
+        self.courier.retry()
+
+    def flush(self, seconds: float) -> None:
+        self.courier.wait(seconds)
+
+    def close(self) -> None:
+        self.courier.close()
+        self.database.close()
+
+    def _tick(self) -> None:
+        run_ids, alert_keys = self.transact(lambda tx: (upkeep.due_runs(tx), upkeep.ended_alerts(tx)), False)
+        jobs: list[Callable[[Transaction], Any]] = [partial(upkeep.visit, run_id=run_id) for run_id in run_ids]
+        jobs += [partial(alerts.resolve, key=key) for key in alert_keys]
+        if self._clock() >= self._prune_at_ns:
+            self._prune_at_ns = self._clock() + PRUNE_EVERY_NS
+            jobs.append(upkeep.prune)
+        for job in jobs:
+            self.transact(job, True)
+
+    def _settings_at(self, own: Config, added: bytes, session: Session, version: int | None) -> Settings:
+        if version is None:
+            version = session.rows("SELECT version FROM published")[0][0]
+        known = self._settings.get(added)
+        if known and known[0] == version and known[1] is own:
+            return known[2]
+        version, stored = session.rows("SELECT version, record FROM published")[0]
+        published = msgpack.decode(stored, type=Published) if stored else None
+        configs = [published.config, own] if published and not self._reads(published.path) else [own]
+        if added:
+            sent = msgpack.decode(added, type=Config)
+            configs.append(Config(budgets=sent.budgets, rules=sent.rules, require_ceiling=sent.require_ceiling))
+        settings = Settings(configs, published)
+        if len(self._settings) > 256:
+            self._settings.clear()
+        self._settings[added] = version, own, settings
+        return settings
+
+    def _reads(self, path: str | None) -> bool:
+        """Whether this process reads the very file that was published, which may since have been edited."""
+        return (self.local or self._collector) and self._config_file is not None and str(self._config_file.path) == path

@@ -1,0 +1,237 @@
+"""A process's one ledger, which also keeps its holds alive and rides out an outage."""
+
+import atexit
+import os
+import random
+import threading
+import time
+import weakref
+from collections import deque
+from typing import Any, cast
+
+from msgspec import structs
+
+from tailstop.config_file import ConfigFile
+from tailstop.faults import TailstopError, log
+from tailstop.home import private_folder, remote_url
+from tailstop.ledger import remote
+from tailstop.ledger.admitting import Admit
+from tailstop.ledger.answers import Admitted, Refused, Standing, Wait
+from tailstop.ledger.database import Database
+from tailstop.ledger.engine import Engine
+from tailstop.ledger.errors import LedgerUnreachable, NotAllowed
+from tailstop.ledger.holds import Renew
+from tailstop.ledger.memory import Recall
+from tailstop.ledger.outage import Outage
+from tailstop.ledger.runs import Check, End, Observe, Start
+from tailstop.ledger.settling import Settle
+from tailstop.ledger.sqlite import SqliteFile
+from tailstop.ledger.transaction import Operation, Result
+from tailstop.ledger.upkeep import Tick
+
+FILE_NAME = "ledger.sqlite"
+RENEW_SECONDS = 5
+LONGEST_CALL_SECONDS = 3600  # a hold that is never settled is renewed this long
+LONGEST_POLL_SECONDS = 0.5
+MOST_QUEUED = 10_000
+
+_open: "weakref.WeakSet[Ledger]" = weakref.WeakSet()
+
+
+class Ledger:
+    def __init__(self, backend: Engine | remote.Remote, config_file: ConfigFile | None = None) -> None:
+        self.backend, self.local = backend, backend.local
+        self._outage = Outage(config_file)
+        self._forget_calls()
+        _open.add(self)
+
+    def do(self, operation: Operation[Result]) -> Result:
+        if isinstance(operation, Admit):
+            return cast(Result, self._admit(operation))
+        if isinstance(operation, Settle):
+            self._calls.pop(operation.call_id, None)
+            if self._unheld and (admit := self._unheld.pop(operation.call_id, None)):
+                operation = structs.replace(operation, unheld=admit)
+        elif not isinstance(operation, Start | Observe | Check | End | Recall):
+            return self.backend.apply(operation)
+        return cast(Result, self._despite_outage(operation))
+
+    def deliver(self) -> None:
+        """Starts on the webhooks that are due, and returns at once."""
+        self.backend.deliver()
+
+    def flush(self, seconds: float = 2.0) -> None:
+        """Sends what an outage held back, and waits for the webhooks under way."""
+        try:
+            self._send_queued()
+        except (LedgerUnreachable, NotAllowed) as error:
+            log.warning("%d records have not reached the ledger: %s", len(self._queued), error)
+        self.backend.flush(seconds)
+
+    def close(self) -> None:
+        _open.discard(self)
+        self._closed.set()
+        self.flush(0)
+        self.backend.close()
+
+    def _forget_calls(self) -> None:
+        self._calls: dict[str, tuple[str, float]] = {}  # those in flight, each with its run and when it began
+        self._waiting: dict[str, float] = {}
+        self._unheld: dict[str, Admit] = {}
+        self._queued: deque[Operation[Any]] = deque(maxlen=MOST_QUEUED)
+        self._sending, self._closed = threading.Lock(), threading.Event()
+        self._unstarted = threading.Lock()  # taken by whoever starts the keeper
+
+    def _admit(self, admit: Admit) -> Admitted | Wait | Refused:
+        now = time.monotonic()
+        waited = now - self._waiting.get(admit.call_id, now)
+        try:
+            answer = self._apply(admit, optional=self._outage.probe_at > now and not self._outage.needs_ledger(admit))
+        except (LedgerUnreachable, NotAllowed) as error:
+            answer = self._outage.admit(admit, str(error), float("inf") if isinstance(error, NotAllowed) else waited)
+            if isinstance(answer, Admitted):
+                self._unheld[admit.call_id] = admit
+        self._start_keeper()
+        if isinstance(answer, Wait):
+            self._waiting[admit.call_id] = now - waited
+            pause = min(waited / 4, LONGEST_POLL_SECONDS) * random.uniform(0.5, 1)
+            return Wait(max(answer.seconds, pause), answer.reason)
+        self._waiting.pop(admit.call_id, None)
+        self._outage.note(admit.run.id, answer.stop if isinstance(answer, Refused) else None)
+        if isinstance(answer, Admitted):
+            self._calls[admit.call_id] = (answer.took_over or admit.run).id, now
+            if answer.capped:
+                self._outage.note_ceiling(admit.run)
+        return answer
+
+    def _despite_outage(self, operation: Start | Observe | Check | End | Settle | Recall) -> Any:
+        try:
+            answer = self._apply(operation, optional=self._outage.probe_at > time.monotonic())  # type: ignore[misc]
+        except (LedgerUnreachable, NotAllowed):
+            if isinstance(operation, Recall):
+                return None
+            if not isinstance(operation, Check):
+                self._queued.append(operation)
+                self._start_keeper()
+            if isinstance(operation, Start | Observe):
+                run = operation.run
+                return Standing(self._outage.kill_of(run.id), run.ceilings.max_seconds, capped=self._outage.capped(run))
+            return Standing(self._outage.kill_of(operation.run_id))
+        if isinstance(operation, Start | Observe):
+            self._outage.note(operation.run.id, answer.stop)
+            self._start_keeper()
+            if answer.capped:
+                self._outage.note_ceiling(operation.run)
+        elif not isinstance(operation, Recall):
+            self._outage.note(operation.run_id, answer.stop)
+        return answer
+
+    def _apply(self, operation: Operation[Any], optional: bool) -> Any:
+        """`optional`: the ledger failed a moment ago and this can do without it, so it waits for no timeout."""
+        if optional:
+            raise LedgerUnreachable("the ledger did not answer a moment ago")
+        try:
+            if self._queued:
+                self._send_queued()
+            result = self.backend.apply(operation)
+        except (LedgerUnreachable, NotAllowed) as error:
+            if not self._outage.probe_at:
+                log.warning("%s", error)
+            if not self.local:
+                self._outage.began()
+            raise
+        self._outage.probe_at = 0.0
+        return result
+
+    def _send_queued(self) -> None:
+        if not self._sending.acquire(blocking=False):
+            return
+        try:
+            while self._queued:
+                try:
+                    self.backend.apply(self._queued[0])
+                except (LedgerUnreachable, NotAllowed):
+                    raise
+                except TailstopError as error:
+                    log.error("the ledger refused a record that had been held back: %s", error)
+                self._queued.popleft()
+        finally:
+            self._sending.release()
+
+    def _start_keeper(self) -> None:
+        if self._unstarted.acquire(blocking=False):
+            threading.Thread(target=self._keep, name="tailstop-ledger", daemon=True).start()
+
+    def _keep(self) -> None:
+        """With no collector, nobody else would expire holds, enforce deadlines, prune or retry webhooks."""
+        renew_at = time.monotonic() + RENEW_SECONDS
+        while not self._closed.wait(1):
+            try:
+                self._send_queued()
+                if time.monotonic() >= renew_at:
+                    self._renew()
+                    renew_at = time.monotonic() + RENEW_SECONDS
+                if isinstance(self.backend, Engine):
+                    self.backend.apply(Tick())
+                    self.backend.deliver()
+            except TailstopError as error:
+                log.debug("%s", error)
+            except Exception:
+                log.exception("Tailstop failed while keeping its ledger")
+
+    def _renew(self) -> None:
+        now = time.monotonic()
+        by_run: dict[str, list[str]] = {}
+        for call_id, (run_id, began) in self._calls.copy().items():
+            if now - began > LONGEST_CALL_SECONDS:
+                self._calls.pop(call_id, None)
+                self._unheld.pop(call_id, None)
+            elif now - began > 1:
+                by_run.setdefault(run_id, []).append(call_id)
+        for call_id, began in self._waiting.copy().items():
+            if now - began > LONGEST_CALL_SECONDS:
+                self._waiting.pop(call_id, None)
+        for run_id, call_ids in by_run.items():
+            self.backend.apply(Renew(run_id, call_ids))
+
+
+def open_database(address: str | None = None) -> Database:
+    """PostgreSQL at this address, else the file in the home."""
+    if not address:
+        return SqliteFile(private_folder() / FILE_NAME)
+    if not address.startswith(("postgresql://", "postgres://")):
+        raise TailstopError("TAILSTOP_LEDGER must start with postgresql://")
+    try:
+        from tailstop.ledger.postgres import Postgres
+    except ImportError as error:
+        raise TailstopError("a PostgreSQL ledger needs Tailstop's `fleet` extra: pip install '.[fleet]'") from error
+    return Postgres(address)
+
+
+def open_ledger(config_file: ConfigFile | None = None, *, collector: bool = False) -> Ledger:
+    """Configuration chooses it, never what happens to be reachable."""
+    if not collector and (url := remote_url()):
+        return Ledger(remote.Remote(url, config_file), config_file)
+    database = open_database(os.environ.get("TAILSTOP_LEDGER", "").strip())
+    return Ledger(Engine(database, config_file, collector), config_file)
+
+
+def serve(ledger: Ledger, body: bytes, admin: bool) -> bytes:
+    """A collector's answer to a remote process. Errors travel inside it."""
+    assert isinstance(ledger.backend, Engine)
+    return remote.answer(ledger.backend, body, admin)
+
+
+@atexit.register
+def _at_exit() -> None:
+    for ledger in list(_open):
+        ledger.flush(0)
+
+
+def _in_child() -> None:
+    for ledger in list(_open):
+        ledger._forget_calls()
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_in_child)

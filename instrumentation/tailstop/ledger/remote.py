@@ -1,0 +1,121 @@
+"""The ledger through a collector: both ends of `POST /api/v1/ledger`."""
+
+import os
+import typing
+from functools import cache
+from typing import Any
+
+import msgspec
+from msgspec import Raw, Struct, msgpack
+
+from tailstop.config_file import ConfigFile
+from tailstop.core.config import Config
+from tailstop.faults import TailstopError
+from tailstop.home import authorization
+from tailstop.ledger.engine import Engine
+from tailstop.ledger.errors import LedgerUnreachable, NotAllowed, UnknownRun
+from tailstop.ledger.transaction import Operation, Result, encode
+
+if typing.TYPE_CHECKING:
+    import urllib3
+
+ERRORS = {error.__name__: error for error in (UnknownRun, NotAllowed, LedgerUnreachable)}
+MOST_BYTES = 8 * 1024 * 1024
+
+
+class Request(Struct, array_like=True):
+    operation: Raw
+    config: bytes = b""
+
+
+class Reply(Struct, array_like=True):
+    result: Raw
+    error: str | None = None
+    kind: str = ""
+
+
+def answer(engine: Engine, body: bytes, admin: bool) -> bytes:
+    try:
+        if len(body) > MOST_BYTES:
+            raise TailstopError(f"the request is larger than the limit of {MOST_BYTES >> 20} MiB")
+        request = msgpack.decode(body, type=Request)
+        operation = _operations().decode(request.operation)
+        if not admin and not operation.for_agents:
+            raise NotAllowed(f"{type(operation).__name__} needs the admin's token")
+        return encode((engine.apply(operation, request.config),))
+    except msgspec.DecodeError as error:
+        return encode((None, f"the ledger cannot read this request: {error}"))
+    except TailstopError as error:
+        return encode((None, str(error), type(error).__name__))
+
+
+class Remote:
+    local = False
+
+    def __init__(self, url: str, config_file: ConfigFile | None = None) -> None:
+        self.url, self._config_file = url, config_file
+        self._headers = {**authorization(), "Content-Type": "application/msgpack"}
+        self._sent: tuple[Config | None, bytes] = None, b""
+        self._pool: tuple[int, urllib3.HTTPConnectionPool, str] | None = None
+
+    def apply(self, operation: Operation[Result]) -> Result:
+        reply = self._post(encode((operation, self._own_limits())))
+        if reply.error is not None:
+            raise ERRORS.get(reply.kind, TailstopError)(reply.error)
+        result: Result = _results(type(operation)).decode(reply.result)
+        return result
+
+    def deliver(self) -> None:
+        """The collector delivers."""
+
+    def flush(self, seconds: float) -> None:
+        """The collector delivers."""
+
+    def close(self) -> None:
+        if self._pool and self._pool[0] == os.getpid():
+            self._pool[1].close()
+        self._pool = None
+
+    def _own_limits(self) -> bytes:
+        own = self._config_file.current() if self._config_file else None
+        sent = self._sent
+        if own is not None and own is not sent[0]:
+            limits = Config(budgets=own.budgets, rules=own.rules, require_ceiling=own.require_ceiling)
+            sent = self._sent = own, b"" if limits == Config() else encode(limits)
+        return sent[1]
+
+    def _post(self, body: bytes) -> Reply:
+        import urllib3
+
+        if not self._pool or self._pool[0] != os.getpid():  # a forked child must not share its parent's sockets
+            timeout = urllib3.Timeout(connect=2, read=10)
+            pool = urllib3.connection_from_url(self.url, maxsize=64, timeout=timeout, retries=False)
+            self._pool = os.getpid(), pool, f"{urllib3.util.parse_url(self.url).path or ''}/api/v1/ledger"
+        _, pool, path = self._pool
+        try:
+            try:
+                response = pool.urlopen("POST", path, body, self._headers, redirect=False)
+            except urllib3.exceptions.ProtocolError:  # the collector closed an idle connection as we wrote to it
+                response = pool.urlopen("POST", path, body, self._headers, redirect=False)
+        except urllib3.exceptions.HTTPError as error:
+            raise LedgerUnreachable(f"the collector at {self.url} does not answer") from error
+        if response.status in (401, 403):
+            raise NotAllowed(
+                f"the collector at {self.url} refuses this process; set TAILSTOP_TOKEN to one of its tokens"
+            )
+        if response.status != 200:
+            raise LedgerUnreachable(f"the collector at {self.url} answered {response.status}")
+        try:
+            return msgpack.decode(response.data, type=Reply)
+        except msgspec.DecodeError as error:
+            raise LedgerUnreachable(f"what answers at {self.url} is not a Tailstop collector") from error
+
+
+@cache
+def _operations() -> msgpack.Decoder[Any]:
+    return msgpack.Decoder(typing.Union[*Operation.__subclasses__()])
+
+
+@cache
+def _results(operation: type[Operation[Any]]) -> msgpack.Decoder[Any]:
+    return msgpack.Decoder(typing.get_args(operation.__orig_bases__[0])[0])  # type: ignore[attr-defined]

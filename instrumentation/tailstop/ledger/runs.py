@@ -1,0 +1,185 @@
+"""A guarded run between its calls: starting, ending, marks and the deadline."""
+
+from collections.abc import Sequence
+from typing import ClassVar
+
+from msgspec import msgpack
+
+from tailstop.core.budgets import NO_CEILINGS, UNLIMITED
+from tailstop.core.events import NS_PER_SECOND, Event, Mark
+from tailstop.core.facts import PEAK_COLUMNS, Facts
+from tailstop.ledger import holds
+from tailstop.ledger.answers import Agent, RunInfo, Standing, Stop
+from tailstop.ledger.covers import Cover, call_covers, ceilings_in_force
+from tailstop.ledger.kills import hit, obey
+from tailstop.ledger.records import DAY_NS, RUN, RunRecord
+from tailstop.ledger.transaction import Operation, Transaction, encode
+
+MOST_ENTRIES = 256
+
+
+def enter(tx: Transaction, info: RunInfo) -> list[RunRecord]:
+    """The run, woken, and those around it. What a later caller says of it can only add labels and lower ceilings."""
+    run = tx.run_or_new(info)
+    known = run.info
+    if known != info and not run.kill:
+        if info.ceilings not in (known.ceilings, NO_CEILINGS):
+            known.lower_only = info.lower_only and (known.lower_only or known.ceilings == NO_CEILINGS)
+            known.ceilings = known.ceilings.lowered(info.ceilings)
+        known.labels = {**info.labels, **known.labels}
+        known.session = known.session or info.session
+        known.parent_id = known.parent_id or info.parent_id
+        known.resource = info.resource or known.resource
+        known.snapshot = info.snapshot or known.snapshot
+    run.guarded = True
+    chain = tx.chain(run)
+    for member in chain:
+        member.active_ns = tx.now
+    if not run.running_since_ns and not run.kill:
+        run.running_since_ns = tx.now
+        if run.history.restart_due:
+            run.history.restart_due = False
+            resumed = next(resumed for resumed in reversed(run.history.resumes) if resumed.rule)
+            run.facts.resume(resumed.rule or "", tx.now - resumed.at_ns)
+    return chain
+
+
+def see(tx: Transaction, run: RunRecord, event: Event) -> None:
+    if verdicts := tx.settings.judge.see(run.facts, event, run.info.task, run.info.labels):
+        obey(tx, run, verdicts, event.worker or event.agent)
+
+
+def kill_in(chain: list[RunRecord]) -> Stop | None:
+    for run in reversed(chain):
+        if run.kill:
+            return run.kill
+    return None
+
+
+def standing(tx: Transaction, chain: list[RunRecord], covers: list[Cover]) -> Standing:
+    """Kills the run if a deadline has passed."""
+    run = chain[0]
+    result = Standing(kill_in(chain), None, 0.0, False, run.account.spent, ceilings_in_force(covers))
+    for cover in covers:
+        limit, account = cover.limit, cover.account
+        if not limit.stops:
+            continue
+        if limit.time_ns != UNLIMITED:
+            used_ns = cover.used("time_ns", tx.now)
+            if used_ns >= limit.time_ns and cover.kills and not result.stop:
+                result.stop = hit(tx, run, cover, "time_ns")
+            if cover.kills or cover.of_tool:
+                left = max(0, limit.time_ns - used_ns) / NS_PER_SECOND
+                result.seconds_left = left if result.seconds_left is None else min(left, result.seconds_left)
+            if cover.kills and cover.key == RUN:
+                cover.run.due_ns = min(cover.run.due_ns, tx.now + limit.time_ns - used_ns)
+            result.used = max(result.used, used_ns / (limit.time_ns or 1))
+        if limit.caps:
+            result.capped = True
+            shares = account.nanos / (limit.nanos or 1), account.tokens / (limit.tokens or 1)
+            result.used = max(result.used, *shares, account.steps / (limit.steps or 1))
+    result.used = round(result.used, 6)
+    return result
+
+
+def gate(tx: Transaction, run: RunRecord, covers: list[Cover]) -> Stop | None:
+    if not tx.settings.config.require_ceiling or ceilings_in_force(covers).max_usd is not None:
+        return None
+    reason = f'`require_ceiling` is on, and the task "{run.info.task}" has no dollar ceiling; give it max_usd'
+    return Stop(run.info.id, "require_ceiling", reason)
+
+
+def too_many(run: RunRecord, marks: Sequence[Mark], at_most: dict[str, int]) -> Stop | None:
+    """Refuses marks that would take depth, agents or handoffs past a limit."""
+    if not at_most or not marks:
+        return None
+    facts = msgpack.decode(encode(run.facts), type=Facts)
+    for mark in marks:
+        facts.add(mark)
+    for name, before, after in zip(PEAK_COLUMNS, run.facts.peaks(), facts.peaks(), strict=True):
+        if after > before and after > at_most.get(name, after):
+            reason = f"this would bring the run's {name} to {after}, and at most {at_most[name]} is allowed"
+            return Stop(run.info.id, f"max_{name}", reason, run.account.steps)
+    return None
+
+
+class Observe(Operation[Standing]):
+    for_agents: ClassVar[bool] = True
+    run: RunInfo
+    marks: list[Mark]
+    agents: list[Agent] = []
+    at_most: dict[str, int] = {}
+
+    def apply(self, tx: Transaction) -> Standing:
+        chain = enter(tx, self.run)
+        refusal = too_many(chain[0], self.marks, self.at_most)
+        for mark in () if refusal or kill_in(chain) else self.marks:
+            see(tx, chain[0], mark)
+        result = standing(tx, chain, call_covers(tx, chain, self.agents))
+        result.stop = result.stop or refusal
+        return result
+
+
+class Start(Operation[Standing]):
+    for_agents: ClassVar[bool] = True
+    run: RunInfo
+    entry: str = ""
+
+    def apply(self, tx: Transaction) -> Standing:
+        chain = enter(tx, self.run)
+        run, covers = chain[0], call_covers(tx, chain)
+        result = standing(tx, chain, covers)
+        result.stop = result.stop or gate(tx, run, covers) or self._spent(tx, run, covers)
+        if result.stop is None:
+            if self.entry not in run.entries:
+                run.entries = [*run.entries[1 - MOST_ENTRIES :], self.entry]
+        elif not run.entries:
+            run.stop_clock(tx.now)
+        return result
+
+    def _spent(self, tx: Transaction, run: RunRecord, covers: list[Cover]) -> Stop | None:
+        """A run that ended with nothing left does not start again."""
+        for cover in covers if not run.entries and not run.holds else ():
+            for measure in ("nanos", "tokens", "steps"):
+                if (
+                    cover.run is run
+                    and cover.limit.stops
+                    and 0 < cover.used(measure, 0) >= getattr(cover.limit, measure)
+                ):
+                    return hit(tx, run, cover, measure)
+        return None
+
+
+class End(Operation[Standing]):
+    for_agents: ClassVar[bool] = True
+    run_id: str
+    entry: str = ""
+    abandon_holds: bool = False  # all of the run's processes are gone
+
+    def apply(self, tx: Transaction) -> Standing:
+        if not (run := tx.run(self.run_id)):
+            return Standing()
+        chain = tx.chain(run)
+        if self.abandon_holds:
+            holds.expire(tx, run, UNLIMITED)
+        result = standing(tx, chain, call_covers(tx, chain))
+        run.entries = [entry for entry in run.entries if entry != self.entry and not self.abandon_holds]
+        if not run.entries:
+            run.stop_clock(tx.now)
+            run.active_ns = tx.now
+            if not run.holds and not run.account.in_flight:
+                run.due_ns = tx.now + DAY_NS
+        return result
+
+
+class Check(Operation[Standing]):
+    for_agents: ClassVar[bool] = True
+    reads_only: ClassVar[bool] = True
+    run_id: str
+    agents: list[Agent] = []
+
+    def apply(self, tx: Transaction) -> Standing:
+        if not (run := tx.run(self.run_id)):
+            return Standing()
+        chain = tx.chain(run)
+        return standing(tx, chain, call_covers(tx, chain, self.agents))

@@ -1,0 +1,141 @@
+"""What follows a call: its real cost replaces its hold, and the rules see it."""
+
+import random
+from typing import ClassVar, Literal
+
+from tailstop.core.budgets import LARGEST, UNLIMITED, Amount
+from tailstop.core.events import NS_PER_SECOND, Step, ToolCall
+from tailstop.core.tally import Report
+from tailstop.ledger import alerts, holds, memory
+from tailstop.ledger.admitting import Admit
+from tailstop.ledger.answers import Admitted, Standing, Stop
+from tailstop.ledger.covers import Cover, call_covers
+from tailstop.ledger.kills import hit, kill
+from tailstop.ledger.records import LEASE_NS, Hold, RunRecord
+from tailstop.ledger.runs import enter, see, standing
+from tailstop.ledger.transaction import Operation, Transaction
+
+MOST_MISSING = 10  # replies in a row without usage
+FREE_ERRORS = 2  # in a row; the SDKs make this many retries with a backoff of their own
+FIRST_BACKOFF_SECONDS = 0.25
+LONGEST_BACKOFF_SECONDS = 10
+
+Outcome = Literal["reported", "missing", "interrupted", "error", "rejected"]
+
+
+class Settle(Operation[Standing]):
+    for_agents: ClassVar[bool] = True
+    run_id: str
+    call_id: str
+    event: Step | ToolCall
+    outcome: Outcome = "reported"
+    cut_short: bool = False
+    can_retry: bool = False
+    key: int = 0  # these two make a tool call's Report
+    source: str = ""
+    remember: dict[int, bytes] = {}
+    unheld: Admit | None = None  # what would have admitted a call that went ahead while the ledger was away
+
+    def apply(self, tx: Transaction) -> Standing:
+        run = self._hold_late(tx, self.unheld) if self.unheld else tx.run(self.run_id)
+        if run is None:
+            return Standing()
+        chain = tx.chain(run)
+        if (hold := run.holds.get(self.call_id)) is None:
+            result = standing(tx, chain, call_covers(tx, chain))
+            result.counted = False
+            return result
+        at_ns = hold.at_ns if self.cut_short or tx.settings.alerts else None
+        covers = call_covers(tx, chain, hold.agents, hold.tool, None, at_ns)
+        self._charge(tx, run, hold)
+        counted = self._fold(tx, run, hold)
+        retry = self.cut_short and self.can_retry and hold.partial and not run.history.long_replies
+        run.history.long_replies |= retry
+        stop = self._cut(tx, run, hold, covers) if self.cut_short and not retry else _overspent(tx, run, covers)
+        if tx.settings.alerts:
+            alerts.watch(tx, covers)
+        if self.remember:
+            memory.keep(tx, self.run_id, self.remember)
+        result = standing(tx, chain, covers)
+        result.stop, result.counted = result.stop or stop, counted
+        result.retry = retry and not result.stop
+        return result
+
+    def _hold_late(self, tx: Transaction, admit: Admit) -> RunRecord:
+        chain = enter(tx, admit.run)
+        run = chain[0]
+        if self.call_id not in run.holds and self.call_id not in run.history.answered:
+            answer = Admitted(held=Amount(steps=int(admit.tool is None), tool_calls=int(admit.tool is not None)))
+            hold = Hold(answer, tx.now, tx.now + LEASE_NS, admit.agents, admit.tool, [], [])
+            covers = call_covers(tx, chain, admit.agents, admit.tool, admit.allowance, tx.now)
+            holds.place(tx, chain, covers, self.call_id, hold)
+            for report in admit.reports:
+                if run.tally.counts(report):
+                    see(tx, run, report.call)
+        if self.call_id in run.holds:
+            run.mark_answered(self.call_id)
+        return run
+
+    def _charge(self, tx: Transaction, run: RunRecord, hold: Hold) -> None:
+        event = self.event
+        nanos, tokens = min(max(event.cost_nanos, 0), LARGEST), min(max(event.tokens, 0), LARGEST)
+        time_ns = min(max(event.end_ns - event.start_ns, 0), LARGEST)
+        if not hold.expires_ns:
+            tx.changed(run)
+        holds.release(tx, run, self.call_id, nanos, tokens, time_ns)
+        run.active_ns = tx.now
+        if isinstance(event, Step) and self.outcome in ("reported", "missing"):
+            run.last_nanos, run.last_tokens, run.last_time_ns = nanos, tokens, time_ns
+            if event.context_tokens > 0 and not event.estimated:
+                run.longest_reply = max(run.longest_reply, tokens - event.context_tokens)
+
+    def _fold(self, tx: Transaction, run: RunRecord, hold: Hold) -> bool:
+        event = self.event
+        if isinstance(event, Step):
+            see(tx, run, event)
+            self._note_outcome(tx, run, hold)
+            return True
+        if self.source and not run.tally.counts(Report(event, self.key, self.source)):
+            run.account.tool_calls -= 1
+            return False
+        see(tx, run, event)
+        return True
+
+    def _note_outcome(self, tx: Transaction, run: RunRecord, hold: Hold) -> None:
+        history = run.history
+        if self.outcome == "reported":
+            history.usage_missing = history.errors = history.not_before_ns = history.last_error_ns = 0
+        elif self.outcome == "missing":
+            history.errors = history.not_before_ns = 0
+            history.usage_missing += self.event.cost_nanos > 0
+            if history.usage_missing >= MOST_MISSING:
+                reason = f"{MOST_MISSING} replies in a row reported no usage, so the run's cost is only a guess"
+                kill(tx, run, Stop(self.run_id, "missing-usage", reason, run.account.steps))
+        elif self.outcome == "error" and hold.at_ns >= history.last_error_ns:  # parallel failures count as one
+            history.errors += 1
+            history.last_error_ns = tx.now
+            if history.errors > FREE_ERRORS:
+                doublings = min(history.errors - FREE_ERRORS - 1, 20)
+                seconds = min(FIRST_BACKOFF_SECONDS * 2**doublings, LONGEST_BACKOFF_SECONDS) * random.uniform(0.5, 1)
+                history.not_before_ns = tx.now + int(seconds * NS_PER_SECOND)
+
+    def _cut(self, tx: Transaction, run: RunRecord, hold: Hold, covers: list[Cover]) -> Stop:
+        detail = f", and a reply was cut short at the {hold.answer.output_limit or 0:,} tokens that it could pay for"
+        for cover in reversed(covers):
+            if cover.limit.name == hold.limited_by:
+                limit, account = cover.limit, cover.account
+                tokens_bind = account.tokens / (limit.tokens or 1) > account.nanos / (limit.nanos or 1)
+                return hit(tx, run, cover, "tokens" if limit.nanos == UNLIMITED or tokens_bind else "nanos", detail)
+        reason = f'the budget "{hold.limited_by}" is nearly spent{detail}'
+        return Stop(self.run_id, hold.limited_by, reason, run.account.steps, ceiling=True)
+
+
+def _overspent(tx: Transaction, run: RunRecord, covers: list[Cover]) -> Stop | None:
+    """A call can cost more than its request showed. The kill then cuts the calls still in flight."""
+    for cover in covers:
+        if cover.kills and cover.limit.stops:
+            if cover.account.nanos > cover.limit.nanos:
+                return hit(tx, run, cover, "nanos")
+            if cover.account.tokens > cover.limit.tokens:
+                return hit(tx, run, cover, "tokens")
+    return None

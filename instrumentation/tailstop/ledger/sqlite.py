@@ -1,0 +1,118 @@
+"""The ledger in a file that a machine's processes share."""
+
+import os
+import random
+import sqlite3
+import threading
+import time
+import weakref
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import Any
+
+from tailstop.ledger.database import SCHEMA, Row, Session, T, check_format
+from tailstop.ledger.errors import LedgerUnreachable
+
+PATIENCE_SECONDS = 10
+
+_mutex = threading.RLock()
+_open: "weakref.WeakSet[SqliteFile]" = weakref.WeakSet()
+
+
+class SqliteFile:
+    local = True
+
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        self._connection: sqlite3.Connection | None = None
+        self._in_use = False
+        self.transact(lambda _: None, writes=False)
+
+    def transact(self, work: Callable[[Session], T], writes: bool) -> T:
+        give_up = 0.0
+        while True:
+            try:
+                with _mutex:
+                    return self._attempt(work, writes)
+            except sqlite3.DatabaseError as error:
+                if isinstance(error, sqlite3.ProgrammingError | sqlite3.IntegrityError):
+                    raise
+                give_up = give_up or time.monotonic() + PATIENCE_SECONDS
+                if error.sqlite_errorcode & 0xFF != sqlite3.SQLITE_BUSY or time.monotonic() > give_up:
+                    raise LedgerUnreachable(f"the ledger {self.path} cannot be used: {error}") from error
+            # SQLite's own busy handler backs off so far that one process can starve for seconds.
+            time.sleep(random.uniform(0.0001, 0.002))
+
+    def rows(self, sql: str, parameters: Sequence[Any] = (), locks: Sequence[bytes] = ()) -> list[Row]:
+        return self._execute(sql, parameters).fetchall()
+
+    def write(self, sql: str, parameters: Sequence[Any] = ()) -> None:
+        self._execute(sql, parameters)
+
+    def scrub(self) -> None:
+        with _mutex:
+            (self._connection or self._connect()).executescript(
+                "PRAGMA incremental_vacuum; PRAGMA busy_timeout=1000; PRAGMA wal_checkpoint(TRUNCATE); PRAGMA busy_timeout=0"
+            )
+
+    def close(self) -> None:
+        with _mutex:
+            if self._connection:
+                self._connection.close()
+                self._connection = None
+
+    def _attempt(self, work: Callable[[Session], T], writes: bool) -> T:
+        if self._in_use:
+            raise LedgerUnreachable("a finaliser or signal handler called the ledger in the middle of a transaction")
+        connection = self._connection or self._connect()
+        try:
+            self._in_use = True
+            self._execute("BEGIN IMMEDIATE" if writes else "BEGIN")
+            result = work(self)
+            self._execute("COMMIT")
+            return result
+        finally:
+            self._in_use = False
+            if connection.in_transaction:
+                connection.rollback()
+
+    def _connect(self) -> sqlite3.Connection:
+        connection = sqlite3.connect(self.path, timeout=0, isolation_level=None, check_same_thread=False)
+        try:
+            _prepare(connection, self.path)
+        except BaseException:
+            connection.close()
+            raise
+        self._connection, self._execute = connection, connection.cursor().execute
+        _open.add(self)
+        return connection
+
+
+def _prepare(connection: sqlite3.Connection, path: Path) -> None:
+    def is_new() -> bool:
+        return not connection.execute("SELECT 1 FROM sqlite_master").fetchall()
+
+    if is_new():
+        path.chmod(0o600)
+        connection.executescript("PRAGMA auto_vacuum=INCREMENTAL; PRAGMA journal_mode=WAL; BEGIN IMMEDIATE")
+        for statement in SCHEMA if is_new() else ():
+            connection.execute(statement.format(integer="INTEGER"))
+        connection.commit()
+    check_format(connection.execute("SELECT format FROM published").fetchall()[0][0], str(path))
+    connection.executescript("PRAGMA synchronous=NORMAL; PRAGMA secure_delete=ON; PRAGMA journal_size_limit=8388608")
+
+
+def _before_fork() -> None:
+    """A child inherits SQLite's idea of its locks but not the locks, and its commits then vanish."""
+    _mutex.acquire()
+    for file in list(_open):
+        file.close()
+
+
+def _in_child() -> None:
+    global _mutex
+    _mutex = threading.RLock()
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(before=_before_fork, after_in_parent=lambda: _mutex.release(), after_in_child=_in_child)

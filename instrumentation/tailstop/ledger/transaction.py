@@ -1,0 +1,153 @@
+"""What an operation works on: records that are locked when loaded and saved when it returns.
+
+Locks are taken in one order, so that transactions cannot deadlock: a run, the runs around it from the inside out,
+shared accounts by key, and the counters last.
+"""
+
+from collections.abc import Callable, Iterable
+from typing import ClassVar, Generic, TypeVar
+
+from msgspec import Struct, msgpack, structs
+
+from tailstop.ledger.answers import RunInfo
+from tailstop.ledger.database import Session
+from tailstop.ledger.errors import UnknownRun
+from tailstop.ledger.records import DAY_NS, RunRecord, SharedAccount, key_of
+from tailstop.ledger.settings import Settings
+
+Result = TypeVar("Result")
+Lane = tuple[str, int]  # a webhook's name, and one of the queues that it has
+
+encode = msgpack.Encoder().encode
+decode_run = msgpack.Decoder(RunRecord).decode
+decode_account = msgpack.Decoder(SharedAccount).decode
+
+
+class Operation(Struct, Generic[Result], tag=True, omit_defaults=True):
+    """One transaction. A subclass can be sent to a remote ledger, with no more code."""
+
+    for_agents: ClassVar[bool] = False  # an agent's token is enough
+    reads_only: ClassVar[bool] = False
+
+    def apply(self, tx: "Transaction") -> Result:
+        raise NotImplementedError
+
+
+class MustWrite(Exception):
+    """An operation that seldom writes has found that it must. It is applied again, with locks."""
+
+
+class Transaction:
+    def __init__(
+        self, session: Session, now: int, writes: bool, settings_at: Callable[[Session, int | None], Settings]
+    ) -> None:
+        self.rows, self.write = session.rows, session.write
+        self.now = now
+        self.writes = writes
+        self.lanes: set[Lane] = set()  # where it has queued webhooks
+        self.scrub = False
+        self._session, self._settings_at = session, settings_at
+        self._settings: Settings | None = None
+        self._version: int | None = None
+        self._runs: dict[str, tuple[bytes, RunRecord, int | None]] = {}  # with the stored due_ns; None for a new run
+        self._accounts: dict[bytes, SharedAccount] = {}
+        self._changed: dict[str, None] = {}
+        self._counts: dict[str, int] = {}
+
+    @property
+    def settings(self) -> Settings:
+        if self._settings is None:
+            self._settings = self._settings_at(self._session, self._version)
+        return self._settings
+
+    def run(self, run_id: str) -> RunRecord | None:
+        if loaded := self._runs.get(run_id):
+            return loaded[1]
+        key = key_of(run_id)
+        sql = "SELECT version, (SELECT record FROM runs WHERE key = ?) FROM published"
+        self._version, stored = self.rows(sql, (key,), (key,) if self.writes else ())[0]
+        if stored is None:
+            return None
+        run = decode_run(stored)
+        if run.history.erased and run.kill:
+            run.info.id = run.kill.run_id = run_id
+        self._runs[run_id] = key, run, run.due_ns
+        return run
+
+    def known_run(self, run_id: str) -> RunRecord:
+        if run := self.run(run_id):
+            return run
+        raise UnknownRun(f'the ledger knows no run "{run_id}"')
+
+    def run_or_new(self, info: RunInfo) -> RunRecord:
+        if run := self.run(info.id):
+            return run
+        run = RunRecord(structs.replace(info), active_ns=self.now, due_ns=self.now + DAY_NS)
+        self._runs[info.id] = key_of(info.id), run, None
+        return run
+
+    def chain(self, run: RunRecord) -> list[RunRecord]:
+        """The run, then those around it."""
+        runs = [run]
+        while (parent_id := runs[-1].info.parent_id) and (parent := self.run(parent_id)):
+            if any(parent is seen for seen in runs):
+                break
+            runs.append(parent)
+        return runs
+
+    def delete_run(self, run_id: str) -> None:
+        self.write("DELETE FROM runs WHERE key = ?", (self._runs.pop(run_id)[0],))
+        self._changed.pop(run_id, None)
+
+    def accounts(self, keys: Iterable[bytes]) -> dict[bytes, SharedAccount]:
+        """All that are loaded, these among them if they exist. One that is added to the result is saved too."""
+        if wanted := sorted({key for key in keys if key not in self._accounts}):
+            sql = f"SELECT key, record FROM accounts WHERE key IN ({marks(wanted)})"
+            for key, stored in self.rows(sql, wanted, wanted if self.writes else ()):
+                self._accounts[key] = decode_account(stored)
+        return self._accounts
+
+    def changed(self, run: RunRecord) -> None:
+        """Puts the run on the feed that collectors follow."""
+        if not self.writes:
+            raise MustWrite
+        if not run.history.erased:
+            self._changed[run.info.id] = None
+
+    def count(self, counter: str) -> None:
+        self._counts[counter] = self._counts.get(counter, 0) + 1
+
+    def discard(self) -> None:
+        """Forgets the changes to runs and accounts."""
+        self._runs.clear()
+        self._accounts.clear()
+        self._changed.clear()
+
+    def save(self) -> None:
+        for key, run, stored_due in self._runs.values():
+            if run.history.erased:
+                continue
+            if stored_due == run.due_ns:  # the usual case leaves the indexes alone
+                self.write("UPDATE runs SET record = ? WHERE key = ?", (encode(run), key))
+            elif stored_due is None:
+                self.write("INSERT INTO runs VALUES (?, ?, NULL, ?)", (key, run.due_ns, encode(run)))
+            else:
+                self.write("UPDATE runs SET record = ?, due_ns = ? WHERE key = ?", (encode(run), run.due_ns, key))
+        for key, account in self._accounts.items():
+            self.write(
+                "INSERT INTO accounts VALUES (?, ?, ?) ON CONFLICT (key) DO UPDATE"
+                " SET keep_until_ns = excluded.keep_until_ns, record = excluded.record",
+                (key, account.keep_until_ns, encode(account)),
+            )
+        for run_id in self._changed:  # the counter's lock makes the numbers follow the order of commits
+            self.write("UPDATE counters SET value = value + 1 WHERE name = 'changes'")
+            self.write(
+                "UPDATE runs SET changed = (SELECT value FROM counters WHERE name = 'changes') WHERE key = ?",
+                (key_of(run_id),),
+            )
+        for name in sorted(self._counts):
+            self.write("UPDATE counters SET value = value + ? WHERE name = ?", (self._counts[name], name))
+
+
+def marks(values: list[bytes] | list[int]) -> str:
+    return ", ".join("?" * len(values))

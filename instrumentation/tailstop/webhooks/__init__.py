@@ -1,0 +1,1 @@
+"""Putting an event on the wire. The ledger decides which, and when."""

@@ -1,0 +1,88 @@
+"""One attempt at a delivery, signed as Standard Webhooks says."""
+
+import base64
+import os
+from datetime import UTC, datetime
+from urllib.parse import unquote
+
+import msgspec
+import standardwebhooks
+import urllib3
+
+from tailstop.core.webhooks import Notice, Webhook, check_url
+from tailstop.webhooks import slack
+
+TIMEOUT = urllib3.Timeout(total=10, connect=3)
+
+
+def new_secret() -> str:
+    return "whsec_" + base64.b64encode(os.urandom(32)).decode()
+
+
+def unset_variable(endpoint: Webhook) -> str | None:
+    names = (endpoint.url_env, endpoint.secret_env)
+    return next((name for name in names if name and not os.environ.get(name, "").strip()), None)
+
+
+def post(endpoint: Webhook, delivery_id: str, notice: Notice) -> tuple[int | None, str | None]:
+    """The status, and the error unless it was delivered. No error quotes the address, which may be a secret."""
+    if name := unset_variable(endpoint):
+        return None, f"{name} is not set"
+    body = msgspec.json.encode(slack.message(notice) if endpoint.format == "slack" else notice)
+    url = os.environ[endpoint.url_env].strip() if endpoint.url_env else endpoint.url
+    try:
+        check_url(url)
+        headers = _headers(endpoint, delivery_id, body)
+        if credentials := urllib3.util.parse_url(url).auth:
+            headers |= urllib3.make_headers(basic_auth=unquote(credentials))
+        with urllib3.PoolManager(timeout=TIMEOUT, retries=False) as http:
+            response = http.request("POST", url, body=body, headers=headers, redirect=False, preload_content=False)
+            response.close()
+    except urllib3.exceptions.HTTPError as error:
+        return None, _cause(error)
+    except ValueError as error:
+        return None, str(error)
+    if 200 <= response.status < 300:
+        return response.status, None
+    redirected = ", and redirects are not followed" if 300 <= response.status < 400 else ""
+    return response.status, f"the endpoint answered {response.status}{redirected}"
+
+
+def _headers(endpoint: Webhook, delivery_id: str, body: bytes) -> dict[str, str]:
+    now = datetime.now(UTC)
+    headers = {
+        "Content-Type": "application/json",
+        "User-Agent": "tailstop",
+        "webhook-id": delivery_id,
+        "webhook-timestamp": str(int(now.timestamp())),
+    }
+    if endpoint.secret_env:
+        secrets = os.environ[endpoint.secret_env].split()  # several, while one replaces another
+        signers = [standardwebhooks.Webhook(_key(secret, endpoint.secret_env)) for secret in secrets]
+        headers["webhook-signature"] = " ".join(signer.sign(delivery_id, now, body.decode()) for signer in signers)
+    return headers
+
+
+def _key(secret: str, variable: str) -> bytes:
+    digits = secret.removeprefix("whsec_").rstrip("=")
+    try:
+        if key := base64.b64decode(digits + "=" * (-len(digits) % 4), validate=True):
+            return key
+    except ValueError:
+        pass
+    raise ValueError(f"{variable} is not whsec_ followed by base64; make a secret with `tailstop webhooks secret`")
+
+
+def _cause(error: urllib3.exceptions.HTTPError) -> str:
+    match error:
+        case urllib3.exceptions.NameResolutionError():
+            return "the host's name does not resolve"
+        case urllib3.exceptions.NewConnectionError():
+            return "the endpoint takes no connection"
+        case urllib3.exceptions.TimeoutError():
+            return "the endpoint did not answer in time"
+        case urllib3.exceptions.SSLError():
+            return f"TLS failed: {error}"
+        case urllib3.exceptions.LocationValueError():
+            return "the address is malformed"
+    return "the connection broke before an answer came"
