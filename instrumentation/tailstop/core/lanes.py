@@ -15,6 +15,7 @@ _ENTRY = struct.Struct("<4s4s4sIfH")
 _SIZE = _ENTRY.size
 _WINDOW = 24
 _UNKNOWN = b"\xff\xff\xff\xff"
+_LAST_8, _LAST_24 = 0xFF, 0xFFFFFF
 _SHORT = CONFIRMS | TERSE
 _pack_pair = struct.Struct("<qq").pack
 
@@ -42,14 +43,13 @@ class Lane(Struct, array_like=True, gc=False):
     recent: bytes = b""
     since_news: int = 0  # calls from the last new one that succeeded
     since_change: int = 0  # calls from the last new one that got a short answer, as an edit or a write does
-    failures: int = 0  # a bit for each of the last 8 calls
-    setbacks: int = 0  # and for each of the last 24
+    failures: int = 0  # a bit for each of the last 24 calls
     stale_calls: int = 0
     stale_results: int = 0
 
     def start_afresh(self) -> None:
         self.recent = b""
-        self.failures = self.setbacks = self.stale_calls = self.stale_results = 0
+        self.failures = self.stale_calls = self.stale_results = 0
 
     def latest_call(self) -> bytes | None:
         """None when its content is not known."""
@@ -84,8 +84,7 @@ class Lane(Struct, array_like=True, gc=False):
         return signs
 
     def _note_success(self, result: int, *, new: bool) -> None:
-        self.failures = self.failures << 1 & 0xFF
-        self.setbacks = self.setbacks << 1 & 0xFFFFFF
+        self.failures = self.failures << 1 & _LAST_24
         if new:
             self.since_news = 0
             if not result or result & _SHORT:
@@ -98,14 +97,16 @@ class Lane(Struct, array_like=True, gc=False):
         seen = result and recent.find(answer) >= 0
         signs = self._repeats(key, earlier, result, failed) if earlier >= 0 else {}
         if failed:
+            # With nothing new between, a call that fails again is a repeat however it fails.
+            if question is not _UNKNOWN and recent.find(question) >= 0:
+                tries = 1 + recent.count(question, -self.since_news * _SIZE)
+                signs["repeats"] = max(tries, signs.get("repeats", 0))
             if seen:
                 signs["same_errors"] = 1 + recent.count(answer, -11 * _SIZE)
             if counts:
-                moved = earlier < 0 and question is not _UNKNOWN and recent.find(question) >= 0
-                self.failures = (self.failures << 1 | 1) & 0xFF
-                self.setbacks = (self.setbacks << 1 | (not moved)) & 0xFFFFFF
-            signs["errors_in_8"] = self.failures.bit_count()
-            signs["errors_in_24"] = self.setbacks.bit_count()
+                self.failures = (self.failures << 1 | 1) & _LAST_24
+            signs["errors_in_8"] = (self.failures & _LAST_8).bit_count()
+            signs["errors_in_24"] = self.failures.bit_count()
         else:
             self._note_success(result, new=earlier < 0)
         self.stale_calls = self.stale_calls + counts if earlier >= 0 or (failed and seen) else 0
@@ -128,14 +129,14 @@ class Lane(Struct, array_like=True, gc=False):
         recent = self.recent
         at = len(recent) - _SIZE
         if sign in ("errors_in_8", "errors_in_24"):
-            bits = self.failures if sign == "errors_in_8" else self.setbacks
+            bits = self.failures & (_LAST_8 if sign == "errors_in_8" else _LAST_24)
             return self._entry_at(max(0, len(recent) - bits.bit_length() * _SIZE))
         if sign in ("stale_calls", "stale_results"):
             at = max(0, len(recent) - count * _SIZE)
         entry = self._entry_at(at)
         if sign == "same_errors":
             return self._entry_at(recent.find(entry.answer, -12 * _SIZE))
-        first = recent.find(entry.call)
+        first = recent.find(entry.call if entry.times > 1 or sign != "repeats" else entry.question)
         by_call = sign != "stale_results" and entry.call != _UNKNOWN and first < at
         return self._entry_at(first if by_call else recent.find(entry.answer))
 

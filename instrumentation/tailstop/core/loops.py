@@ -21,13 +21,13 @@ class Sign(Struct, frozen=True):
 
 SIGNS = {
     "repeats": Sign(
-        "Times that this call was made with this result, in the last 24 calls and since anything was last changed.",
+        "Times that this call got this result, or failed, in the last 24 calls with no change between.",
         "called {tool} with the same arguments and result {count} times",
         nudge_at=3,
         kill_at=5,
     ),
     "stuck_checks": Sign(
-        "The same, but across changes: a test that says the same after each edit. Short answers are left out.",
+        "Times that this call got this result across changes, like a test that says the same after each edit.",
         "got the same result from the same call to {tool} {count} times, whatever changed between",
         nudge_at=6,
         kill_at=9,
@@ -51,10 +51,10 @@ SIGNS = {
         kill_at=7,
     ),
     "errors_in_24": Sign(
-        "Failed calls among the last 24, but for a call made again that fails in a new way, as a test that moves does.",
+        "Failed calls among the last 24, when this one failed too.",
         "had {count} of 24 tool calls fail (lastly {tool})",
-        nudge_at=9,
-        kill_at=12,
+        nudge_at=13,  # edit and test cycles fail half of their calls; above that, errors_in_8 has nudged already
+        kill_at=13,
     ),
     "stale_results": Sign(
         "Calls in a row whose result had been seen before, whatever the arguments. Short answers are left out.",
@@ -77,8 +77,8 @@ SIGNS = {
     "swelling_steps": Sign(
         "Steps in a row in which the context grew, with no tool call and no new message.",
         "grew the context {count} times in a row with no tool call and no new message",
-        nudge_at=10,
-        kill_at=16,
+        nudge_at=9,
+        kill_at=14,
     ),
     "bounces": Sign(
         "Handoffs that repeated an earlier one, with no new work between them.",
