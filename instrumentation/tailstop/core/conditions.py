@@ -2,10 +2,10 @@
 
 import math
 import operator
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any, TypeVar
 
-from tailstop.core.expressions import Fact, Node, Number, Operation, Statistic
+from tailstop.core.expressions import Fact, Node, Number, Operation, Statistic, leaves
 
 Subject = TypeVar("Subject")
 Reader = Callable[[Subject], float]
@@ -28,6 +28,17 @@ _OPERATORS: dict[str, Callable[[Any, Any], Any]] = {
 def compiled(node: Node, bind: Callable[[Fact | Statistic], Reader[Subject] | float]) -> Reader[Subject]:
     """`bind` gives a leaf's value where that is known by now, or else the function that reads it."""
     return _as_reader(_folded(node, bind))
+
+
+def explained(condition: Operation, figures: Mapping[str, float]) -> str:
+    """The condition, and the values that made it hold."""
+    names = dict.fromkeys(map(str, leaves(condition)))
+    values = ", ".join(f"{name} is {_figure(figures[name])}" for name in names)
+    return f"{condition.text} ({values})" if values else condition.text
+
+
+def _figure(value: float) -> str:
+    return f"{value:,.0f}" if abs(value) >= 1000 else f"{value:.4g}"
 
 
 def _as_reader(part: Reader[Subject] | float) -> Reader[Subject]:

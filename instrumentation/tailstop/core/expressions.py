@@ -27,6 +27,9 @@ class Number(Struct, frozen=True):
 class Fact(Struct, frozen=True):
     name: str
 
+    def __str__(self) -> str:
+        return self.name
+
 
 class Statistic(Struct, frozen=True):
     """A figure over many runs, such as p99(steps)."""

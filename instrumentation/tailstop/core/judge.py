@@ -8,7 +8,7 @@ from operator import attrgetter
 
 from msgspec import Struct
 
-from tailstop.core.conditions import Reader, compiled
+from tailstop.core.conditions import Reader, compiled, explained
 from tailstop.core.config import Config
 from tailstop.core.events import Event
 from tailstop.core.expressions import Fact, Node, Number, Operation, Statistic, leaves
@@ -57,14 +57,13 @@ class _Check:
     def verdict(self, facts: Facts) -> Verdict:
         rule = self.rule
         branch = next(branch for branch, holds in self.branches if holds(facts))
-        figures = {leaf.name if isinstance(leaf, Fact) else str(leaf): leaf for leaf in leaves(branch)}
-        values = " and ".join(
-            f"{name} is {_figure(compiled(leaf, self.bind)(facts))}" for name, leaf in figures.items()
-        )
+        figures = {str(leaf): compiled(leaf, self.bind)(facts) for leaf in leaves(branch)}
         is_loop = not SIGNS.keys().isdisjoint(figures)
         loop = current_loop(facts) if is_loop else None
-        because = f"{branch.text}: {values}" if values else branch.text
-        reason = f"{story(facts, loop)} ({branch.text})" if loop else f"{because}. {story(facts)}"
+        if loop:
+            reason = f"{story(facts, loop)} ({branch.text})"
+        else:
+            reason = f"{explained(branch, figures)}. {story(facts)}"
         nudge = ""
         if rule.then == "nudge":
             seen = f"You {what_repeats(loop)}" if loop else f"This run has reached a limit ({branch.text})"
@@ -169,7 +168,3 @@ def _floors(node: Node) -> dict[str, float] | None:
         case Operation("or", operands) if all(parts := [_floors(operand) or {} for operand in operands]):
             return {name: min(part.get(name, math.inf) for part in parts) for name in set().union(*parts)}
     return None
-
-
-def _figure(value: float) -> str:
-    return f"{value:,.0f}" if abs(value) >= 1000 else f"{value:.4g}"

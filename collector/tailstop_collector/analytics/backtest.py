@@ -1,0 +1,163 @@
+"""What a configuration would have done to the stored runs."""
+
+import heapq
+from typing import Literal
+
+from msgspec import Struct, field
+
+from tailstop.core.config import Config
+from tailstop.core.events import NANOS_PER_USD
+from tailstop.core.facts import Facts
+from tailstop.core.rules import Action
+from tailstop.core.runs import Outcome, Run
+from tailstop.faults import TailstopError
+from tailstop_collector.analytics.baselines import silences
+from tailstop_collector.analytics.replay import Replayer, Trip, succeeded
+from tailstop_collector.analytics.selection import Selection
+from tailstop_collector.store import Store
+
+
+class Effect(Struct):
+    runs: int = 0
+    successes: int = 0
+    saved_usd: float = 0.0  # what came after the kill, in the runs that did not succeed
+    saved_tokens: int = 0
+
+    def add(self, success: bool, nanos: int, tokens: int) -> None:
+        self.runs += 1
+        if success:
+            self.successes += 1
+        else:
+            self.saved_usd += nanos / NANOS_PER_USD
+            self.saved_tokens += tokens
+
+
+class Entry(Struct):
+    """One rule or budget."""
+
+    name: str
+    kind: Literal["rule", "budget"]
+    action: Action
+    shadow: bool = False
+    replayed: bool = True
+    note: str | None = None
+    alone: Effect = field(default_factory=Effect)
+    added: Effect = field(default_factory=Effect)  # runs that no other would kill, and what it saves by being sooner
+
+
+class Hit(Struct):
+    id: str
+    task: str
+    rule: str
+    action: Action
+    shadow: bool
+    reason: str
+    step: int
+    steps: int
+    outcome: Outcome | None
+    success: bool
+    cost_usd: float
+    after_usd: float
+
+
+class Backtest(Struct):
+    entries: list[Entry]
+    runs: int = 0
+    steps: int = 0
+    successes: int = 0
+    assumed_successes: int = 0  # finished with no outcome
+    cost_usd: float = 0.0
+    killed: Effect = field(default_factory=Effect)  # by all rules and budgets together, without those in shadow
+    hits: list[Hit] = []  # successful runs first, then the largest savings
+    hits_total: int = 0
+
+
+def backtest(store: Store, config: Config, selection: Selection, name: str | None = None, limit: int = 100) -> Backtest:
+    """`hits` lists the runs that the named rule or budget trips on or, with no name, those that would be killed."""
+    replayer = Replayer(store, config)
+    report = Backtest(_entries(store, replayer.config))
+    entries = {entry.name: entry for entry in report.entries}
+    if name is not None and name not in entries:
+        raise TailstopError(f'no rule or budget is named "{name}"; there are {", ".join(entries)}')
+    ranked: list[tuple[bool, float, str, Hit]] = []
+    for run, events in store.events(*selection.where()):
+        facts, trips = replayer.replay(run, events)
+        _count(report, run, facts)
+        if not trips:
+            continue
+        _credit(report, entries, succeeded(run), facts, trips)
+        for trip in trips:
+            if trip.kills if name is None else trip.verdict.rule == name:
+                hit = _hit(run, facts, trip)
+                report.hits_total += 1
+                keep = heapq.heappush if len(ranked) < limit else heapq.heappushpop
+                keep(ranked, (hit.success, hit.after_usd, hit.id, hit))
+                break
+    report.hits = [hit for *_, hit in sorted(ranked, reverse=True)]
+    return report
+
+
+def _entries(store: Store, config: Config) -> list[Entry]:
+    silent = silences(store, config)
+    entries = []
+    for rule in config.rules:
+        skipped = "is switched off" if not rule.enabled else "watches a window of time" if rule.over else None
+        note = f"not replayed, as it {skipped}" if skipped else silent.get(rule.name)
+        entries.append(Entry(rule.name, "rule", rule.then, rule.shadow, not skipped, note))
+    for budget in config.budgets:
+        replayed = budget.per == "run" and not budget.every
+        note = None if replayed else "not replayed, as it is not a ceiling on one whole run"
+        entries.append(
+            Entry(budget.name, "budget", "kill" if budget.then == "stop" else "alert", False, replayed, note)
+        )
+    return entries
+
+
+def _count(report: Backtest, run: Run, facts: Facts) -> None:
+    report.runs += 1
+    report.steps += facts.steps
+    report.cost_usd += run.cost_usd
+    if succeeded(run):
+        report.successes += 1
+        report.assumed_successes += run.outcome is None
+
+
+def _credit(report: Backtest, entries: dict[str, Entry], success: bool, facts: Facts, trips: list[Trip]) -> None:
+    end = Trip(trips[0].verdict, facts.cost_nanos, facts.tokens)
+    kills = [trip for trip in trips if trip.kills]
+    if kills:
+        report.killed.add(success, *_between(kills[0], end))
+    for trip in {trip.verdict.rule: trip for trip in reversed(trips)}.values():
+        if not (entry := entries.get(trip.verdict.rule)):
+            continue  # the alert of a budget's `expected_steps`
+        if entry.action != "kill":
+            entry.alone.add(success, 0, 0)
+            continue
+        entry.alone.add(success, *_between(trip, end))
+        other = next((kill for kill in kills if kill is not trip), None)
+        entry.added.add(success, *_between(trip, other or end))
+        if other:
+            entry.added.runs -= 1
+            entry.added.successes -= success
+
+
+def _between(first: Trip, second: Trip) -> tuple[int, int]:
+    return max(0, second.cost_nanos - first.cost_nanos), max(0, second.tokens - first.tokens)
+
+
+def _hit(run: Run, facts: Facts, trip: Trip) -> Hit:
+    verdict = trip.verdict
+    return Hit(
+        id=run.id,
+        task=run.task,
+        rule=verdict.rule,
+        action=verdict.action,
+        shadow=verdict.shadow,
+        reason=verdict.reason,
+        step=verdict.step,
+        steps=facts.steps,
+        outcome=run.outcome,
+        success=succeeded(run),
+        cost_usd=run.cost_usd,
+        after_usd=(facts.cost_nanos - trip.cost_nanos) / NANOS_PER_USD,
+    )

@@ -1,0 +1,54 @@
+"""Plays a stored run again through the judge and the budgets that live runs meet."""
+
+from collections.abc import Callable, Sequence
+
+from msgspec import Struct
+
+from tailstop.core.budgets import passed, run_limits
+from tailstop.core.config import Config
+from tailstop.core.events import Event
+from tailstop.core.facts import Facts
+from tailstop.core.judge import Judge, Verdict
+from tailstop.core.runs import Run
+from tailstop_collector.analytics import baselines
+from tailstop_collector.store import Store
+
+
+class Trip(Struct, gc=False):
+    verdict: Verdict
+    cost_nanos: int  # what the run had used by then
+    tokens: int
+
+    @property
+    def kills(self) -> bool:
+        return self.verdict.action == "kill" and not self.verdict.shadow
+
+
+def succeeded(run: Run) -> bool:
+    """A finished run with no outcome counts as a success."""
+    return run.outcome == "success" or (run.outcome is None and run.status == "finished")
+
+
+class Replayer:
+    def __init__(self, store: Store, config: Config) -> None:
+        self.config = config.with_built_ins()
+        self._judge = Judge(self.config, baselines.compute(store, self.config))
+
+    def replay(
+        self, run: Run, events: Sequence[Event], watch: Callable[[Facts], None] | None = None
+    ) -> tuple[Facts, list[Trip]]:
+        """The run goes on after a kill, so that each rule shows what it would have done alone."""
+        facts, trips = Facts(), []
+        see, task, labels = self._judge.see, run.task, run.labels
+        limits = run_limits(self.config.budgets, task, labels)
+        for event in events:
+            for verdict in see(facts, event, task, labels):
+                trips.append(Trip(verdict, facts.cost_nanos, facts.tokens))
+            while over := passed(limits, facts.cost_nanos, facts.tokens, facts.steps, facts.seconds):
+                limit, reason = over
+                limits.remove(limit)
+                verdict = Verdict(limit.name, "kill" if limit.stops else "alert", reason, facts.steps)
+                trips.append(Trip(verdict, facts.cost_nanos, facts.tokens))
+            if watch:
+                watch(facts)
+        return facts, trips
