@@ -31,7 +31,7 @@ def sentence(text: str) -> str:
 
 
 def literal(text: str) -> str:
-    """For a label that Streamlit reads as Markdown. A code span is the one place where nothing is linked or replaced."""
+    """For a label that Streamlit reads as Markdown. Only in a code span is nothing linked or replaced."""
     text = " ".join(text.split()).replace(":material/", ":\u200bmaterial/")
     fence = "`" * (max(map(len, re.findall("`+", text)), default=0) + 1)
     return f"{fence} {text} {fence}"

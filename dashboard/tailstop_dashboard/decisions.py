@@ -16,7 +16,9 @@ CEILINGS = {
     "max_steps": ("Steps", count),
     "max_tokens": ("Tokens", short),
     "max_seconds": ("Seconds", duration),
+    "max_tool_calls": ("Tool calls", count),
 }
+UNITS = {"max_steps": " steps", "max_tokens": " tokens", "max_tool_calls": " tool calls"}
 
 
 class Use(NamedTuple):
@@ -41,8 +43,12 @@ def uses(run: Run, state: api.Json | None) -> list[Use]:
         "max_steps": max(run.steps, in_ledger.get("steps", 0)),
         "max_tokens": max(run.input_tokens + run.output_tokens, in_ledger.get("tokens", 0)),
         "max_seconds": state.get("seconds") or run.seconds,
+        "max_tool_calls": run.tool_calls,
     }
-    ceilings = state.get("ceilings", {})
+    return against(spent, state.get("ceilings", {}))
+
+
+def against(spent: dict[str, float], ceilings: api.Json) -> list[Use]:
     found = [Use(name, spent[name], ceilings[name]) for name in CEILINGS if ceilings.get(name) is not None]
     return sorted(found, key=lambda use: -use.share)
 
@@ -71,7 +77,7 @@ def resume(run: Run, used: list[Use]) -> None:
     ceilings: dict[str, float | None] = {}
     with st.form("resume", border=False):
         with st.grid(2, min_column_width=150):
-            for name in CEILINGS:
+            for name in [name for name in CEILINGS if name != "max_tool_calls" or name in known]:
                 use = known.get(name)
                 twice = (
                     float(f"{2 * max(use.most, use.spent):.2g}") if use and run.hit_ceiling and use is used[0] else None
@@ -85,7 +91,7 @@ def resume(run: Run, used: list[Use]) -> None:
 
 def ceiling_input(name: str, value: float | None, placeholder: str, key: str | None = None) -> float | None:
     label = f"{CEILINGS[name][0]} at most"
-    if name in ("max_steps", "max_tokens"):
+    if name in UNITS:
         return st.number_input(label, 0, value=None if value is None else int(value), placeholder=placeholder, key=key)
     return st.number_input(
         label, 0.0, value=None if value is None else float(value), format="%g", placeholder=placeholder, key=key
@@ -93,4 +99,4 @@ def ceiling_input(name: str, value: float | None, placeholder: str, key: str | N
 
 
 def amount(ceiling: str, value: float) -> str:
-    return CEILINGS[ceiling][1](value) + {"max_steps": " steps", "max_tokens": " tokens"}.get(ceiling, "")
+    return CEILINGS[ceiling][1](value) + UNITS.get(ceiling, "")

@@ -51,8 +51,8 @@ def store_is_empty() -> bool:
 
 def recent_period() -> str:
     """The last day, unless that would leave the page empty."""
-    quiet_for = datetime.now(UTC) - datetime.fromisoformat(choices()["newest"])
-    return "24h" if quiet_for < timedelta(hours=12) else ALL_TIME
+    newest = choices()["newest"]
+    return "24h" if newest and datetime.now(UTC) - datetime.fromisoformat(newest) < timedelta(hours=12) else ALL_TIME
 
 
 def show(default_period: str) -> Query:

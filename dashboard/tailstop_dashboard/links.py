@@ -13,7 +13,7 @@ def here() -> Query:
     return {name: st.query_params.get_all(name) for name in st.query_params}
 
 
-def link(page: str, query: Query | None = None, **changes: Any) -> str:
+def link(page: str, query: Query | None = None, /, **changes: Any) -> str:
     """A relative URL. A value that is None or empty leaves its parameter out."""
     values = {name: value for name, value in {**(query or {}), **changes}.items() if value not in (None, "", [])}
     return f"{page}?{urlencode(values, doseq=True)}".removesuffix("?")
@@ -39,7 +39,7 @@ def number(name: str, default: int = 1, least: int = 1) -> int:
 
 def choice(name: str, options: Sequence[str]) -> str:
     """The first option stands in for a missing or unknown value."""
-    value = st.query_params.get(name)
+    value = st.query_params.get(name, "")
     return value if value in options else options[0]
 
 

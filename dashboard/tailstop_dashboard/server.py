@@ -1,5 +1,6 @@
 """Streamlit, set up to talk to nobody but the collector and the person who opened it."""
 
+from contextlib import suppress
 from functools import partial
 
 import streamlit as st
@@ -9,7 +10,7 @@ from starlette.responses import PlainTextResponse
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 from streamlit.web.bootstrap import load_config_options
 
-from tailstop.access import Access, Denied
+from tailstop.access import Access, Denied, listen
 from tailstop_dashboard.app import main
 
 SETTINGS = {
@@ -52,7 +53,9 @@ def serve(host: str, port: int) -> None:
     access = Access(host)
     pages = st.App(partial(main, access))
     load_config_options(SETTINGS | THEME | {"server.address": host, "server.port": port})
-    uvicorn.run(own_pages_only(pages, access), host=host, port=port, log_level="error", timeout_graceful_shutdown=2)
+    server = uvicorn.Config(own_pages_only(pages, access), log_level="error", timeout_graceful_shutdown=2)
+    with suppress(KeyboardInterrupt):
+        uvicorn.Server(server).run([listen(host, port, "--port")])
 
 
 def own_pages_only(app: ASGIApp, access: Access) -> ASGIApp:
@@ -67,7 +70,7 @@ def own_pages_only(app: ASGIApp, access: Access) -> ASGIApp:
         try:
             if scope["type"] != "lifespan":
                 headers = Headers(scope=scope)
-                access.check_page(headers.get("host"), headers.get("origin"))
+                access.check_page(headers.get("host"), headers.get("origin"), headers.get("sec-fetch-dest"))
         except Denied as denied:
             if scope["type"] == "websocket":
                 await send({"type": "websocket.close"})

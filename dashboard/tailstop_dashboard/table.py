@@ -57,11 +57,27 @@ def table(
     return action
 
 
-def pager(total: int, size: int, page: int | None = None) -> None:
+def paged(
+    key: str,
+    rows: Sequence[Row],
+    columns: Sequence[Column[Row]],
+    size: int,
+    *,
+    link: Callable[[Row], str] = lambda _: "",
+) -> str | None:
+    """A table of rows that are all at hand, a page at a time."""
+    name = f"{key}_page"
+    start = (min(links.number(name), -(-len(rows) // size)) - 1) * size
+    action = table(key, rows[start : start + size], columns, link=link)
+    pager(len(rows), size, links.number(name), name)
+    return action
+
+
+def pager(total: int, size: int, page: int, name: str = "page") -> None:
     if total > size:
         pages = -(-total // size)
         with st.container(horizontal=True, horizontal_alignment="center"):
-            st.pagination(pages, **links.bound("page", min(page or links.number("page"), pages), resets=()))
+            st.pagination(pages, **links.bound(name, min(page, pages), resets=()))
 
 
 def _nothing() -> None:

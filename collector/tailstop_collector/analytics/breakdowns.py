@@ -1,4 +1,4 @@
-"""Runs by model and by tool, and the values that a filter can take."""
+"""Runs by model, tool and rule, and the values that a filter can take."""
 
 from datetime import datetime
 
@@ -34,6 +34,13 @@ class ToolUse(Struct):
     p99_calls: int  # in one run
     most_calls: int
     loop_rate: float  # of the runs that used it
+
+
+class Trips(Struct):
+    rule: str  # or a budget
+    runs: int
+    killed: int
+    latest: datetime  # the last activity of any of these runs
 
 
 class Choices(Struct):
@@ -84,3 +91,15 @@ def choices(store: Store) -> Choices:
     )
     [newest] = store.query("SELECT max(started_at) AS newest FROM runs")["newest"].to_pylist()
     return Choices(commonest("task"), commonest("unnest(models)"), sorted(labels["label"].to_pylist()), newest)
+
+
+def by_rule(store: Store, selection: Selection) -> list[Trips]:
+    where, parameters = selection.where()
+    rows = store.query(
+        f"""SELECT rule, count(*) AS runs, count(*) FILTER (kill_rule = rule) AS killed, max(updated_at) AS latest
+        FROM (SELECT unnest(list_distinct(list_append(flagged_rules, kill_rule))) AS rule, kill_rule, updated_at
+              FROM runs WHERE (kill_rule IS NOT NULL OR len(flagged_rules) > 0) AND {where})
+        GROUP BY rule ORDER BY latest DESC, rule LIMIT {MAX_CHOICES}""",
+        parameters,
+    )
+    return msgspec.convert(rows.to_pylist(), list[Trips])

@@ -67,7 +67,8 @@ def distribution(store: Store, selection: Selection, measure: Measure) -> Distri
     column, per_unit = WHOLE_UNITS[measure]
     where, parameters = selection.where()
     rows = store.query(
-        f"""SELECT power, floor(amount / pow(10, power)) AS digits, count(*) AS runs, count(*) FILTER (runaway) AS runaways
+        f"""SELECT power, floor(amount / pow(10, power)) AS digits, count(*) AS runs,
+               count(*) FILTER (runaway) AS runaways
         FROM (SELECT {column} AS amount, floor(log10(greatest({column}, 10))) - 1 AS power,
                      looped OR hit_ceiling OR status = 'killed' AS runaway FROM runs WHERE {where})
         GROUP BY power, digits""",

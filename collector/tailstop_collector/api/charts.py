@@ -61,6 +61,12 @@ def tools(parts: Parts, selection: Selected) -> Response:
     return answer({"tools": breakdowns.by_tool(parts.store, selection)})
 
 
+@router.get("/rules")
+def rules(parts: Parts, selection: Selected) -> Response:
+    """The rules that killed or flagged these runs, the latest first."""
+    return answer({"rules": breakdowns.by_rule(parts.store, selection)})
+
+
 @router.get("/run")
 def run(
     parts: Parts,

@@ -6,7 +6,7 @@ import altair as alt
 import polars as pl
 from polars import col
 
-from tailstop_dashboard.charts.style import BLUE, INK, ORANGE, colours, tooltips
+from tailstop_dashboard.charts.style import BLUE, INK, ORANGE, colours, layers, tooltips
 
 NAME_HALF_WIDTH = 0.36  # the chart runs from -1 to 1
 NAME_LETTERS = 24
@@ -30,7 +30,7 @@ def graph(moves: pl.DataFrame) -> alt.LayerChart:
     tips = arcs.transform_filter(alt.datum.point == ARC_POINTS - 1).mark_point(filled=True, size=90, opacity=1)
     shown = [name if len(name) <= NAME_LETTERS else name[: NAME_LETTERS - 1] + "…" for name in names]
     nodes = alt.Chart(pl.DataFrame({"name": names, "shown": shown, "y": range(len(names))})).encode(y=y)
-    return alt.layer(
+    return layers(
         arcs.mark_line(opacity=0.75).encode(order="point:Q", detail="move:N", color=colour, strokeWidth=width),
         tips.encode(color=colour, shape=alt.Shape("tip:N", scale=None)),
         arcs.transform_filter(alt.datum.point == ARC_POINTS // 2)
@@ -40,7 +40,8 @@ def graph(moves: pl.DataFrame) -> alt.LayerChart:
             x=alt.datum(0.03 - NAME_HALF_WIDTH), x2=alt.datum(NAME_HALF_WIDTH - 0.03)
         ),
         nodes.mark_text(color=INK, fontSize=12).encode(x=alt.datum(0), text="shown:N", tooltip=tooltips(name="Name")),
-    ).properties(height=len(names) * ROW_PIXELS + 45)
+        height=len(names) * ROW_PIXELS + 45,
+    )
 
 
 def _arcs(moves: pl.DataFrame, names: int) -> pl.DataFrame:

@@ -5,7 +5,7 @@ import polars as pl
 from polars import col
 
 from tailstop.core.wording import duration, money, short
-from tailstop_dashboard.charts.style import BLUE, INK, MONEY_LABELS, ORANGE, PALETTE, colours, tooltips, worded
+from tailstop_dashboard.charts.style import BLUE, INK, MONEY_LABELS, ORANGE, PALETTE, colours, layers, tooltips, worded
 
 NO_TOOL = "(model only)"
 NEW_CALL, OTHER_REPEATS = "made once", "other repeats"
@@ -37,7 +37,7 @@ def strip(cells: pl.DataFrame, marks: pl.DataFrame, first: int, last: int, chose
     boxes = (
         alt.Chart(cells)
         .mark_bar(xOffset=0.75, x2Offset=-0.75, cornerRadius=2, cursor="pointer")
-        .encode(x=x, x2="end:Q", y=y, color=colours("name", palette, offset=24), tooltip=tooltip)
+        .encode(x=x, x2="end:Q", y=y, color=colours("name", palette, gap=24), tooltip=tooltip)
         .encode(stroke=alt.when(alt.datum.chosen).then(alt.value(INK)).otherwise(alt.value(None)))
         .add_params(alt.selection_point("click", fields=["first", "last"]))
     )
@@ -46,7 +46,7 @@ def strip(cells: pl.DataFrame, marks: pl.DataFrame, first: int, last: int, chose
         .mark_point(shape="M-1,-1L1,1M-1,1L1,-1", color=INK, size=22, strokeWidth=1.3, cursor="pointer")
         .encode(x="middle:Q", y=y, tooltip=tooltip)
     )
-    return alt.layer(boxes, crosses, *_step_marks(marks, first, last)).properties(height=len(lanes) * LANE_PIXELS + 105)
+    return layers(boxes, crosses, *_step_marks(marks, first, last), height=len(lanes) * LANE_PIXELS + 105)
 
 
 def growth(points: pl.DataFrame, field: str, limits: dict[str, float], marks: pl.DataFrame) -> alt.LayerChart:
@@ -69,7 +69,7 @@ def growth(points: pl.DataFrame, field: str, limits: dict[str, float], marks: pl
             orient="row",
         )
     ).encode(y=y)
-    return alt.layer(
+    return layers(
         line.mark_area(color=BLUE, opacity=0.15, line=alt.OverlayMarkDef(color=BLUE, opacity=1)),
         line.mark_point(size=28, filled=True).encode(
             shape=alt.when(alt.datum.estimated).then(alt.value("triangle")).otherwise(alt.value("circle")),
@@ -80,7 +80,8 @@ def growth(points: pl.DataFrame, field: str, limits: dict[str, float], marks: pl
         levels.mark_rule(color=INK, strokeDash=[3, 3], opacity=0.7),
         levels.mark_text(color=INK, align="left", dy=-8).encode(x=alt.X("x:Q", scale=None), text="label:N"),
         *_step_marks(marks, 1, last),
-    ).properties(height=210)
+        height=210,
+    )
 
 
 def waterfall(bars: pl.DataFrame) -> alt.Chart:

@@ -1,7 +1,7 @@
 """Colours that hold on a light and a dark page, and that colour-blind eyes can tell apart."""
 
 from collections.abc import Callable
-from typing import Any
+from typing import Any, cast
 
 import altair as alt
 import polars as pl
@@ -14,13 +14,13 @@ PALETTE = [ORANGE, "#cc79a7", "#009e73", "#56b4e9", "#d9b600", "#0072b2"]
 MONEY_LABELS = "format(datum.value, datum.value >= 1000 ? '$~s' : datum.value >= 1 ? '$,~f' : '$.2~r')"
 
 
-def legend(**settings: Any) -> alt.Legend:
-    return alt.Legend(orient="top", title=None, labelLimit=260, symbolOpacity=1, **{"offset": 6} | settings)
+def colours(field: str, by_name: dict[str, str], gap: int = 6) -> alt.Color:
+    legend = alt.Legend(orient="top", title=None, labelLimit=260, symbolOpacity=1, offset=gap)
+    return alt.Color(f"{field}:N", scale=alt.Scale(domain=list(by_name), range=list(by_name.values())), legend=legend)
 
 
-def colours(field: str, by_name: dict[str, str], **settings: Any) -> alt.Color:
-    scale = alt.Scale(domain=list(by_name), range=list(by_name.values()))
-    return alt.Color(f"{field}:N", scale=scale, legend=legend(**settings))
+def layers(*charts: alt.Chart, height: int) -> alt.LayerChart:
+    return cast(alt.LayerChart, alt.layer(*charts, height=height))
 
 
 def worded(values: pl.Series, word: Callable[[Any], str]) -> pl.Series:

@@ -7,7 +7,7 @@ import polars as pl
 from polars import col
 
 from tailstop.core.wording import count, money, percent
-from tailstop_dashboard.charts.style import BLUE, GRAY, INK, MONEY_LABELS, ORANGE, colours, tooltips, worded
+from tailstop_dashboard.charts.style import BLUE, GRAY, INK, MONEY_LABELS, ORANGE, colours, layers, tooltips, worded
 
 PERCENTILES = {"p50": GRAY, "p95": BLUE, "p99": ORANGE}
 RUNAWAYS = "looped, hit a ceiling or killed"
@@ -68,11 +68,12 @@ def distribution(bins: pl.DataFrame, marks: dict[str, float], *, dollars: bool) 
         schema={"low": pl.Float64, "label": pl.String, "y": pl.Int64},
     )
     lines = alt.Chart(percentiles).encode(x=x, y=alt.Y("y:Q", scale=None))
-    return alt.layer(
+    return layers(
         bars,
         lines.mark_rule(color=INK, strokeDash=[3, 3], opacity=0.7).encode(y2=alt.value("height")),
         lines.mark_text(color=INK, align="left", baseline="top", dx=4, fontWeight=600).encode(text="label:N"),
-    ).properties(height=215)
+        height=215,
+    )
 
 
 def bin_name(low: float, high: float, *, dollars: bool) -> str:
@@ -110,7 +111,7 @@ def trend(buckets: pl.DataFrame, *, dollars: bool) -> alt.LayerChart:
             color=colours("variable", PERCENTILES),
         )
     )
-    return alt.layer(lines, columns).properties(height=200)
+    return layers(lines, columns, height=200)
 
 
 def spend(groups: pl.DataFrame) -> alt.LayerChart:
@@ -131,9 +132,7 @@ def spend(groups: pl.DataFrame) -> alt.LayerChart:
         color=alt.when(alt.datum.worst_percent <= 5).then(alt.value(ORANGE)).otherwise(alt.value(BLUE)), opacity=DIMMED
     )
     labels = base.mark_text(color=INK, align="left", dx=5, fontWeight=600).encode(text="label:N")
-    return alt.layer(bars.add_params(alt.selection_point("click", fields=["low", "high"])), labels).properties(
-        height=200
-    )
+    return layers(bars.add_params(alt.selection_point("click", fields=["low", "high"])), labels, height=200)
 
 
 def _ticks(least: float, most: float) -> list[float]:

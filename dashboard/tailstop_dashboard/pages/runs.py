@@ -40,14 +40,11 @@ def show() -> None:
             links.follow(links.link("rules", when=query["where"], task=query["task"], label=query["label"]))
         by_session = st.query_params.get("sessions") == "True"
         st.toggle("By session", **links.bound("sessions", by_session, resets=("page", "order")))
-    if session := st.query_params.get("session"):
-        query["session"] = session
-        st.button(
-            f"Session {blocks.literal(session)}",
-            icon=":material/close:",
-            on_click=links.change,
-            kwargs={"session": None},
-        )
+    for name in ("session", "rule"):  # set by links from other views
+        if value := st.query_params.get(name):
+            query[name] = value
+            label = f"{name.capitalize()} {blocks.literal(value)}"
+            st.button(label, icon=":material/close:", on_click=links.change, kwargs={name: None, "page": None})
     if run_id := st.session_state.pop("to_kill", None):
         decisions.kill(api.run(run_id))
     (_sessions if by_session else _runs)(query)
@@ -84,7 +81,7 @@ def _runs(query: Query) -> None:
     ):
         st.session_state["to_kill"] = run_id
         st.rerun()  # a dialog opened in here would close at the next refresh
-    pager(total, PAGE_SIZE)
+    pager(total, PAGE_SIZE, links.number("page"))
 
 
 @api.errors_shown()
@@ -109,7 +106,7 @@ def _sessions(query: Query) -> None:
         _sortable(shown, SESSION_ORDERS, order),
         link=lambda row: links.link("runs", query, session=row["session"]),
     )
-    pager(answer["total"], PAGE_SIZE)
+    pager(answer["total"], PAGE_SIZE, links.number("page"))
 
 
 def _sortable(shown: list[Column[Any]], fields: dict[str, str], order: str) -> list[Column[Any]]:

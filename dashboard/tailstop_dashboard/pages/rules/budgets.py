@@ -18,10 +18,17 @@ ACTIONS = ["stop", "alert"]
 SHEET_ROWS_SHOWN = 50
 
 
+OTHER_LIMITS = {
+    "max_concurrent": "Calls at once",
+    "max_output_tokens": "Output tokens a call",
+    "expected_steps": "Expected steps",
+}
+
+
 def ceilings(budget: Budget) -> str:
-    return ", ".join(
-        decisions.amount(name, most) for name in decisions.CEILINGS if (most := getattr(budget, name)) is not None
-    )
+    limits = [decisions.amount(name, most) for name, most in budget.ceilings.given().items()]
+    limits += [f"{most:,} {label.lower()}" for name, label in OTHER_LIMITS.items() if (most := getattr(budget, name))]
+    return ", ".join(limits)
 
 
 COLUMNS: list[Column[Budget]] = [
@@ -49,18 +56,18 @@ def show(state: api.Json) -> None:
 
 
 def _editor(section: Section[Budget]) -> None:
-    with st.card("Edit the budget" if section.editing else "New budget", width=860):
+    with st.card("Edit the budget" if section.editing else "New budget", width=980):
         fields = _fields(section, section.opened())
-        filled = fields["name"] and any(fields[name] is not None for name in decisions.CEILINGS)
+        filled = fields["name"] and any(fields[name] is not None for name in [*decisions.CEILINGS, *OTHER_LIMITS])
         budget = section.checked(fields) if filled else None
         actions = st.container(horizontal=True, vertical_alignment="center")
-    testable = budget if budget and budget.per == "run" else None
-    text = testable and section.text_with(testable)
+    testable = budget if budget and budget.per == "run" and not budget.shared else None
+    text = section.text_with(testable) if testable else None
     with actions:
-        report = backtest.button(text, testable and testable.name)
+        report = backtest.button(text, testable.name) if testable else None
         section.buttons(budget)
-    if report:
-        backtest.show(report)
+    if report and testable:
+        backtest.show(report, testable.name)
 
 
 def _fields(section: Section[Budget], start: api.Json) -> api.Json:
@@ -77,7 +84,7 @@ def _fields(section: Section[Budget], start: api.Json) -> api.Json:
             key=key("then"),
         ),
     }
-    for column, name in zip(st.columns(4), decisions.CEILINGS, strict=True):
+    for column, name in zip(st.columns(len(decisions.CEILINGS)), decisions.CEILINGS, strict=True):
         with column:
             fields[name] = decisions.ceiling_input(name, start.get(name), "No limit", key(name))
     left, middle, right = st.columns(3)
@@ -94,7 +101,25 @@ def _fields(section: Section[Budget], start: api.Json) -> api.Json:
     fields["time_zone"] = right.selectbox(
         "Time zone", zones, zones.index(zone), disabled=not fields["every"], key=key("zone")
     )
-    return fields | scope_fields(section, start, known["tasks"], known["labels"])
+    return (
+        fields
+        | scope_fields(section, start, known["tasks"], known["labels"])
+        | _rarer_fields(section, start, fields["per"])
+    )
+
+
+def _rarer_fields(section: Section[Budget], start: api.Json, per: str) -> api.Json:
+    fields: api.Json = {"agent": None, "tool": None}
+    patterns = ["deliverable", *{"agent": ["agent"], "tool": ["agent", "tool"]}.get(per, [])]
+    with st.expander("More", expanded=len(patterns) > 1 or any(name in start for name in OTHER_LIMITS)), st.grid(3):
+        for name, label in OTHER_LIMITS.items():
+            fields[name] = st.number_input(
+                label, 0, value=start.get(name), placeholder="Not set", key=section.key(name)
+            )
+        for name in patterns:
+            label = f"Only for the {name}"
+            fields[name] = st.text_input(label, start.get(name, ""), placeholder="Any", key=section.key(name)).strip()
+    return fields
 
 
 def _sheet(section: Section[Budget]) -> None:

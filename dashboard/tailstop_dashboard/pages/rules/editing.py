@@ -88,7 +88,7 @@ class Section(Generic[Entry]):
             st.session_state["opened"] = now
             raise TailstopError(
                 f"Nothing was saved, because someone else has changed this {self.noun} since you opened it. "
-                f"It is now {json.dumps(now, ensure_ascii=False) if now else 'deleted'}. Save again to replace that with yours."
+                f"It is now {json.dumps(now, ensure_ascii=False) if now else 'deleted'}. Save again to replace it."
             )
         if entry is not None and entry.name != self.editing and entry.name in self.entries:
             raise TailstopError(f'Nothing was saved, because there is already a {self.noun} named "{entry.name}".')

@@ -5,7 +5,8 @@ import re
 import streamlit as st
 
 from tailstop.core.rules import BUILT_IN_RULES, Rule
-from tailstop_dashboard import api, blocks, filters
+from tailstop.core.wording import NOTHING, plural
+from tailstop_dashboard import api, blocks, filters, links
 from tailstop_dashboard.blocks import Tone
 from tailstop_dashboard.pages.rules import backtest
 from tailstop_dashboard.pages.rules.editing import Section, parse_labels, scope_fields, scope_of
@@ -21,13 +22,25 @@ def show(state: api.Json) -> None:
     if section.is_open("when", "like"):
         _editor(section)
         return
+    silent = api.get("rules/status")["silent"]
+    trips = {row["rule"]: row["runs"] for row in api.get("charts/rules", since="7d")["rules"]}
+
+    def tripped(rule: Rule) -> Cell:
+        if rule.name not in trips:
+            return Cell(NOTHING)
+        return Cell(plural(trips[rule.name], "run"), link=links.link("runs", rule=rule.name, since="7d"))
+
+    def when(rule: Rule) -> Cell:
+        return Cell(rule.when, silent.get(rule.name) or (f"over {rule.over}" if rule.over else ""))
+
     section.show_list(
         [
             Column("Name", lambda rule: Cell(rule.name, "built in" * (rule in BUILT_IN_RULES)), 200),
-            Column("When", lambda rule: Cell(rule.when, f"over {rule.over}" if rule.over else ""), wrap=True),
+            Column("When", when, wrap=True),
             Column("Then", lambda rule: Cell(rule.then, badge=ACTIONS[rule.then]), 90),
             Column("Applies to", scope_of, 200),
             Column("Mode", lambda rule: "off" if not rule.enabled else "shadow" if rule.shadow else "live", 90),
+            Column("Last 7 days", tripped, 110, numeric=True),
         ],
         "A rule is judged after every step and tool call. Click one to edit or backtest it.",
     )
@@ -43,13 +56,13 @@ def _editor(section: Section[Rule]) -> None:
     with right:
         _facts()
     testable = rule if rule and not rule.over else None
-    text = testable and section.text_with(testable)
+    text = section.text_with(testable) if testable else None
     with actions:
-        report = backtest.button(text, testable and testable.name)
+        report = None if fields["over"] else backtest.button(text, testable.name if testable else None)
         untested = testable and testable.then == "kill" and testable.enabled and not testable.shadow and not report
         section.buttons(rule, blocked="Backtest a rule that kills before you save it." if untested else "")
     if report and testable:
-        backtest.show(report, testable.then)
+        backtest.show(report, testable.name)
 
 
 def _draft() -> api.Json:
@@ -140,5 +153,5 @@ def _facts() -> None:
             ]
             table("facts", [fact for fact in api.get("facts")["facts"] if fact["kind"] == kind], columns)
         blocks.quiet(
-            "Join them with `and`, `or`, `not`, comparisons and arithmetic. `p99(steps)` is taken from the task's recent runs."
+            "Use arithmetic, comparisons, `and`, `or` and `not`. `p99(steps)` comes from the task's recent runs."
         )

@@ -1,10 +1,11 @@
 """The list of webhooks, and the form of one."""
 
+from typing import get_args
 from urllib.parse import urlsplit
 
 import streamlit as st
 
-from tailstop.core.webhooks import Webhook
+from tailstop.core.webhooks import EventType, Webhook
 from tailstop_dashboard import api
 from tailstop_dashboard.pages.rules.editing import Section
 from tailstop_dashboard.table import Column
@@ -21,7 +22,7 @@ def show(state: api.Json) -> None:
         [
             Column("Name", lambda webhook: webhook.name, 220),
             # The path of a Slack address is its secret.
-            Column("Host", lambda webhook: urlsplit(webhook.url).hostname or ""),
+            Column("Host", lambda webhook: urlsplit(webhook.url).hostname or f"${webhook.url_env}"),
             Column("Format", lambda webhook: webhook.format, 140),
             Column(
                 "Signed with", lambda webhook: f"${webhook.secret_env}" if webhook.secret_env else "not signed", 260
@@ -48,6 +49,17 @@ def _editor(section: Section[Webhook]) -> None:
             "url": st.text_input(
                 "URL", start.get("url", ""), key=key("url"), placeholder="https://example.com/hook"
             ).strip(),
+            "url_env": st.text_input(
+                "Or a variable that holds the URL",
+                start.get("url_env", ""),
+                key=key("url_env"),
+                placeholder="SLACK_URL",
+                help="For an address that is itself a secret, as Slack's are.",
+            ).strip(),
+            "events": st.multiselect(
+                "Events", get_args(EventType), start.get("events"), key=key("events"), placeholder="Every event"
+            )
+            or None,
             "secret_env": st.text_input(
                 "Variable that holds the signing secret",
                 start.get("secret_env", ""),
@@ -56,6 +68,6 @@ def _editor(section: Section[Webhook]) -> None:
                 help="The name of a variable in the collector's environment. The secret itself is never in the file.",
             ).strip(),
         }
-        webhook = section.checked(fields) if fields["name"] and fields["url"] else None
+        webhook = section.checked(fields) if fields["name"] and (fields["url"] or fields["url_env"]) else None
         with st.container(horizontal=True, vertical_alignment="center"):
             section.buttons(webhook)

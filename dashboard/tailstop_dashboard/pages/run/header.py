@@ -9,12 +9,12 @@ import streamlit as st
 from tailstop.client import run_path
 from tailstop.core.events import NS_PER_SECOND
 from tailstop.core.runs import Flag, Run
-from tailstop.core.wording import cost_of, count, duration, money, percent, plural, short
+from tailstop.core.wording import cost_of, count, duration, money, percent, plural, short, status_of
 from tailstop_dashboard import api, blocks, clock, decisions, links, run_columns
 from tailstop_dashboard.blocks import Figure, Tone
 
 NEARBY = 10  # how far a run may have moved in a live list and still be found
-LIST_QUERY = ("task", "status", "model", "session", "label", "since", "until", "search", "where", "order")
+LIST_QUERY = ("task", "status", "model", "session", "rule", "label", "since", "until", "search", "where", "order")
 MAX_REMARKS = 5
 
 
@@ -110,9 +110,7 @@ def _remarks(run: Run, state: api.Json) -> list[str]:
         )
     lines = [text for _, text in sorted(events, key=lambda event: event[0])][-MAX_REMARKS:]
     if kill := run.kill:
-        lines.append(
-            f"{'Killed' if kill.enforced else 'Kill requested'} by {kill.rule} at step {kill.step:,}{because(kill.reason)}"
-        )
+        lines.append(f"{status_of(run).capitalize()} by {kill.rule} at step {kill.step:,}{because(kill.reason)}")
         if not kill.enforced:
             after = f" It went on for {plural(run.steps_after_kill, 'step')} and {money(run.cost_usd_after_kill)}."
             lines.append(
@@ -154,6 +152,10 @@ def _neighbours(run: Run) -> None:
         ("Previous", "chevron_left", math.ceil(place) - 1),
         ("Next", "chevron_right", math.floor(place) + 1),
     ):
-        side = "left" if label == "Previous" else "right"
-        if st.button(label, icon=f":material/{icon}:", icon_position=side, disabled=not 0 <= index < len(ids)):
+        if st.button(
+            label,
+            icon=f":material/{icon}:",
+            icon_position="left" if index < place else "right",
+            disabled=not 0 <= index < len(ids),
+        ):
             links.follow(run_columns.link_to(ids[index], listed, start + index))

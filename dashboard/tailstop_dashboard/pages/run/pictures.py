@@ -17,7 +17,8 @@ FARTHEST_LIMIT = 4  # a line more than this many times above the run would flatt
 def strip(run: Run, drawn: api.Json) -> None:
     cells = pl.DataFrame(drawn["strip"])
     binned = any(cell["first"] < cell["last"] for cell in drawn["strip"])
-    hint = f"One colour is one call with one result. A cross is a failure. Click to {'zoom in' if binned else 'open a step'}."
+    hint = "A colour is one call with one result, and a cross a failure. Click to "
+    hint += "zoom in." if binned else "open a step."
     with st.card("Calls by step") as card:
         card.header_extras.caption(hint, width="content")
         if "first" in st.query_params:

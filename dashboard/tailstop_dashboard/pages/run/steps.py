@@ -1,6 +1,7 @@
 """The steps, with repeats folded, and the text and attributes of the one that is open."""
 
 import json
+from contextlib import suppress
 from urllib.parse import quote
 
 import streamlit as st
@@ -94,7 +95,7 @@ def _calls(row: api.Json) -> Cell:
 def _span_name(span: api.Json) -> str:
     kind = {"step": "Model", "tool": "Tool"}.get(span["kind"], span["kind"].capitalize())
     name = {"step": span["model"], "tool": span["tool"]}.get(span["kind"]) or span["name"]
-    return f"{kind} {blocks.literal(name[:60])}" + " failed" * span["failed"]
+    return f"{kind} {blocks.literal(name[:60])}" + " failed" * bool(span["failed"])
 
 
 def _span(detail: api.Json) -> None:
@@ -120,10 +121,8 @@ def _span(detail: api.Json) -> None:
 
 def _code(value: object, height: int = 260) -> None:
     """JSON is laid out, and anything else shown as it came."""
-    try:
+    with suppress(ValueError, RecursionError):
         value = json.loads(value) if isinstance(value, str) and value[:1] in "[{" else value
-    except (ValueError, RecursionError):
-        pass
     text = value if isinstance(value, str) else json.dumps(value, indent=2, ensure_ascii=False)
     cut = f"\n… and {len(text) - MAX_CHARACTERS:,} more characters, which the API gives" * (len(text) > MAX_CHARACTERS)
     tall = text.count("\n") + len(text) // 90 > 12

@@ -3,7 +3,7 @@
 import streamlit as st
 
 from tailstop.core.wording import count, money, percent, plural
-from tailstop_dashboard import api, blocks, filters, links
+from tailstop_dashboard import api, blocks, filters
 from tailstop_dashboard.links import Query
 from tailstop_dashboard.pages.tail import breakdowns, figures, spread
 

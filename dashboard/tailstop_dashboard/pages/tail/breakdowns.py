@@ -5,7 +5,7 @@ import streamlit as st
 from tailstop.core.wording import count, duration, money, percent, short
 from tailstop_dashboard import api, blocks, filters, links
 from tailstop_dashboard.links import Query
-from tailstop_dashboard.table import Cell, Column, pager, table
+from tailstop_dashboard.table import Cell, Column, paged
 
 PAGE_SIZE = 15
 Columns = list[Column[api.Json]]
@@ -23,20 +23,19 @@ def show(query: Query) -> None:
             format_func=str.capitalize,
             required=True,
             label_visibility="collapsed",
-            **links.bound("by", by),
+            **links.bound("by", by, resets=["breakdown_page"]),
         )
         rows = api.get("tasks" if by == "task" else f"charts/{by}s", **query)[f"{by}s"]
         if not rows:
             blocks.quiet(f"These runs used no {by}.")
             return
-        start = (min(links.number("page"), -(-len(rows) // PAGE_SIZE)) - 1) * PAGE_SIZE
-        table(
+        paged(
             "breakdown",
-            rows[start : start + PAGE_SIZE],
+            rows,
             kinds[by](rows),
+            PAGE_SIZE,
             link=lambda row: "" if by == "tool" else links.link(".", filters.shared(query), **{by: row[by]}),
         )
-        pager(len(rows), PAGE_SIZE)
 
 
 def _by_task(rows: list[api.Json]) -> Columns:
