@@ -1,7 +1,142 @@
-"""How a task's runs are shaped before they need killing."""
+"""How a task's runs are shaped before they need killing. Each part is off until it is declared."""
 
-from msgspec import Struct
+from collections.abc import Iterable, Mapping
+from fnmatch import fnmatchcase
+from typing import Literal
+
+from msgspec import Struct, structs
+
+from tailstop.core.selecting import selects
+
+
+class State(Struct, kw_only=True, forbid_unknown_fields=True, omit_defaults=True):
+    tools: list[str] | None = None  # names or patterns; None is all of them
+    next: list[str] | None = None  # the states that may follow; None is any
+    max_visits: int | None = None
+
+    def __post_init__(self) -> None:
+        _at_least(1, max_visits=self.max_visits)
+
+    def allows(self, tool: str) -> bool:
+        return self.tools is None or matches(tool, self.tools)
+
+
+class ToolPolicy(Struct, kw_only=True, forbid_unknown_fields=True, omit_defaults=True):
+    writes: bool = False
+    approval: bool = False
+    approval_seconds: float = 3600
+    repeats: Literal["run", "reuse", "block"] = "run"
+
+    def __post_init__(self) -> None:
+        if self.writes and self.repeats == "reuse":
+            raise ValueError("repeats: reuse is for tools that only read")
+        if not self.approval_seconds > 0:
+            raise ValueError("approval_seconds must be above 0")
+
+
+class LeanContext(Struct, kw_only=True, forbid_unknown_fields=True, omit_defaults=True):
+    max_result_chars: int | None = None
+    keep_steps: int | None = None  # the results of so many latest steps are never stale
+    block_steps: int = 12  # results go stale so many steps at a time, since each change costs the prompt cache
+    summariser: str | None = None  # "module:function"
+    exempt_tools: list[str] = []
+
+    def __post_init__(self) -> None:
+        _at_least(200, max_result_chars=self.max_result_chars)
+        _at_least(1, keep_steps=self.keep_steps, block_steps=self.block_steps)
+        if self.max_result_chars is None and self.keep_steps is None:
+            raise ValueError("needs max_result_chars or keep_steps")
+        if self.summariser is not None and self.keep_steps is None:
+            raise ValueError("a summariser needs keep_steps, which says when a result is stale")
+        if isinstance(self.summariser, str) and not all(self.summariser.partition(":")):
+            raise ValueError('summariser must be written as "module:function"')
+
+
+class Delegation(Struct, kw_only=True, forbid_unknown_fields=True, omit_defaults=True):
+    max_depth: int | None = None
+    max_agents: int | None = None
+    max_handoffs: int | None = None
+
+    def __post_init__(self) -> None:
+        _at_least(0, **structs.asdict(self))
+
+    def at_most(self) -> dict[str, int]:
+        """By the name of the fact."""
+        return {name.removeprefix("max_"): most for name, most in structs.asdict(self).items() if most is not None}
+
+
+class WhenLow(Struct, kw_only=True, forbid_unknown_fields=True, omit_defaults=True):
+    model: str
+    left: float = 0.25  # the share of the tightest ceiling
+
+    def __post_init__(self) -> None:
+        if not 0 < self.left < 1:
+            raise ValueError("left is the share of the budget that is left, between 0 and 1")
+
+
+class Escalation(Struct, kw_only=True, forbid_unknown_fields=True, omit_defaults=True):
+    model: str
+    max_usd: float
+    max_calls: int = 1
+
+    def __post_init__(self) -> None:
+        _at_least(1, max_calls=self.max_calls)
+        if not 0 < self.max_usd < float("inf"):
+            raise ValueError("max_usd must be above 0")
+
+
+class Routing(Struct, kw_only=True, forbid_unknown_fields=True, omit_defaults=True):
+    model: str | None = None  # where nothing else applies
+    states: dict[str, str] = {}
+    agents: dict[str, str] = {}
+    when_low: WhenLow | None = None
+    escalation: Escalation | None = None
 
 
 class Policy(Struct, kw_only=True, forbid_unknown_fields=True, omit_defaults=True):
     task: str = "*"
+    labels: dict[str, str] = {}
+    states: dict[str, State] | None = None  # a run begins in the first
+    max_refused_moves: int | None = None
+    tools: dict[str, ToolPolicy] | None = None  # by name or pattern
+    dry_run: bool | None = None
+    context: LeanContext | None = None
+    delegation: Delegation | None = None
+    routing: Routing | None = None
+
+    def __post_init__(self) -> None:
+        _at_least(1, max_refused_moves=self.max_refused_moves)
+        if self.states:
+            named = [name for state in self.states.values() for name in state.next or ()]
+            for name in [*named, *(self.routing.states if self.routing else ())]:
+                if name not in self.states:
+                    raise ValueError(f'unknown state "{name}"; the states are {", ".join(self.states)}')
+
+    def state_of(self, entered: str) -> str:
+        return entered or next(iter(self.states or ()), "")
+
+
+def policy_for(
+    policies: Iterable[Policy], task: str, labels: Mapping[str, str], in_code: Policy | None
+) -> Policy | None:
+    """Each part comes from the last policy to declare it, and the one in code comes after the file's."""
+    chosen = [policy for policy in policies if selects(policy.task, policy.labels, task, labels)]
+    chosen += [in_code] if in_code else []
+    if len(chosen) < 2:
+        return chosen[0] if chosen else None
+    merged = Policy()
+    for policy in chosen:
+        for name, part in structs.asdict(policy).items():
+            if part is not None:
+                setattr(merged, name, part)
+    return merged
+
+
+def matches(name: str, patterns: Iterable[str]) -> bool:
+    return any(fnmatchcase(name, pattern) for pattern in patterns)
+
+
+def _at_least(least: int, **values: int | None) -> None:
+    for name, value in values.items():
+        if value is not None and value < least:
+            raise ValueError(f"{name} must be at least {least}")

@@ -1,11 +1,26 @@
 """What the guard tells its driver to do."""
 
+from enum import Enum
+from typing import Final
+from urllib.parse import parse_qsl, urlencode
+
 from msgspec import Struct
+
+from tailstop.providers.refusals import provider_error
+from tailstop.providers.routes import with_model
+from tailstop.providers.wire import Format
+
+CALL_HEADER = "x-tailstop-call"  # from one guard to the next: the run and the hold that this call already has
+REFUSAL_HEADER = "x-tailstop-refusal"  # and back
 
 
 class Go(Struct, gc=False):
     body: bytes | None = None  # None: the request's own
     headers: dict[str, str] = {}  # to set on the request, in lower case
+    model: str = ""  # when routing has changed a model that the address names
+
+    def url(self, url: str) -> str:
+        return with_model(url, self.model) if self.model else url
 
 
 class Wait(Struct, gc=False):
@@ -25,3 +40,31 @@ class Refusal(Struct, kw_only=True):
     headers: dict[str, str] = {}
     body: bytes = b""
     event: bytes = b""  # ends a stream that has already begun
+
+
+def in_words_of(family: str, refusal: Refusal, wire: Format | None = None) -> Refusal:
+    """Fills in the provider's own error."""
+    stopped = f"stopped run {refusal.run_id}" if refusal.killed else "refused this call"
+    error = provider_error(family, f"Tailstop {stopped} ({refusal.rule}): {refusal.reason}", wire)
+    fields = {
+        "run": refusal.run_id,
+        "rule": refusal.rule,
+        "reason": refusal.reason[:500],
+        "killed": int(refusal.killed),
+    }
+    refusal.status, refusal.body, refusal.event = error.status, error.body, error.event
+    refusal.headers = error.headers | {REFUSAL_HEADER: urlencode(fields, errors="replace")}
+    return refusal
+
+
+def refusal_in(header: str) -> Refusal:
+    fields = dict(parse_qsl(header))
+    run_id, rule, reason = (fields.get(name, "") for name in ("run", "rule", "reason"))
+    return Refusal(run_id=run_id, rule=rule, reason=reason, killed=fields.get("killed") == "1")
+
+
+class Again(Enum):
+    AGAIN = "again"
+
+
+AGAIN: Final = Again.AGAIN  # drop the reply, and admit and send the call once more

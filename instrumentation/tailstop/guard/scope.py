@@ -1,49 +1,26 @@
-"""What a driver knows of a call's place in a run, and what the guard hands to the exporter."""
-
-from collections.abc import Callable
+"""What a driver knows of a call's place in a run."""
 
 from msgspec import Struct
 
 from tailstop.core.policies import Policy
-
-Attributes = dict[str, str | int | float | bool | list[str]]
-
-
-class Ceilings(Struct, frozen=True, omit_defaults=True):
-    max_usd: float | None = None
-    max_tokens: int | None = None
-    max_steps: int | None = None
-    max_seconds: float | None = None
+from tailstop.ledger import Agent, RunInfo
 
 
-class Scope(Struct, frozen=True, kw_only=True, omit_defaults=True):
-    run_id: str = ""  # empty: the guard finds the run by the session or the transcript
-    task: str = ""
-    session: str = ""
-    labels: dict[str, str] = {}
-    ceilings: Ceilings = Ceilings()
-    parent_runs: tuple[str, ...] = ()  # outermost first
-    agent: str = ""
-    worker: str = ""
+class Scope(Struct, frozen=True, omit_defaults=True):
+    run: RunInfo  # with an empty id, the guard finds the run by the session or the transcript
+    agents: list[Agent] = []  # outermost first
     depth: int = 0
-    agent_ceilings: Ceilings = Ceilings()
     state: str = ""
     blocker: str = ""  # why this call needs the stronger model
     policy: Policy | None = None  # declared in code; its sections replace the file's
-    trace_id: int = 0  # 0: derived from the run's id
-    parent_span_id: int = 0
+    trace_id: str = ""  # empty: derived from the run's id
+    parent_id: str = ""
+    unnamed: bool = False  # set by the guard, when it had to find the run
 
+    @property
+    def agent(self) -> str:
+        return self.agents[-1].name if self.agents else ""
 
-class Span(Struct, gc=False):
-    name: str
-    trace_id: int
-    span_id: int
-    parent_span_id: int
-    start_ns: int
-    end_ns: int
-    attributes: Attributes
-    error: str = ""
-    client: bool = False  # SpanKind.CLIENT, else INTERNAL
-
-
-Emit = Callable[[Span], None]
+    @property
+    def worker(self) -> str:
+        return self.agents[-1].worker if self.agents else ""

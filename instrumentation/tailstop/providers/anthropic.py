@@ -7,7 +7,7 @@ from typing import Any
 from msgspec import Raw, Struct, structs
 
 from tailstop.core.events import Usage
-from tailstop.providers.bodies import Json, reader, result_text, with_text
+from tailstop.providers.bodies import Json, reader, with_text
 from tailstop.providers.tools import offer_listed
 from tailstop.providers.wire import ABSENT, Asked, Format, Message, Reply, Request, Result, Rewrite
 
@@ -109,6 +109,7 @@ class AnthropicMessages(Format):
     def request(self, body: bytes) -> Request:
         wire = _body(body)
         thinking = (wire.thinking and wire.thinking.budget_tokens) or 0
+        marks = b'"cache_control"' in body
         return Request(
             body=body,
             model=wire.model or "",
@@ -120,6 +121,8 @@ class AnthropicMessages(Format):
             limit_field="max_tokens",
             least_output=thinking + 16,
             continues=(wire.thread and wire.thread.previous_message_id) or "",
+            cache_write="" if not marks else "1h" if b'"1h"' in body else "5m",
+            cache_marks=marks,
             stored=wire.thread is not None,
             server_tools=bool(wire.mcp_servers or (wire.tools and _SERVER_TOOL.search(wire.tools))),
             speed=wire.speed or "",
@@ -131,9 +134,9 @@ class AnthropicMessages(Format):
         text = "".join([block.text for block in blocks])
         if wire.role == "assistant":
             asked = [Asked(block.id, block.name, block.input) for block in blocks if block.type == "tool_use"]
-            return Message("assistant", text, asked, signed=any("thinking" in block.type for block in blocks))
+            return Message("assistant", text, asked)
         results = [
-            Result(block.tool_use_id, result_text(block.content), bool(block.is_error))
+            Result.of(block.tool_use_id, block.content, block.is_error)
             for block in blocks
             if block.type == "tool_result"
         ]
@@ -165,9 +168,12 @@ class AnthropicMessages(Format):
         for block in message["content"]:
             if block.get("type") == "tool_result":
                 content = block.get("content")
-                result = Result(block.get("tool_use_id", ""), result_text(content), bool(block.get("is_error")))
+                result = Result.of(block.get("tool_use_id"), content, block.get("is_error"))
                 if (text := rewrite(result)) is not None:
                     block["content"] = with_text(content, text)
+
+    def is_signed_thinking(self, block: Json) -> bool:
+        return block.get("type") in ("thinking", "redacted_thinking")
 
     def offer(self, fields: Json, allowed: Callable[[str], bool]) -> list[str]:
         """A transcript with tool calls needs tools to be declared, so the last ones are forbidden, not removed."""
@@ -189,6 +195,7 @@ def _fold(reply: Reply, message: WireMessage) -> None:
 
 def _fold_block(reply: Reply, block: Block) -> None:
     reply.texts.append(block.text)
+    reply.media |= block.type == "server_tool_use"
     reply.compaction |= block.type == "compaction"
     reply.open_call = Asked(block.id, block.name, block.input) if block.type == "tool_use" else None
     if reply.open_call:

@@ -6,7 +6,7 @@ from typing import Any
 from msgspec import Raw, Struct
 
 from tailstop.core.events import Usage
-from tailstop.providers.bodies import Json, encode, read_object, reader, result_text, with_inner_field
+from tailstop.providers.bodies import Json, encode, read_object, reader, with_inner_field
 from tailstop.providers.wire import ABSENT, Asked, Format, Message, Reply, Request, Result, Rewrite
 
 
@@ -46,7 +46,6 @@ class Block(Struct, rename="camel"):
     text: str = ""
     tool_use: ToolBlock | None = None
     tool_result: Any = None
-    reasoning_content: Raw = ABSENT
 
 
 class WireMessage(Struct):
@@ -102,14 +101,14 @@ class Converse(Format):
             tools=wire.tool_config,
             output_limit=(wire.inference_config or Inference()).max_tokens,
             least_output=(fields.thinking or fields.reasoning_config or Thinking()).budget_tokens + 16,
+            cache_write="" if b'"cachePoint"' not in body else "1h" if b'"1h"' in body else "5m",
             service_tier=(wire.service_tier or Tier()).type,
         )
 
     def message(self, raw: Raw) -> Message:
         wire = _message(raw)
         if wire.role == "assistant":
-            signed = any(block.reasoning_content for block in wire.content)
-            return Message("assistant", wire.text(), wire.asked(), signed=signed)
+            return Message("assistant", wire.text(), wire.asked())
         results = [_result(block.tool_result) for block in wire.content if isinstance(block.tool_result, dict)]
         return Message("tool" if results else "user", wire.text(), results=results)
 
@@ -153,6 +152,9 @@ class Converse(Format):
             if (result := block.get("toolResult")) and (text := rewrite(_result(result))) is not None:
                 result["content"] = [{"text": text}]
 
+    def is_signed_thinking(self, block: Json) -> bool:
+        return "reasoningContent" in block
+
     def offer(self, fields: Json, allowed: Callable[[str], bool]) -> list[str]:
         """Converse needs at least one tool once the transcript has calls, and has no way to forbid them all."""
         config = fields.get("toolConfig") or {}
@@ -184,4 +186,4 @@ def _name(tool: Json) -> str:
 
 
 def _result(block: Json) -> Result:
-    return Result(str(block.get("toolUseId", "")), result_text(block.get("content")), block.get("status") == "error")
+    return Result.of(block.get("toolUseId"), block.get("content"), block.get("status") == "error")

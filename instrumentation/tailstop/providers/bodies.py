@@ -70,6 +70,10 @@ def text_of(content: object) -> str:
     return ""
 
 
+def is_text(block: object) -> bool:
+    return not isinstance(block, dict) or "text" in block or "json" in block
+
+
 def result_text(content: object) -> str:
     """A tool's result. Its other blocks are kept as JSON, so that two screenshots are not one empty result."""
     if content is None or isinstance(content, str):

@@ -197,6 +197,7 @@ def _fold(reply: Reply, response: Response) -> None:
             if candidate.content:
                 reply.texts.append(candidate.content.text())
                 reply.asked += candidate.content.asked()
+                reply.media |= any(part.text is None for part in candidate.content.parts or ())
     if response.prompt_feedback:
         reply.finish_reason = response.prompt_feedback.block_reason or reply.finish_reason
     if response.error:

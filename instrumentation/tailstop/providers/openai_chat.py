@@ -6,7 +6,7 @@ from typing import Any
 from msgspec import Raw, Struct, field
 
 from tailstop.core.events import Usage
-from tailstop.providers.bodies import Json, reader, result_text, text_of, with_inner_field, with_text
+from tailstop.providers.bodies import Json, reader, text_of, with_inner_field, with_text
 from tailstop.providers.tools import offer_listed
 from tailstop.providers.wire import ABSENT, Asked, Format, Message, Reply, Request, Result, Rewrite
 
@@ -53,6 +53,7 @@ class WireMessage(Struct):
     tool_call_id: str | None = None
     tool_calls: list[WireCall] | None = None
     function_call: Function | None = None
+    audio: Any = None
 
     def calls(self) -> list[WireCall]:
         return self.tool_calls or ([WireCall(function=self.function_call)] if self.function_call else [])
@@ -126,7 +127,7 @@ class OpenAIChat(Format):
         if wire.role == "assistant":
             return Message("assistant", text_of(wire.content or wire.refusal), [call.asked() for call in wire.calls()])
         if wire.role in ("tool", "function"):
-            result = Result(wire.tool_call_id or "", result_text(wire.content), name=wire.name or "")
+            result = Result.of(wire.tool_call_id, wire.content, name=wire.name)
             return Message("tool", results=[result])
         return Message("user" if wire.role == "user" else "system", text_of(wire.content))
 
@@ -147,7 +148,7 @@ class OpenAIChat(Format):
 
     def rewrite_results(self, message: Json, rewrite: Rewrite) -> None:
         content = message.get("content")
-        if (text := rewrite(Result(message.get("tool_call_id") or "", result_text(content)))) is not None:
+        if (text := rewrite(Result.of(message.get("tool_call_id"), content, name=message.get("name")))) is not None:
             message["content"] = with_text(content, text)
 
     def offer(self, fields: Json, allowed: Callable[[str], bool]) -> list[str]:
@@ -169,6 +170,7 @@ def _fold(reply: Reply, completion: Completion) -> None:
         reply.finish_reason = choice.finish_reason or reply.finish_reason
         if message := choice.delta or choice.message:
             reply.texts.append(text_of(message.content or message.refusal))
+            reply.media |= message.audio is not None
             for call in message.calls():
                 _fold_call(reply.asked, call, streamed=choice.delta is not None)
 

@@ -7,7 +7,7 @@ from typing import Any
 from msgspec import Raw, Struct
 
 from tailstop.core.events import Usage
-from tailstop.providers.bodies import Json, encode, reader, result_text, text_of
+from tailstop.providers.bodies import Json, encode, reader, text_of
 from tailstop.providers.openai_chat import Details
 from tailstop.providers.tools import offer_listed
 from tailstop.providers.wire import ABSENT, Asked, Format, Message, Reply, Request, Result, Rewrite
@@ -115,9 +115,7 @@ class OpenAIResponses(Format):
         if item.type in _CLIENT_CALLS:
             return Message("assistant", asked=[item.asked()])
         if item.type and item.type.removesuffix("_output") in _CLIENT_CALLS:
-            return Message(
-                "tool", results=[Result(item.call_id or "", result_text(item.output), item.status == "failed")]
-            )
+            return Message("tool", results=[Result.of(item.call_id, item.output, item.status == "failed")])
         if item.role in ("system", "developer"):
             return Message("system", text_of(item.content))
         if item.role == "user" or item.type == "mcp_approval_response":
@@ -144,7 +142,7 @@ class OpenAIResponses(Format):
     def rewrite_results(self, message: Json, rewrite: Rewrite) -> None:
         """Other outputs, such as a computer's screenshot, have a shape that text does not fit."""
         if message.get("type") in ("function_call_output", "custom_tool_call_output"):
-            text = rewrite(Result(message.get("call_id") or "", result_text(message.get("output"))))
+            text = rewrite(Result.of(message.get("call_id"), message.get("output")))
             if text is not None:
                 message["output"] = text
 
@@ -170,6 +168,7 @@ def _fold(reply: Reply, response: Response) -> None:
     reply.at_limit = reply.finish_reason == "max_output_tokens"
     reply.error = "provider_error" if response.status == "failed" else ""
     reply.compaction = any(item.type == "compaction" for item in items)
+    reply.media = any(item.type not in ("message", "reasoning") for item in items)
     if items:
         reply.texts = [text_of(item.content) for item in items if item.type == "message" and item.role != "user"]
         reply.asked = [item.asked() for item in items if item.type in _CLIENT_CALLS]

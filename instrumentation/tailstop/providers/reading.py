@@ -59,6 +59,14 @@ class Reading:
         self._deflater = None
         return shown if self.hides_usage else b""
 
+    def last_words(self, event: bytes) -> bytes:
+        """An event of ours as the caller can read it after what it has been given. Empty if it cannot."""
+        if self.splitter is None or not self.readable or (self._inflater and not self._deflater):
+            return b""
+        if self.splitter.unread and not self.hides_usage:
+            return b""
+        return self._deflated(event, zlib.Z_SYNC_FLUSH)
+
     @property
     def body(self) -> bytes:
         return b"".join(self.chunks)

@@ -3,7 +3,7 @@
 import posixpath
 import re
 from functools import lru_cache
-from urllib.parse import unquote, urlsplit
+from urllib.parse import quote, unquote, urlsplit
 
 from msgspec import Struct
 
@@ -65,6 +65,7 @@ _FREE = (
 )
 _STORED = re.compile(r"/responses/(resp_[^/]+?)(/cancel)?$")
 _MODEL = re.compile(r"/models/([^/]+):\w+$|/deployments/([^/]+)/|/model/(.+)/(?:converse|invoke)[\w-]*$")
+_MODEL_IN_URL = re.compile(r"(/models/)[^/?]+(?=:|%3A)|(/deployments/|/model/)[^/?]+", re.IGNORECASE)
 
 
 class Route(Struct, frozen=True):
@@ -91,9 +92,8 @@ def find_route(method: str, url: str, api: str = "") -> Route | None:
 
     def route(wire: Format, family: str, operation: str = "", usd: float = 0, fetches: str = "") -> Route:
         provider = own or (AZURE if "/openai/deployments/" in path else family)
-        return Route(
-            wire, provider, family, operation or wire.operation, host, bool(known), bool(own), model, usd, fetches
-        )
+        certain = bool(known or model or usd) or isinstance(wire, OpenAIChat)
+        return Route(wire, provider, family, operation or wire.operation, host, certain, bool(own), model, usd, fetches)
 
     if (stored := _STORED.search(path)) and method in ("GET", "POST"):
         return route(RESPONSES, OPENAI, fetches=stored[1])
@@ -106,6 +106,12 @@ def find_route(method: str, url: str, api: str = "") -> Route | None:
         if _ends(ending, path):
             return route(OPAQUE, known or (BEDROCK if operation == "invoke" else OPENAI), operation, usd)
     return route(OPAQUE, known, "other", OTHER_ROUTE_USD) if known else None
+
+
+def with_model(url: str, model: str) -> str:
+    """For the formats whose address names the model."""
+    name = quote(model, safe="")
+    return _MODEL_IN_URL.sub(lambda found: (found[1] or found[2]) + name, url, count=1)
 
 
 def socket_family(url: str, api: str = "") -> str | None:

@@ -7,7 +7,7 @@ from typing import Any, ClassVar, Literal
 from msgspec import Raw, Struct
 
 from tailstop.core.events import Usage
-from tailstop.providers.bodies import Json, encode, with_field
+from tailstop.providers.bodies import Json, encode, is_text, result_text, with_field
 
 Role = Literal["system", "user", "assistant", "tool"]
 ABSENT = Raw()
@@ -26,6 +26,12 @@ class Result(Struct):
     text: str
     failed: bool = False
     name: str = ""
+    media: bool = False  # the text stands in part for an image or a file, so it cannot be cut
+
+    @classmethod
+    def of(cls, call_id: str | None, content: object, failed: bool | None = False, name: str | None = "") -> "Result":
+        media = isinstance(content, list) and not all(map(is_text, content))
+        return cls(call_id or "", result_text(content), bool(failed), name or "", media)
 
 
 class Message(Struct):
@@ -33,7 +39,6 @@ class Message(Struct):
     text: str = ""
     asked: list[Asked] = []
     results: list[Result] = []
-    signed: bool = False  # holds thinking that the provider checks against what came before it
 
 
 class Request(Struct, kw_only=True):
@@ -52,6 +57,8 @@ class Request(Struct, kw_only=True):
     choices: int = 1
     continues: str = ""  # the provider's id for context that it holds
     cache: str = ""  # the same, for a fixed prompt that many conversations share
+    cache_write: Literal["", "5m", "1h"] = "5m"  # the dearest way in which its input may be billed
+    cache_marks: bool = False
     stored: bool = False  # a later request may continue this one by the reply's id
     background: bool = False
     server_tools: bool = False
@@ -69,6 +76,7 @@ class Reply(Struct):
     usage: Usage | None = None
     context_tokens: int = 0  # where the input that is billed is more than the prompt
     finish_reason: str = ""
+    media: bool = False  # it holds something besides text and tool calls, such as an image
     at_limit: bool = False
     ended: bool = False  # the provider has said all that it will, usage included
     pending: bool = False  # the work goes on at the provider
@@ -118,6 +126,9 @@ class Format(ABC):
 
     def rewrite_results(self, message: Json, rewrite: Rewrite) -> None:  # noqa: B027
         """Puts new text, in place, into the tool results for which `rewrite` gives any."""
+
+    def is_signed_thinking(self, block: Json) -> bool:
+        return False
 
     def offer(self, fields: Json, allowed: Callable[[str], bool]) -> list[str]:
         """Takes from the request's fields the tools that are not allowed, and names them."""

@@ -1,0 +1,102 @@
+"""The most tokens that a request's input can be, as far as the request and the last reported usage show."""
+
+import re
+import string
+from collections import Counter
+
+from msgspec import Raw
+
+from tailstop.guard.memory import Measured
+from tailstop.guard.transcript import pieces_of
+from tailstop.providers.bodies import Json, encode, read_any
+from tailstop.providers.wire import Request
+
+FRAMING_TOKENS = 16
+ADVICE_TOKENS = 100  # a nudge or budget pressure is added after the hold is made
+TOOL_PROMPT_TOKENS = 600  # providers add their own instructions to a request with tools
+IMAGE_TOKENS = 6_000
+DOCUMENT_TOKENS = 50_000  # a file, sound or video that is given by its address
+BYTES_PER_DOCUMENT_TOKEN = 16  # of one that is given in base64
+HELD_CONTEXT_TOKENS = 50_000  # when its size was never reported to us
+SERVER_TOOL_TOKENS = 30_000
+SERVER_SEARCHES = 5
+OUTPUT_MOST_TOKENS = 128_000
+UNLIMITED_OUTPUT_TOKENS = 16_000  # for a request that has no limit and can be given none
+
+_SAMPLE_BYTES = 2048
+_PROSE = (string.ascii_lowercase + " ").encode()
+_IMAGES = {"image", "image_url", "input_image", "computer_screenshot"}
+_FILES = {"file", "input_file", "input_audio", "document", "video", "audio", "video_url"}
+_FILES |= {"inlineData", "inline_data", "fileData", "file_data"}
+_SOURCES = {"source", "data", "fileUri", "file_uri", "image_url", "file_id", "file_url", "file_data"}
+_MEDIA = re.compile(b'"(?:%s)"' % "|".join(sorted(_IMAGES | _FILES)).encode())
+_INLINE_BYTES = 2000  # anything shorter can only be an address
+
+
+def text_tokens(text: bytes) -> int:
+    """A token for each byte, but for each two of small letters and spaces: about twice what prose really takes."""
+    sample = text[:: len(text) // _SAMPLE_BYTES | 1]
+    dense = len(sample.translate(None, _PROSE))
+    return -(-len(text) * (len(sample) + dense) // (2 * len(sample))) if sample else 0
+
+
+def measure(request: Request, digests: list[int], last: Measured | None) -> Measured:
+    """`tokens` is the bound. What the last request also had weighs at most what that whole request did."""
+    pieces = pieces_of(request)
+    other_bytes = max(len(request.body) - sum(map(len, pieces)), 0)
+    if last is None:
+        guessed = _guess(pieces) + _framing(request, other_bytes)
+        return Measured(digests, other_bytes, guessed, guessed)
+    if digests[: len(last.digests)] == last.digests:
+        added = _guess(pieces[len(last.digests) :]) + max(other_bytes - last.other_bytes, 0)
+        return Measured(digests, other_bytes, last.tokens + added + FRAMING_TOKENS, last.guessed + added)
+    guessed = _guess(pieces) + _framing(request, other_bytes)
+    added = _guess(_new(pieces, digests, last.digests)) + max(other_bytes - last.other_bytes, 0)
+    unexplained = max(last.tokens - last.guessed, 0)
+    return Measured(digests, other_bytes, min(guessed + unexplained, last.tokens + added + FRAMING_TOKENS), guessed)
+
+
+def _framing(request: Request, other_bytes: int) -> int:
+    return other_bytes + FRAMING_TOKENS + (TOOL_PROMPT_TOKENS if request.tools else 0)
+
+
+def _new(pieces: list[Raw], digests: list[int], earlier: list[int]) -> list[Raw]:
+    unmatched, new = Counter(earlier), []
+    for piece, digest in zip(pieces, digests, strict=True):
+        if unmatched.get(digest):
+            unmatched[digest] -= 1
+        else:
+            new.append(piece)
+    return new
+
+
+def _guess(pieces: list[Raw]) -> int:
+    text = b"".join(pieces)
+    if not _MEDIA.search(text):
+        return text_tokens(text)
+    return sum(_weigh(read_any(piece)) if _MEDIA.search(piece) else text_tokens(bytes(piece)) for piece in pieces)
+
+
+def _weigh(value: object) -> int:
+    if isinstance(value, list):
+        return sum(map(_weigh, value))
+    if not isinstance(value, dict):
+        return text_tokens(str(value).encode()) + 2
+    return _media_tokens(value) or sum(len(name) + _weigh(inner) for name, inner in value.items())
+
+
+def _media_tokens(block: Json) -> int:
+    """A block says its kind by its type or, for Gemini and Bedrock, by the name of the object in it."""
+    kinds = {name for name, inner in block.items() if isinstance(inner, dict) and inner.keys() & _SOURCES}
+    if isinstance(kind := block.get("type"), str) and block.keys() & (_SOURCES | {kind}):
+        kinds.add(kind)
+    if not kinds & (_IMAGES | _FILES):
+        return 0
+    content = encode(block)
+    if kinds & _IMAGES or b'"image/' in content:
+        return IMAGE_TOKENS
+    if b'"text' in content:
+        return text_tokens(content)
+    if len(content) < _INLINE_BYTES:
+        return DOCUMENT_TOKENS
+    return max(len(content) // BYTES_PER_DOCUMENT_TOKEN, IMAGE_TOKENS)

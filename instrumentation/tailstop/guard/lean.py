@@ -1,0 +1,122 @@
+"""Lean context: long tool results are capped, and stale ones give way to a stub or a summary.
+
+A message's new form depends on nothing but itself and whether it is stale, so the start of the prompt stays the same,
+and in the provider's cache, until the next block of steps goes stale.
+"""
+
+import pkgutil
+from collections.abc import Callable
+
+from msgspec import Raw, Struct
+from xxhash import xxh3_64_intdigest
+
+from tailstop.core.policies import LeanContext, matches
+from tailstop.core.wording import count, plural
+from tailstop.faults import log
+from tailstop.guard.memory import Recent
+from tailstop.providers.bodies import encode, read_object
+from tailstop.providers.wire import Format, Result, Role
+
+SHORTEST_STALE_CHARS = 200  # below this a stub saves next to nothing
+CACHE_BYTES = 64 << 20
+
+Summariser = Callable[[str, str], str]
+
+
+class Outline(Struct, gc=False):
+    role: Role
+    tools: dict[str, str]  # the names of the tools that it calls, by the call's id
+    longest_result: int
+
+
+class Lean:
+    def __init__(self) -> None:
+        self._outlines: Recent[int, Outline] = Recent(200_000)
+        self._rewritten: Recent[tuple[int, bool, str], tuple[Raw, int, int]] = Recent(CACHE_BYTES)
+
+    def apply(self, wire: Format, messages: list[Raw], policy: LeanContext) -> tuple[list[Raw], str]:
+        """The messages, and what was done to them, if anything."""
+        digests = [xxh3_64_intdigest(raw) for raw in messages]
+        outlines = [self._outline(wire, raw, digest) for raw, digest in zip(messages, digests, strict=True)]
+        steps = _steps(outlines)
+        stale_until = 0
+        if policy.keep_steps is not None and steps:
+            stale_until = (steps[-1] - policy.keep_steps) // policy.block_steps * policy.block_steps
+        lean, settings = list(messages), repr(policy)
+        tools: dict[str, str] = {}
+        changed = {True: 0, False: 0}
+        saved = 0
+        for index, outline in enumerate(outlines):
+            tools |= outline.tools
+            stale = 0 < steps[index] <= stale_until
+            if outline.longest_result > (SHORTEST_STALE_CHARS if stale else policy.max_result_chars or float("inf")):
+                key = digests[index], stale, settings
+                rewritten = self._rewritten.get(key) or _rewrite(wire, messages[index], tools, policy, stale)
+                lean[index], results, characters = self._rewritten.put(key, rewritten, len(rewritten[0]) + 200)
+                changed[stale] += results
+                saved += characters
+        done = [f"{plural(changed[False], 'result')} capped"] if changed[False] else []
+        done += [f"{plural(changed[True], 'stale result')} replaced"] if changed[True] else []
+        return lean, f"{', '.join(done)}, {count(saved)} characters fewer" if done else ""
+
+    def _outline(self, wire: Format, raw: Raw, digest: int) -> Outline:
+        if outline := self._outlines.get(digest):
+            return outline
+        try:
+            message = wire.message(raw)
+        except ValueError:
+            return Outline("system", {}, 0)
+        longest = max((len(result.text) for result in message.results), default=0)
+        return self._outlines.put(
+            digest, Outline(message.role, {call.id: call.name for call in message.asked}, longest)
+        )
+
+
+def _steps(outlines: list[Outline]) -> list[int]:
+    """For each message, how many replies the model had begun."""
+    steps, step, replying = [], 0, False
+    for outline in outlines:
+        step += outline.role == "assistant" and not replying
+        replying = outline.role == "assistant"
+        steps.append(step)
+    return steps
+
+
+def _rewrite(wire: Format, raw: Raw, tools: dict[str, str], policy: LeanContext, stale: bool) -> tuple[Raw, int, int]:
+    """The message, how many of its results changed, and by how many characters."""
+    savings = []
+
+    def rewrite(result: Result) -> str | None:
+        tool = result.name or tools.get(result.id) or "the tool"
+        if matches(tool, policy.exempt_tools):
+            return None
+        if stale and len(result.text) > SHORTEST_STALE_CHARS:
+            text = _capped(_stand_in(tool, result, policy.summariser), policy.max_result_chars)
+        else:
+            text = result.text if result.media else _capped(result.text, policy.max_result_chars)
+        if len(text) >= len(result.text):
+            return None
+        savings.append(len(result.text) - len(text))
+        return text
+
+    message = read_object(raw)
+    wire.rewrite_results(message, rewrite)
+    return Raw(encode(message)) if savings else raw.copy(), len(savings), sum(savings)
+
+
+def _capped(text: str, most: int | None) -> str:
+    if most is None or len(text) <= most:
+        return text
+    gap = f"\n[... shortened from {count(len(text))} characters ...]\n"
+    half = (most - len(gap)) // 2
+    return text[:half] + gap + text[-half:]
+
+
+def _stand_in(tool: str, result: Result, summariser: str | Summariser | None) -> str:
+    if summariser is not None:
+        try:
+            summarise = pkgutil.resolve_name(summariser) if isinstance(summariser, str) else summariser
+            return "" + summarise(tool, result.text)
+        except Exception:
+            log.exception("The summariser failed on a result of %s, so a stub stands for that result", tool)
+    return f"[An earlier result of {tool}, {count(len(result.text))} characters long, was removed to save space.]"

@@ -1,0 +1,100 @@
+"""All that is worked out about a model call before the ledger is asked."""
+
+from msgspec import Struct
+
+from tailstop.core.policies import Escalation, Policy, Routing
+from tailstop.core.prices import Tariff
+from tailstop.guard import bounds, shaping
+from tailstop.guard.desk import Desk
+from tailstop.guard.memory import Measured, Quirks, RunMemory
+from tailstop.guard.prompt import Prompt
+from tailstop.guard.reports import Seen, tool_calls_in
+from tailstop.guard.scope import Scope
+from tailstop.ledger import CallCost, Check
+from tailstop.providers.bodies import Json, read_fields
+
+
+class Plan(Struct):
+    memory: RunMemory
+    quirks: Quirks
+    tariff: Tariff
+    size: Measured  # of what the request shows
+    input_tokens: int  # with the context that the provider holds
+    cost: CallCost
+    tool_calls: list[Seen]
+    actions: list[str]
+    allowance: Escalation | None
+    has_policy: bool
+
+
+class NeedsBlocker(Exception):
+    """The request asks for the model that only an escalation may use."""
+
+
+def plan_call(desk: Desk, prompt: Prompt, scope: Scope, bare: bool = False, may_escalate: bool = True) -> Plan:
+    """`bare`: another guard has applied the policies and counted the tool calls."""
+    transcript, route = prompt.transcript, prompt.route
+    memory = desk.note_request(scope.run.id, transcript.request.body) if transcript.tail else desk.memory(scope.run.id)
+    policy = desk.policy(scope) if transcript.tail and not bare else None
+    actions, allowance = _shape(desk, prompt, scope, policy, memory, may_escalate)
+    answered, measured = desk.answers.get(transcript.earlier) or (None, None)
+    if memory.answered and memory.answered.digests == transcript.digests:
+        answered = memory.answered
+    size = _size(prompt, [measured, memory.measured.get(prompt.model)])
+    held_name = prompt.request.continues or prompt.request.cache
+    held = desk.recall(held_name) if held_name else None
+    held_tokens = held.tokens if held else max(memory.context_tokens, bounds.HELD_CONTEXT_TOKENS) if held_name else 0
+    tariff = desk.prices.tariff(
+        prompt.model, route.provider, 0, _dearest_tier(prompt.request.service_tier), prompt.request.speed
+    )
+    input_tokens = size.tokens + held_tokens
+    quirks = desk.quirks.get((route.host, prompt.model)) or Quirks()
+    tool_calls = [] if bare else tool_calls_in(transcript, scope, answered or memory.answered, held)
+    cost = prompt.cost(tariff, input_tokens + (0 if bare or not transcript.tail else bounds.ADVICE_TOKENS), quirks)
+    return Plan(memory, quirks, tariff, size, input_tokens, cost, tool_calls, actions, allowance, policy is not None)
+
+
+def _size(prompt: Prompt, earlier: list[Measured | None]) -> Measured:
+    """Another model counts the same text differently."""
+    last = next((measured for measured in earlier if measured and measured.model == prompt.model), None)
+    size = bounds.measure(prompt.request, prompt.digests, last)
+    size.model = prompt.model
+    return size
+
+
+def _dearest_tier(asked: str) -> str:
+    """A request for a cheap tier may be served at the ordinary one."""
+    return "" if asked in ("flex", "auto", "default") else asked
+
+
+def _shape(
+    desk: Desk, prompt: Prompt, scope: Scope, policy: Policy | None, memory: RunMemory, may_escalate: bool
+) -> tuple[list[str], Escalation | None]:
+    prompt.unshape()
+    if policy is None and not memory.unsigned_messages:
+        return [], None
+    if not prompt.editable:
+        return ["policy: not applied, since the request is signed"], None
+    fields: Json = read_fields(prompt.request.body)
+    actions = []
+    choice = shaping.Choice(prompt.model)
+    if policy:
+        state = policy.state_of(scope.state)
+        actions = shaping.shape(fields, prompt.wire, prompt.request, policy, state, desk.lean)
+        if policy.routing:
+            choice = _route(desk, policy.routing, prompt.model, state, scope, may_escalate)
+    if choice.model != prompt.model or choice.allowance:
+        actions.append(f"route: {prompt.model} to {choice.model}, {choice.why}")
+    if actions:
+        prompt.reshape(fields, choice.model)
+    if memory.unsigned_messages:
+        actions.append(prompt.drop_thinking(memory.unsigned_messages))
+    return actions, choice.allowance
+
+
+def _route(desk: Desk, routing: Routing, asked: str, state: str, scope: Scope, may_escalate: bool) -> shaping.Choice:
+    used = desk.ledger.do(Check(scope.run.id, scope.agents)).used if routing.when_low else 0.0
+    choice = shaping.choose_model(routing, asked, state, scope, used, may_escalate)
+    if routing.escalation and not choice.why and choice.model == routing.escalation.model:
+        raise NeedsBlocker(choice.model)
+    return choice

@@ -1,0 +1,61 @@
+"""The policies that edit a request: which tools it offers, how much context it carries, and which model gets it."""
+
+from msgspec import Raw, Struct
+
+from tailstop.core.policies import Escalation, Policy, Routing, State
+from tailstop.core.wording import percent
+from tailstop.guard.lean import Lean
+from tailstop.guard.scope import Scope
+from tailstop.providers.bodies import Json, encode, read_any, read_object
+from tailstop.providers.wire import Format, Request
+
+_TOOL_FIELDS = ("tools", "tool_choice", "parallel_tool_calls", "toolConfig", "tool_config")
+_NO_TOOLS = State(tools=[])
+
+
+class Choice(Struct):
+    model: str
+    why: str = ""
+    allowance: Escalation | None = None
+
+
+def choose_model(routing: Routing, asked: str, state: str, scope: Scope, used: float, may_escalate: bool) -> Choice:
+    """The model for escalation is reached with a blocker, or not at all."""
+    stronger = routing.escalation
+    if stronger and may_escalate and scope.blocker:
+        return Choice(stronger.model, f"escalated for the blocker: {scope.blocker}", stronger)
+    if routing.when_low and 1 - used <= routing.when_low.left:
+        return Choice(routing.when_low.model, f"{percent(max(1 - used, 0))} of the budget is left")
+    if model := routing.states.get(state):
+        return Choice(model, f"in state {state}")
+    if model := routing.agents.get(scope.agent):
+        return Choice(model, f"for agent {scope.agent}")
+    return Choice(routing.model, "the task's model") if routing.model else Choice(asked)
+
+
+def shape(fields: Json, wire: Format, request: Request, policy: Policy, state: str, lean: Lean) -> list[str]:
+    """Edits the request's fields, and says how. Those that it leaves alone stay unparsed."""
+    actions = []
+    if policy.states and request.tools:
+        offered = {name: read_any(fields.pop(name)) for name in _TOOL_FIELDS if name in fields}
+        if withheld := wire.offer(offered, policy.states.get(state, _NO_TOOLS).allows):
+            actions.append(f"tools: state {state} does not offer {', '.join(withheld)}")
+        fields |= offered
+    if policy.context:
+        messages, done = lean.apply(wire, request.messages, policy.context)
+        if done:
+            fields[wire.transcript_field] = messages
+            actions.append(f"context: {done}")
+    return actions
+
+
+def without_thinking(wire: Format, messages: list[Raw], first: int) -> list[Raw]:
+    return [_unsigned(wire, raw) for raw in messages[:first]] + messages[first:]
+
+
+def _unsigned(wire: Format, raw: Raw) -> Raw:
+    message = read_object(raw)
+    if message.get("role") != "assistant" or not isinstance(blocks := message.get("content"), list):
+        return raw
+    kept = [block for block in blocks if not wire.is_signed_thinking(block)]
+    return Raw(encode(message | {"content": kept})) if 0 < len(kept) < len(blocks) else raw

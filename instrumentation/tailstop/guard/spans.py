@@ -1,0 +1,162 @@
+"""The spans that a guard writes, by the GenAI conventions."""
+
+from typing import Any
+
+import msgspec
+from xxhash import xxh3_128_hexdigest
+
+from tailstop.core import attributes as keys
+from tailstop.core.events import Mark, Step, ToolCall
+from tailstop.core.secrets import scrub, scrub_text
+from tailstop.export import Span, new_span_id
+from tailstop.guard.scope import Scope
+from tailstop.guard.settling import Settlement
+from tailstop.providers.bodies import encode, read_any
+from tailstop.providers.routes import Route
+from tailstop.providers.wire import Asked, Message, Reply
+
+LONGEST_CONTENT_CHARS = 100_000
+Attributes = dict[str, Any]
+_encode_any = msgspec.json.Encoder(enc_hook=repr).encode
+
+
+def trace_id_of(scope: Scope) -> str:
+    return scope.trace_id or xxh3_128_hexdigest(scope.run.id.encode(errors="replace"))
+
+
+def scope_attributes(scope: Scope, guard: str) -> Attributes:
+    run = scope.run
+    attributes: Attributes = {keys.GUARD: guard, keys.RUN_ID: run.id}
+    if run.task:
+        attributes[keys.TASK] = run.task
+    for name, value in run.labels.items():
+        attributes[keys.LABEL + name] = value
+    if run.session:
+        attributes["gen_ai.conversation.id"] = run.session
+    if run.parent_id:
+        attributes[keys.PARENT_RUN_ID] = run.parent_id
+    if scope.agents:
+        attributes |= {"gen_ai.agent.name": scope.agent, keys.WORKER: scope.worker}
+    if scope.depth:
+        attributes[keys.DEPTH] = scope.depth
+    if scope.state:
+        attributes[keys.STATE] = scope.state
+    if scope.unnamed:
+        attributes[keys.UNNAMED] = True
+    return attributes
+
+
+def step_span(scope: Scope, guard: str, route: Route, settled: Settlement, reply: Reply, actions: list[str]) -> Span:
+    step, usage, error = settled.step, settled.usage, settled.error
+    attributes = scope_attributes(scope, guard) | {
+        "gen_ai.operation.name": route.operation,
+        "gen_ai.provider.name": route.provider,
+        "gen_ai.request.model": step.model,
+        "gen_ai.usage.input_tokens": usage.input_tokens,
+        "gen_ai.usage.output_tokens": usage.output_tokens,
+        "server.address": route.host,
+        keys.COST_NANOS: step.cost_nanos,
+        keys.CONTEXT_TOKENS: step.context_tokens,
+    }
+    if_any = {
+        "gen_ai.response.model": reply.model,
+        "gen_ai.response.id": reply.id,
+        "gen_ai.response.finish_reasons": reply.finish_reason and [reply.finish_reason],
+        "gen_ai.usage.cache_read.input_tokens": usage.cache_read_tokens,
+        "gen_ai.usage.cache_write.input_tokens": usage.cache_write_tokens,
+        "gen_ai.usage.reasoning.output_tokens": usage.reasoning_tokens,
+        "error.type": error,
+        keys.ESTIMATED: step.estimated,
+        keys.BLANK: step.blank,
+        keys.TOOLS_ASKED: step.tools_asked,
+        keys.COMPACTION: step.compaction,
+        keys.USER_MESSAGE: step.user_message,
+        keys.REPLY: step.reply,
+        keys.ACTIONS: actions,
+    }
+    attributes |= {key: value for key, value in if_any.items() if value}
+    return _span(f"{route.operation} {step.model}".strip(), scope, step, attributes, error, client=True)
+
+
+def tool_span(scope: Scope, guard: str, call: ToolCall, call_id: str, actions: list[str] | None = None) -> Span:
+    attributes = scope_attributes(scope, guard) | {
+        "gen_ai.operation.name": "execute_tool",
+        "gen_ai.tool.name": call.tool,
+        keys.ARGUMENTS: call.arguments,
+        keys.RESULT: call.result,
+    }
+    error = "tool_error" if call.failed else ""
+    if_any = {
+        "gen_ai.tool.call.id": call_id,
+        "error.type": error,
+        keys.COST_NANOS: call.cost_nanos,
+        keys.ACTIONS: actions,
+    }
+    attributes |= {key: value for key, value in if_any.items() if value}
+    return _span(f"execute_tool {call.tool}", scope, call, attributes, error)
+
+
+def mark_span(scope: Scope, guard: str, mark: Mark, refused: str = "") -> Span:
+    attributes = scope_attributes(scope, guard)
+    if refused:
+        attributes[keys.ACTIONS] = [f"delegation: {refused}"]
+    else:
+        attributes |= {keys.MARK: mark.kind, keys.MARK_NAME: mark.name, keys.MARK_VALUE: mark.value}
+    return _span(f"{mark.kind} {mark.name}".strip(), scope, mark, attributes)
+
+
+def step_content(new: list[Message], reply: Reply) -> Attributes:
+    said = Message("assistant", reply.text, reply.asked)
+    return {
+        "gen_ai.input.messages": encode([_message(message) for message in new if message.role != "assistant"]).decode(),
+        "gen_ai.output.messages": encode([_message(said) | {"finish_reason": reply.finish_reason}]).decode(),
+    }
+
+
+def tool_content(arguments: object, result: object) -> Attributes:
+    return {"gen_ai.tool.call.arguments": shown(arguments), "gen_ai.tool.call.result": shown(result)}
+
+
+def shown(value: object) -> str:
+    """As text, without credentials, and not too long to store."""
+    if isinstance(value, str) and value.startswith(("{", "[")):
+        value = _parsed(value)
+    text = scrub_text(value) if isinstance(value, str) else encode(scrub(plain(value))).decode()
+    return text[:LONGEST_CONTENT_CHARS].encode(errors="replace").decode()
+
+
+def plain(value: object) -> object:
+    try:
+        return read_any(_encode_any(value))
+    except (TypeError, ValueError, RecursionError):
+        return ascii(value)
+
+
+def _parsed(text: str) -> object:
+    try:
+        return read_any(text.encode())
+    except ValueError:
+        return text
+
+
+def _message(message: Message) -> Attributes:
+    parts: list[Attributes] = [{"type": "text", "content": shown(message.text)}] if message.text else []
+    parts += [_call(call) for call in message.asked]
+    parts += [{"type": "tool_call_response", "id": one.id, "response": shown(one.text)} for one in message.results]
+    return {"role": message.role, "parts": parts}
+
+
+def _call(call: Asked) -> Attributes:
+    return {"type": "tool_call", "id": call.id, "name": call.name, "arguments": _parsed(shown(call.arguments))}
+
+
+def _span(
+    name: str,
+    scope: Scope,
+    event: Step | ToolCall | Mark,
+    attributes: Attributes,
+    error: str = "",
+    client: bool = False,
+) -> Span:
+    ids = trace_id_of(scope), new_span_id(), scope.parent_id
+    return Span(name, *ids, event.start_ns, event.end_ns, attributes, error or None, client)

@@ -1,0 +1,224 @@
+"""A model call's way through the ledger: held before it is sent, and settled to what it used."""
+
+import time
+from urllib.parse import quote, unquote
+
+from msgspec import structs
+
+from tailstop import ledger
+from tailstop.core.events import NS_PER_SECOND
+from tailstop.core.wording import count
+from tailstop.export import new_trace_id
+from tailstop.faults import report_own_fault
+from tailstop.guard import rejections, spans
+from tailstop.guard.answers import CALL_HEADER, Go, Refusal, Wait
+from tailstop.guard.charges import Attempt, charge_for
+from tailstop.guard.desk import Desk
+from tailstop.guard.plan import NeedsBlocker, Plan, plan_call
+from tailstop.guard.prompt import Prompt
+from tailstop.guard.scope import Scope
+from tailstop.guard.settling import Settlement, flat_settlement, remember, settlement_of
+from tailstop.providers.reading import Reading
+from tailstop.providers.wire import Reply
+
+ESCALATION = "escalation"
+FRAMING_EVENTS = 64  # of a stream, that carry no token
+
+
+class GuardedStep:
+    plan: Plan
+    admitted: ledger.Admitted
+
+    def __init__(self, desk: Desk, prompt: Prompt, scope: Scope) -> None:
+        self.scope = scope
+        self.open = False  # it has a hold
+        self.again = False  # its reply was cut at a share of the budget, and a new attempt gets more
+        self.limit: int | None = None  # on output, of ours
+        self.deadline: float | None = None
+        self.asked_for_usage = False
+        self.relayed = False  # an earlier guard admitted this request, and writes its span
+        self._desk, self._prompt = desk, prompt
+        self._operation: ledger.Admit | None = None  # while it waits
+        self._advice = ""
+
+    def admit(self) -> Go | Wait | Refusal:
+        if self.open:
+            return self._go()
+        self.again = False
+        if self._operation is None:
+            self.scope = self._desk.place(self.scope, self._prompt.transcript)
+        try:
+            answer = self._hold()
+        except NeedsBlocker as needs:
+            reason = f"{needs} is for escalations, and this call gives no blocker"
+            return Refusal(run_id=self.scope.run.id, rule=ESCALATION, reason=reason, killed=False)
+        if isinstance(answer, ledger.Wait):
+            return Wait(answer.seconds)
+        assert self._operation
+        self._call_id, self._operation = self._operation.call_id, None
+        self._emit_tool_calls(answer.repeated)
+        if isinstance(answer, ledger.Refused):
+            return self._desk.refusal(self.scope, answer.stop)
+        self._begin(answer)
+        return self._go()
+
+    def cut_short(self, reply: Reply) -> bool:
+        """By the budget, and not by a limit that the application or the model has."""
+        if not (reply.at_limit and self.open and self.admitted.for_budget and self.limit):
+            return False
+        return reply.usage is None or 2 * reply.usage.output_tokens > self.limit
+
+    def overran(self, reading: Reading) -> bool:
+        """Whether a stream has gone past its hold under a ceiling, as when the server ignores output limits."""
+        permitted = self.admitted.held.tokens - self.plan.cost.input_tokens
+        if not self.admitted.for_budget and self.plan.cost.can_limit:
+            return False
+        return self.admitted.capped and reading.events - FRAMING_EVENTS > permitted > 0
+
+    def mend(self, error: str) -> bool:
+        """Whether the provider rejected an edit of ours, which the next `admit` then leaves out."""
+        quirks, prompt, memory = self.plan.quirks, self._prompt, self.plan.memory
+        added_limit = self.limit is not None and self.plan.cost.output_limit is None and not self.relayed
+        if self.asked_for_usage and "stream_options" in error:
+            quirks.refuses_stream_options = True
+        elif added_limit and not quirks.old_limit_field and rejections.knows_no_field(error, "max_completion_tokens"):
+            quirks.old_limit_field = True
+        elif added_limit and self.limit and rejections.limit_too_large(error):
+            if (most := rejections.stated_output_most(error)) < self.limit:
+                quirks.output_most = most
+            self.limit = None
+        elif (
+            (self.plan.has_policy or memory.advised)
+            and rejections.thinking_is_invalid(error)
+            and memory.unsigned_messages < len(prompt.request.messages)
+        ):
+            memory.unsigned_messages = len(prompt.request.messages)
+            self.plan.actions.append(prompt.drop_thinking(memory.unsigned_messages))
+        else:
+            return False
+        self._desk.quirks.put((prompt.route.host, prompt.model), quirks)
+        return True
+
+    def attempt(self, status: int = 0) -> Attempt:
+        cost, request = self.plan.cost, self._prompt.request
+        limit = self.limit or cost.output_limit
+        permitted = 0 if not cost.output_most else None if limit is None else limit * cost.choices
+        seconds = (time.time_ns() - self._start_ns) / NS_PER_SECOND
+        return Attempt(
+            self.plan.input_tokens, permitted, seconds, status, stream=request.stream and not request.background
+        )
+
+    def settle(self, reading: Reading | None, attempt: Attempt) -> Refusal | None:
+        """A refusal when the reply was cut short for the budget, so that it must not pass for an answer."""
+        reply = reading.reply if reading else Reply()
+        cut_short, self.open = attempt.overran or self.cut_short(reply), False
+        try:
+            settled = settlement_of(self._desk, self._prompt, self.plan, reply, charge_for(attempt, reading))
+            notes = remember(self._desk, self._prompt, self.plan, self.scope, self._call_id, reply, settled)
+            if self.limit and settled.usage.output_tokens > self.limit * self.plan.cost.choices:
+                self._try_other_limit_field()
+        except Exception:
+            report_own_fault("working out a call's cost")
+            settled, notes = flat_settlement(self.admitted.held), {}
+        step, scope = settled.step, self.scope
+        step.start_ns, step.agent, step.worker, step.depth = self._start_ns, scope.agent, scope.worker, scope.depth
+        operation = ledger.Settle(
+            scope.run.id, self._call_id, step, settled.outcome, cut_short, attempt.unseen, remember=notes
+        )
+        standing = self._desk.ledger.do(operation)
+        self.again = standing.retry
+        if self.relayed:
+            writes_span = cut_short and attempt.unseen  # the earlier guard never sees this reply
+        else:
+            writes_span = standing.counted or not attempt.refused_upstream
+        if writes_span:
+            self._emit(reply, settled)
+        if cut_short and standing.stop:
+            return self._desk.refusal(scope, standing.stop)
+        return None
+
+    def _hold(self) -> ledger.Admitted | ledger.Wait | ledger.Refused:
+        if self._operation is None:
+            run_id, _, call_id = self._prompt.headers.get(CALL_HEADER, "").partition("/")
+            self._plan((unquote(run_id), call_id) if call_id else None, bare=bool(call_id))
+        answer = self._ask()
+        if isinstance(answer, ledger.Admitted) and self._bare:
+            self.relayed = answer.took_over is not None
+            if answer.took_over:
+                self.scope = structs.replace(self.scope, run=answer.took_over)
+            else:  # the header was false, or of another ledger, so this guard does the whole job under a new hold
+                assert self._operation
+                self._advice = _advice(answer)
+                self._plan((self.scope.run.id, self._operation.call_id))
+                answer = self._ask()
+        if isinstance(answer, ledger.Refused) and answer.stop.rule == ESCALATION and self.plan.allowance:
+            self._emit_tool_calls(answer.repeated)
+            self._plan(may_escalate=False)
+            self.plan.actions.append(f"route: not escalated, since {answer.stop.reason}")
+            answer = self._ask()
+        return answer
+
+    def _plan(self, takes_over: tuple[str, str] | None = None, bare: bool = False, may_escalate: bool = True) -> None:
+        self._bare, prompt, scope = bare, self._prompt, self.scope
+        self.plan = plan = plan_call(self._desk, prompt, scope, bare, may_escalate)
+        self._operation = ledger.Admit(
+            scope.run,
+            new_trace_id(),
+            plan.cost,
+            scope.agents,
+            reports=[seen.report for seen in plan.tool_calls],
+            takes_over=takes_over,
+            takes_advice=prompt.editable and prompt.transcript.takes_advice,
+        )
+        if stronger := plan.allowance:
+            ceilings = ledger.Ceilings(max_usd=stronger.max_usd, max_steps=stronger.max_calls)
+            self._operation.allowance = ledger.Allowance(ESCALATION, ceilings)
+
+    def _ask(self) -> ledger.Admitted | ledger.Wait | ledger.Refused:
+        assert self._operation
+        return self._desk.ledger.do(self._operation)
+
+    def _begin(self, admitted: ledger.Admitted) -> None:
+        self.admitted, self.open, self.limit, self._start_ns = admitted, True, admitted.output_limit, time.time_ns()
+        self.deadline = None if admitted.seconds_left is None else time.monotonic() + admitted.seconds_left
+        self._advice = _advice(admitted) or self._advice
+        memory, actions = self.plan.memory, self.plan.actions
+        memory.unsaved = True
+        memory.advised |= bool(self._advice)
+        if admitted.nudge:
+            actions.append(f"nudge: {admitted.nudge}")
+        if admitted.pressure:
+            actions.append(f"pressure: {admitted.pressure}")
+
+    def _go(self) -> Go:
+        prompt = self._prompt
+        go = prompt.sent(self.limit, self._advice, self.plan.quirks)
+        self.asked_for_usage = prompt.asks_for_usage(self.plan.quirks)
+        if self._desk.name == "sdk" and not prompt.route.own_host:
+            go.headers[CALL_HEADER] = f"{quote(self.scope.run.id, safe='', errors='replace')}/{self._call_id}"
+        return go
+
+    def _try_other_limit_field(self) -> None:
+        self.plan.quirks.old_limit_field = not self._prompt.route.own_host
+        self._desk.quirks.put((self._prompt.route.host, self._prompt.model), self.plan.quirks)
+
+    def _emit_tool_calls(self, repeated: list[int]) -> None:
+        for position, seen in enumerate(self.plan.tool_calls):
+            if position not in repeated:
+                span = spans.tool_span(self.scope, self._desk.name, seen.report.call, seen.call.id)
+                if self._desk.config_file.current().capture_content:
+                    span.attributes |= spans.tool_content(seen.call.arguments, seen.result.text)
+                self._desk.emit(span)
+
+    def _emit(self, reply: Reply, settled: Settlement) -> None:
+        actions = self.plan.actions
+        if self.limit is not None:
+            actions = [*actions, f"limit: at most {count(self.limit)} output tokens"]
+        span = spans.step_span(self.scope, self._desk.name, self._prompt.route, settled, reply, actions)
+        if self._desk.config_file.current().capture_content:
+            span.attributes |= spans.step_content(self._prompt.transcript.tail, reply)
+        self._desk.emit(span)
+
+
+def _advice(admitted: ledger.Admitted) -> str:
+    return "\n\n".join(text for text in (admitted.nudge, admitted.pressure) if text)

@@ -1,0 +1,94 @@
+"""A tool call that passes through a guard, which can therefore refuse it."""
+
+import time
+
+from tailstop import ledger
+from tailstop.core import fingerprints
+from tailstop.core.events import ToolCall
+from tailstop.core.prices import estimate_tokens
+from tailstop.export import new_trace_id
+from tailstop.faults import report_own_fault
+from tailstop.guard import naming, spans
+from tailstop.guard.answers import Go, Refusal, Wait
+from tailstop.guard.desk import Desk
+from tailstop.guard.scope import Scope
+from tailstop.guard.transcript import key_of
+
+
+class Tool:
+    def __init__(self, desk: Desk, name: str, arguments: object, scope: Scope, call_id: str = "") -> None:
+        self.name, self.arguments, self.scope, self.call_id = name, arguments, scope, call_id
+        self.nudge: str | None = None  # for a guard that can only reach the model through the result
+        self.actions: list[str] = []  # what policies did to this call, for its span
+        self._desk, self._id = desk, new_trace_id()
+        self._start_ns = 0  # while it has a hold
+        self._deadline: float | None = None
+
+    def admit(self) -> Go | Wait | Refusal:
+        """Outside any run or session it passes, and is counted when a transcript shows it."""
+        if not (self.scope.run.id or self.scope.run.session):
+            return Go()
+        try:
+            self.scope = scope = self._desk.place(self.scope)
+            tokens, nanos = self._weigh(self.arguments)
+            cost, advise = ledger.CallCost(tokens, nanos), self._desk.name == "mcp"
+            operation = ledger.Admit(scope.run, self._id, cost, scope.agents, self.name, takes_advice=advise)
+            answer = self._desk.ledger.do(operation)
+        except Exception:
+            report_own_fault("admitting a tool call")
+            return self._desk.refusal_after_fault(self.scope) or Go()
+        if isinstance(answer, ledger.Wait):
+            return Wait(answer.seconds)
+        if isinstance(answer, ledger.Refused):
+            return self._desk.refusal(scope, answer.stop)
+        self._start_ns, self.nudge = time.time_ns(), answer.nudge
+        self._deadline = None if answer.seconds_left is None else time.monotonic() + answer.seconds_left
+        self._desk.memory(scope.run.id).unsaved = True
+        return Go()
+
+    def seconds_left(self) -> float | None:
+        return None if self._deadline is None else max(self._deadline - time.monotonic(), 0)
+
+    def check(self) -> Refusal | None:
+        """Why the tool must be stopped. `finish` is still to be called."""
+        if not self._start_ns:
+            return None
+        refusal, run_seconds = self._desk.standing(self.scope)
+        if refusal is None and self.seconds_left() == 0 and (run_seconds is None or run_seconds > 0.1):
+            reason = f"{self.name} has used up the seconds that its budget allows"
+            return Refusal(run_id=self.scope.run.id, rule="max_seconds", reason=reason, killed=False)
+        return refusal
+
+    def finish(self, result: object, failed: bool = False) -> Refusal | None:
+        """A refusal if the run is now killed."""
+        start_ns, self._start_ns = self._start_ns, 0
+        if not start_ns:
+            return None
+        try:
+            stop = self._settle(start_ns, result, failed)
+        except Exception:
+            report_own_fault("settling a tool call")
+            return None
+        return self._desk.refusal(self.scope, stop) if stop and stop.killed else None
+
+    def _settle(self, start_ns: int, result: object, failed: bool) -> ledger.Stop | None:
+        scope, desk = self.scope, self._desk
+        call = ToolCall(start_ns, time.time_ns(), scope.agent, scope.worker, scope.depth, self.name, failed=failed)
+        call.arguments = fingerprints.of_arguments(self.arguments)
+        call.result = fingerprints.of_result("" if result is None else result, failed)
+        call.tokens, call.cost_nanos = self._weigh(self.arguments, result)
+        key, notes = key_of(self._id), naming.session_note(scope)
+        standing = desk.ledger.do(
+            ledger.Settle(scope.run.id, self._id, call, key=key, source=desk.name, remember=notes)
+        )
+        if standing.counted:
+            span = spans.tool_span(scope, desk.name, call, self.call_id, self.actions)
+            if desk.config_file.current().capture_content:
+                span.attributes |= spans.tool_content(self.arguments, result)
+            desk.emit(span)
+        return standing.stop
+
+    def _weigh(self, *texts: object) -> tuple[int, int]:
+        """Tokens and nanodollars. Only the MCP guard counts tokens, as elsewhere they are in the next prompt."""
+        tokens = estimate_tokens(sum(len(str(text)) for text in texts)) if self._desk.name == "mcp" else 0
+        return tokens, 0

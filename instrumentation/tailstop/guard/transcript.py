@@ -1,0 +1,106 @@
+"""A request's transcript: what it is known by, and what has happened since the model last spoke."""
+
+from array import array
+from collections.abc import Sequence
+
+from msgspec import Raw
+from xxhash import xxh3_64_intdigest
+
+from tailstop.core import fingerprints
+from tailstop.providers.wire import Asked, Format, Message, Request, Result
+
+UNIQUE_ID_LENGTH = 16  # local servers number their tool calls from call_0 in every conversation
+LONGEST_TAIL = 256
+
+
+def key_of(*parts: object) -> int:
+    """63 bits, the same in every process."""
+    return xxh3_64_intdigest(repr(parts).encode()) >> 1
+
+
+def chain(digests: Sequence[int]) -> int:
+    return xxh3_64_intdigest(array("Q", digests)) >> 1
+
+
+def pieces_of(request: Request) -> list[Raw]:
+    return [request.tools, request.system, *request.messages]
+
+
+def digests_of(request: Request) -> list[int]:
+    pieces = pieces_of(request)
+    return list(map(xxh3_64_intdigest, map(_unmarked, pieces) if request.cache_marks else pieces))
+
+
+def _unmarked(piece: Raw) -> bytes:
+    """Clients move their cache marks to the end of the transcript with each call."""
+    first, *rest = bytes(piece).split(b'"cache_control"')
+    for after in rest:
+        before, after = first.rstrip(), after.partition(b"}")[2]
+        first = before[:-1] + after if before.endswith(b",") else before + after.lstrip(b", ")
+    return first
+
+
+def reply_key(text: str, asked: list[Asked]) -> int:
+    """Equal for a reply and for the copy of it that a client puts into its next request."""
+    return key_of(text.strip(), [(call.id, call.name) for call in asked])
+
+
+class Transcript:
+    def __init__(self, wire: Format, request: Request) -> None:
+        self.request = request
+        self.digests = digests_of(request)
+        self.key = key_of(chain(self.digests), request.continues) if request.continues else chain(self.digests)
+        self._wire = wire
+        self.tail: list[Message] = []  # the last reply, and all that follows it
+        if wire.transcript_field:
+            self._read_to_last_reply()
+        replied = [message for message in self.tail if message.role == "assistant"]
+        self.asked = [call for message in replied for call in message.asked]
+        self.reply = reply_key("".join(message.text for message in replied), self.asked) if replied else 0
+        self.earlier = chain(self.digests[: len(self.digests) - len(self.tail)]) if replied else 0
+
+    @property
+    def takes_advice(self) -> bool:
+        """Nothing may follow a reply that the model is to continue, or come between a call and its result."""
+        answered = sum(len(message.results) for message in self.tail)
+        return bool(self.tail) and self.tail[-1].role in ("user", "tool") and answered >= len(self.asked)
+
+    @property
+    def user_message(self) -> int:
+        for message in reversed(self.tail):
+            if message.role in ("user", "assistant"):
+                return fingerprints.of_text(message.text) if message.role == "user" else 0
+        return 0
+
+    def widen(self, earlier: list[int]) -> None:
+        """Some clients put each result right after its call, so one reply's calls can lie further back."""
+        unread = len(self.digests) - len(self.tail) - len(earlier)
+        if 0 < unread <= LONGEST_TAIL and self.digests[: len(earlier)] == earlier:
+            end = len(self.request.messages) - len(self.tail)
+            between = [self._message(raw) for raw in self.request.messages[end - unread : end]]
+            self.asked = [call for message in between for call in message.asked] + self.asked
+            self.tail = between + self.tail
+
+    def tool_calls(self, asked_earlier: Sequence[Asked] = ()) -> list[tuple[Asked, Result]]:
+        """A result finds its call by id, or else by name and order."""
+        waiting, pairs = [*asked_earlier, *self.asked], []
+        for result in (result for message in self.tail for result in message.results):
+            alike = (call for call in waiting if (call.id == result.id if result.id else call.name == result.name))
+            if call := next(alike, None):
+                waiting.remove(call)
+            pairs.append((call or Asked(result.id, result.name, None), result))
+        return pairs
+
+    def _read_to_last_reply(self) -> None:
+        for raw in reversed(self.request.messages[-LONGEST_TAIL:]):
+            message = self._message(raw)
+            if self.tail and self.tail[-1].role == "assistant" and message.role != "assistant":
+                break
+            self.tail.append(message)
+        self.tail.reverse()
+
+    def _message(self, raw: Raw) -> Message:
+        try:
+            return self._wire.message(raw)
+        except ValueError:
+            return Message("system")
