@@ -24,6 +24,7 @@ class Record(Struct, gc=False, omit_defaults=True):
     labels: dict[str, str]  # shared between records, so never changed in place
     resource: str  # JSON, with the library's name as `otel.scope.name`
 
+    library: str = ""  # who wrote it; one library does not report a call twice side by side
     naming: Naming = "trace"  # where the run comes from; `inferred` is a guard's own guess
     task_rank: int = 0  # 2 for `tailstop.task`, 1 for the configured attribute, 0 for the service's name
     session: str = ""
@@ -37,9 +38,11 @@ class Record(Struct, gc=False, omit_defaults=True):
     agent: str = ""
     worker: str = ""
     depth: int = 0
+    state: str = ""
+    actions: tuple[str, ...] = ()  # what a guard did to the call
 
     model: str = ""
-    response_id: str = ""  # of a tool call: its call id
+    response_id: str = ""
     input_tokens: int = 0
     output_tokens: int = 0
     cache_read_tokens: int = 0
@@ -60,6 +63,6 @@ class Record(Struct, gc=False, omit_defaults=True):
     arguments: int = 0
     result: int = 0
 
-    mark: str = ""
+    mark: Literal["", "agent", "handoff", "state", "progress"] = ""
     mark_name: str = ""
     mark_value: int = 0

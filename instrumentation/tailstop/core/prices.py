@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 from msgspec import Meta, Struct
 
-from tailstop.core.events import NS_PER_SECOND, Usage
+from tailstop.core.events import NANOS_PER_USD, NS_PER_SECOND, Usage
 
 if TYPE_CHECKING:
     from genai_prices.types import ModelInfo, Provider
@@ -27,21 +27,32 @@ CAUTIOUS_PRICES = {
 _PERIOD_SECONDS = 1800  # prices change at midnight or on the half hour
 _TOKEN_PRICES = ("input_mtok", "output_mtok", "cache_read_mtok", "cache_write_mtok", "cache_write_1h_mtok")
 
-UsdPerMillion = Annotated[float, Meta(ge=0, le=1_000_000)]
+Usd = Annotated[float, Meta(ge=0, le=1_000_000)]
 
 
 class Price(Struct, kw_only=True, forbid_unknown_fields=True, omit_defaults=True):
-    model: Annotated[str, Meta(min_length=1)]  # a name, or a pattern with * and ?
+    model: str = ""  # a name, or a pattern with * and ?
     same_as: str | None = None
-    input_mtok: UsdPerMillion | None = None
-    output_mtok: UsdPerMillion | None = None
-    cache_read_mtok: UsdPerMillion | None = None
-    cache_write_mtok: UsdPerMillion | None = None
-    cache_write_1h_mtok: UsdPerMillion | None = None
+    input_mtok: Usd | None = None
+    output_mtok: Usd | None = None
+    cache_read_mtok: Usd | None = None
+    cache_write_mtok: Usd | None = None
+    cache_write_1h_mtok: Usd | None = None
     context_window: Annotated[int, Meta(gt=0)] | None = None
 
+    tool: str = ""  # likewise, in place of `model`
+    per_call: Usd | None = None
+    per_mtok: Usd | None = None  # tokens of arguments and result
+
     def __post_init__(self) -> None:
-        if self.same_as is None and (self.input_mtok is None or self.output_mtok is None):
+        if bool(self.model) == bool(self.tool):
+            raise ValueError("needs either model or tool")
+        for name in ("same_as", "context_window", *_TOKEN_PRICES) if self.tool else ("per_call", "per_mtok"):
+            if getattr(self, name) is not None:
+                raise ValueError(f"{name} does not apply to a {'tool' if self.tool else 'model'}")
+        if self.tool and self.per_call is None and self.per_mtok is None:
+            raise ValueError("a tool needs per_call or per_mtok (dollars)")
+        if self.model and self.same_as is None and (self.input_mtok is None or self.output_mtok is None):
             raise ValueError("needs same_as, or both input_mtok and output_mtok (dollars for a million tokens)")
         if self.same_as is not None and _listed(self.same_as, "") is None:
             raise ValueError(f'same_as: no price is known for "{self.same_as}"; give input_mtok and output_mtok')
@@ -93,7 +104,9 @@ class Prices:
     """Keep one for each configuration, since it caches what it has looked up."""
 
     def __init__(self, entries: Sequence[Price] = ()) -> None:
-        self._entries = entries
+        self._models = {entry.model.lower(): entry for entry in entries if entry.model}
+        self._tools = {entry.tool.lower(): entry for entry in entries if entry.tool}
+        self.has_tools = bool(self._tools)
         self._tariff = lru_cache(4096)(self._look_up)
         self.priced_name = lru_cache(4096)(self._priced_name)
 
@@ -113,20 +126,22 @@ class Prices:
         tariff = self.tariff(model, provider, at_ns, service_tier, speed)
         return tariff.cost(usage), not tariff.known
 
+    def tool_cost(self, tool: str, tokens: int = 0) -> int:
+        """Nanodollars. A tool costs nothing unless the user has priced it."""
+        if not self._tools or (entry := _entry(self._tools, tool)) is None:
+            return 0
+        return round(((entry.per_call or 0) + (entry.per_mtok or 0) * tokens / 1_000_000) * NANOS_PER_USD)
+
     def _priced_name(self, requested: str, answered: str, provider: str = "") -> str:
         """Which of a call's two model names to price it by."""
         names = [name for name in (answered, requested) if name]
-        priced = [name for name in names if self._entry(name)] or [name for name in names if _listed(name, provider)]
+        priced = [name for name in names if _entry(self._models, name)] or [
+            name for name in names if _listed(name, provider)
+        ]
         return next(iter(priced or names), "")
 
-    def _entry(self, model: str) -> Price | None:
-        name = model.lower()
-        exact = (entry for entry in self._entries if entry.model.lower() == name)
-        matching = (entry for entry in self._entries if fnmatchcase(name, entry.model.lower()))
-        return next(exact, None) or next(matching, None)
-
     def _look_up(self, model: str, provider: str, period: int, service_tier: str, speed: str) -> Tariff:
-        entry = self._entry(model)
+        entry = _entry(self._models, model)
         name = entry.same_as if entry else model
         prices: dict[str, Any] = {}
         window = 0
@@ -146,6 +161,12 @@ def estimate_tokens(characters: int) -> int:
     return -(-characters // CHARACTERS_PER_TOKEN)
 
 
+def _entry(entries: dict[str, Price], name: str) -> Price | None:
+    """The entry of exactly that name, else the first whose pattern matches."""
+    name = name.lower()
+    return entries.get(name) or next((entry for pattern, entry in entries.items() if fnmatchcase(name, pattern)), None)
+
+
 def _tariff(prices: dict[str, Any], known: bool, context_window: int) -> Tariff:
     starts = sorted({tier.start for price in prices.values() for tier in getattr(price, "tiers", ())}, reverse=True)
     base = _rates(prices, 0)
@@ -159,7 +180,7 @@ def _rates(prices: dict[str, Any], input_tokens: int) -> Rates:
             return otherwise
         if hasattr(price, "tiers"):
             price = next((tier.price for tier in reversed(price.tiers) if input_tokens > tier.start), price.base)
-        return float(price * (1_000_000_000 // units))
+        return float(price * (NANOS_PER_USD // units))
 
     fresh, output = nanos("input_mtok"), nanos("output_mtok")
     write = nanos("cache_write_mtok", fresh)

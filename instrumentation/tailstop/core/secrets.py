@@ -6,34 +6,33 @@ from typing import Any
 
 REDACTED = "__REDACTED__"
 
-# Names end in these. `token` alone is too common (`input_tokens`, `next_page_token`), so it needs a qualifier.
+# Names end in these. Most names that end in `token` hold no secret, such as `next_page_token`.
 _NAMES = (
     r"authorization|cookie|passw(?:or)?d|passphrase|secret|credentials?"
     r"|(?:api|access|secret|private|subscription|signing|master)[_.-]?key"
     r"|(?:access|auth|authorization|bearer|refresh|session|security|id|api|bot|admin|agent|github|hf|ad|tailstop)"
-    r"[_.-]?token"
+    r"[_.-]?token|\btoken"
 )
 _KEYS = (
-    r"\b(?:sk-[\w-]{20,}|AIza[\w-]{30,}|(?:AKIA|ASIA)[0-9A-Z]{16}\b|ABSK[\w+/=]{40,}|ya29\.[\w.-]{20,}"
+    r"(?:sk-[\w-]{20,}|AIza[\w-]{30,}|(?:AKIA|ASIA)[0-9A-Z]{16}\b|ABSK[\w+/=]{40,}|ya29\.[\w.-]{20,}"
     r"|(?:gsk|hf|gh[pousr]|github_pat|whsec|lsv2|sk_live|rk_live)_[\w+/=]{20,}|(?:xai|pplx|xox[abps])-[\w-]{20,}"
-    r"|eyJ[\w-]{10,}\.eyJ[\w-]{10,}\.[\w-]+)"
-    r"|-----BEGIN [A-Z ]*PRIVATE KEY-----[^-]*"
+    r"|eyJ[\w-]{10,}\.eyJ[\w-]{10,}\.[\w-]+|Bearer [\w.~+/=-]{12,})"
 )
-_BEARER = r"\bBearer [\w.~+/=-]{12,}"
+_PRIVATE_KEY = r"-----BEGIN [A-Z ]{0,20}PRIVATE KEY-----(?:[\w+/=\s]|\\+[nr])*"
 _IN_URL = r"://[^\s/:@\"']*:[^\s/@\"']+@"
 
-# A quick test, in the syntax that RE2 shares, for bytes or text that `scrub` might change.
-SUSPECT = rf"(?i:(?:{_NAMES})(?:[^a-z_]|$))|{_KEYS}|{_BEARER}|{_IN_URL}"
+# Matches any JSON that `scrub` would change, and little else. It is in the syntax that RE2 shares, for use in bulk.
+SUSPECT = rf"""(?i:{_NAMES})\\*["']?\s*[:=]|(?:\b|\\[nrt]){_KEYS}|{_PRIVATE_KEY}|{_IN_URL}"""
 
 _SECRET_NAME = re.compile(rf"(?:{_NAMES})$", re.IGNORECASE)
-_WHOLE = re.compile(f"{_KEYS}|{_BEARER}", re.ASCII)
+_WHOLE = re.compile(rf"(?:\b|(?<=\\[nrt])){_KEYS}|{_PRIVATE_KEY}", re.ASCII)
 _URL_PASSWORD = re.compile(r"(://[^\s/:@\"']{0,200}:)[^\s/@\"']{1,500}@")
 # A field inside JSON text (perhaps escaped again), a Python repr, a header or a query string.
 _FIELD = re.compile(
     rf"""(?P<name>{_NAMES})(?:
-        (?P<before>\\{{0,7}}["']?\s{{0,4}}[:=]\s{{0,4}}(?:\[\s{{0,4}})?(?P<quote>\\{{0,7}}["']))
-            (?:(?!(?P=quote))(?:\\.|[^\\\n])){{1,8000}}(?=(?P=quote))
-      | (?P<sign>=|(?<=authorization):[ ]?(?:\w+[ ])?|(?<=key):[ ]?|(?<=token):[ ]?)(?![="'\\])[^\s&"'\\,;)}}\]]{{4,}}
+        (?P<before>\\{{0,7}}["']?\s{{0,4}}[:=]\s{{0,4}}(?:\[\s{{0,4}})?(?P<quote>(?P<escape>\\{{0,7}})["']))
+            (?:(?P=escape)\\(?:(?P=escape)\\|(?P=quote))|(?!(?P=quote)).){{1,8000}}+
+      | (?P<sign>=|(?<=authorization):[ ]?(?:\w+[ ])?|(?<=key):[ ]?|(?<=[_-]token):[ ]?)(?!=)[^\s&"'\\,;)}}\]]{{4,}}
     )""",
     re.IGNORECASE | re.VERBOSE,
 )

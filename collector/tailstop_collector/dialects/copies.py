@@ -1,0 +1,150 @@
+"""Which of the spans that may report one call counts. Everything here is a function of the spans, not of their order."""
+
+from collections.abc import Iterable
+
+from msgspec import Struct
+
+from tailstop.core.events import NS_PER_SECOND
+from tailstop_collector.dialects.record import Record
+
+SLACK_NS = NS_PER_SECOND // 4  # between a log's time and its span's
+LEAD_NS = 120 * NS_PER_SECOND  # the most by which one library's span starts before another's for the same call
+
+Place = tuple[int, int, str]
+
+
+class Node(Struct, eq=False, gc=False):
+    """A span that bears on a run's figures. It points only upwards, so that no cycle needs the garbage collector."""
+
+    record: Record
+    place: Place  # start, end and id: the order of a run
+    earliest_ns: int  # of it and of what lies inside it
+    above: "Node | None" = None  # the nearest ancestor that is a node
+    open_ancestor: str = ""  # the ancestor that has not arrived, when `above` is not known
+    is_copy: bool = False
+    told_by: Record | None = None  # a copy that has the content which this span lacks
+
+
+def ids_differ(one: str, other: str) -> bool:
+    """Ids of different forms prove nothing: one may be the request's, or of a library's own making."""
+    return one != other and len(one) == len(other) and one[:4] == other[:4]
+
+
+def wraps(outer: Record, inner: Record) -> bool:
+    """For spans of which one lies directly inside the other. A tool may well call another."""
+    if outer.kind != inner.kind or (outer.guard and inner.guard):
+        return False
+    if outer.kind == "tool":
+        again = outer.library != inner.library or not outer.arguments or outer.arguments == inner.arguments
+        return again and _same_tool(outer, inner)
+    return outer.kind == "step"
+
+
+def same_response(one: Record, other: Record) -> bool:
+    """Some servers give every reply the same id, so the counts or the times must agree too."""
+    if not one.response_id or one.response_id != other.response_id or (one.guard and other.guard):
+        return False
+    if one.library != other.library and _overlap(one, other) >= 0:
+        return True
+    return not (one.metered and other.metered) or _same_counts(one, other)
+
+
+def side_by_side(one: Record, other: Record) -> bool:
+    """Two libraries' spans that share no id and no parentage."""
+    if (
+        _overlap(one, other) < -SLACK_NS
+        or one.library == other.library
+        or ids_differ(one.response_id, other.response_id)
+    ):
+        return False
+    if abs(one.start_ns - other.start_ns) > LEAD_NS:
+        return False
+    overlap, shorter = _overlap(one, other), min(one.end_ns - one.start_ns, other.end_ns - other.start_ns)
+    if one.kind == "tool":
+        return _same_tool(one, other)
+    if one.metered and other.metered:
+        return _same_counts(one, other)
+    same_model = one.model in other.model or other.model in one.model
+    return same_model and one.failed == other.failed and 2 * overlap >= shorter
+
+
+def settle(group: Iterable[Node], links: dict[Node, list[Node]]) -> None:
+    """Marks all but the best span of each call as copies."""
+    nodes = sorted(group, key=_merit, reverse=True)
+    for node in nodes:
+        node.is_copy, node.told_by = _sums_up(node, links[node]), None
+    calls: dict[Node, list[Node]] = {}
+    for node in (node for node in nodes if not node.is_copy):
+        fitting = [other for other in links[node] if other in calls and _fits(node, other, calls[other])]
+        call = calls[min(fitting, key=lambda other: _distance(node, other))] if fitting else []
+        call.append(node)
+        calls[node], node.is_copy = call, bool(fitting)
+        if fitting and _content(node.record) > _content(call[0].told_by or call[0].record):
+            call[0].told_by = node.record
+
+
+def _sums_up(node: Node, linked: list[Node]) -> bool:
+    """A span around several calls is none itself, unless it alone knows their usage."""
+    inner = [other.record for other in linked if other.above is node]
+    record = node.record
+    if record.guard or record.kind != "step" or not inner:
+        return False
+    if metered := [one for one in inner if one.metered and not one.failed]:
+        return record.metered and not all(_same_counts(record, one) for one in metered)
+    return False
+
+
+def _fits(node: Node, other: Node, call: list[Node]) -> bool:
+    record = node.record
+    if record.guard and any(member.record.guard for member in call):
+        return False
+    if node.above is other or other.above is node:
+        inner = node if node.above is other else other
+        failed_try = (
+            inner.record.failed and not (inner.above and inner.above.record.failed) and not inner.record.metered
+        )
+        siblings = node.above is other and any(member.above is other for member in call)
+        return not failed_try and not siblings
+    return same_response(record, other.record) or all(member.record.library != record.library for member in call)
+
+
+def _merit(node: Node) -> tuple[object, ...]:
+    """A guard knows best. Then the fullest counts, and then the span nearest the wire."""
+    record = node.record
+    exact = record.metered and not record.estimated
+    cached = record.cache_read_tokens + record.cache_write_tokens
+    start_ns, end_ns, key = node.place
+    length = end_ns - start_ns
+    return bool(record.guard), record.metered, exact, cached, record.compaction, -length, -start_ns, key
+
+
+def _distance(node: Node, other: Node) -> tuple[object, ...]:
+    one, two = node.record, other.record
+    related = node.above is other or other.above is node or same_response(one, two)
+    apart_ns = abs(one.start_ns - two.start_ns) + abs(one.end_ns - two.end_ns)
+    return not related, abs(one.output_tokens - two.output_tokens), apart_ns, other.place
+
+
+def _content(record: Record) -> int:
+    parts = record.asked, record.answers, record.reply, record.user_message, record.arguments, record.result
+    return sum(map(bool, parts))
+
+
+def _overlap(one: Record, other: Record) -> int:
+    return min(one.end_ns, other.end_ns) - max(one.start_ns, other.start_ns)
+
+
+def _same_counts(one: Record, other: Record) -> bool:
+    """A library may leave out the cache or the thoughts, or count a stream's output one too high."""
+    fresh = (each.input_tokens - each.cache_read_tokens - each.cache_write_tokens for each in (other, one))
+    inputs = (
+        one.input_tokens == other.input_tokens or one.input_tokens == next(fresh) or other.input_tokens == next(fresh)
+    )
+    return inputs and (abs(one.output_tokens - other.output_tokens) <= 1 or one.estimated != other.estimated)
+
+
+def _same_tool(one: Record, other: Record) -> bool:
+    """An MCP client may put the server's name before the tool's."""
+    shorter, longer = sorted((one.tool, other.tool), key=len)
+    prefixed = one.library != other.library and longer.endswith(("_" + shorter, "." + shorter, "/" + shorter))
+    return longer == shorter or prefixed

@@ -1,0 +1,39 @@
+"""Log records that are named events become spans, so that one path counts both."""
+
+import msgspec
+from xxhash import xxh3_64_hexdigest, xxh3_128_hexdigest
+
+from tailstop_collector.otlp.spans import Attributes, Source, Span
+
+EVENT_NAME = "event.name"
+_DAY_MS = 86_400_000
+_encode = msgspec.json.Encoder(order="sorted").encode
+
+
+def as_span(event_name: str, body: object, time_ns: int, attributes: Attributes, source: Source) -> Span | None:
+    """A record has no id, so its content makes one: a resend then has the same."""
+    if not (name := _full_name(attributes.get(EVENT_NAME), event_name, body, source)):
+        return None
+    attributes[EVENT_NAME] = name
+    content = _encode((time_ns, attributes))
+    start_ns = max(time_ns - _duration_ns(attributes), 0)
+    ids = xxh3_128_hexdigest(content), xxh3_64_hexdigest(content), ""
+    return Span(*ids, name, start_ns, time_ns, False, attributes, source)
+
+
+def _full_name(attribute: object, field: str, body: object, source: Source) -> str:
+    """Claude Code keeps the `claude_code.` of its events' names out of the attribute, and in the body."""
+    for name in (attribute, field, body):
+        if isinstance(name, str) and "." in name and " " not in name:
+            return name
+    if isinstance(short := attribute or field, str) and short:
+        return f"{source.resource.get('service.name', '')}.{short}".replace("-", "_")
+    return ""
+
+
+def _duration_ns(attributes: Attributes) -> int:
+    try:
+        milliseconds = float(attributes.get("duration_ms", 0))
+    except (TypeError, ValueError):
+        return 0
+    return int(milliseconds * 1e6) if 0 < milliseconds < _DAY_MS else 0
