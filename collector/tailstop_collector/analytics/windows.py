@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Iterator
-from datetime import UTC, datetime, timedelta
+from datetime import UTC, datetime
 from fnmatch import fnmatchcase
 from operator import itemgetter
 from typing import Any
@@ -11,7 +11,7 @@ from tailstop.core.conditions import compiled, explained
 from tailstop.core.config import Config
 from tailstop.core.events import NANOS_PER_USD, NS_PER_SECOND
 from tailstop.core.rules import Rule, window_seconds
-from tailstop.ledger import Ledger, SetAlerts
+from tailstop.ledger import Alerts, Ledger, SetAlerts
 from tailstop_collector.analytics.baselines import aggregate
 from tailstop_collector.store import Store
 
@@ -33,9 +33,14 @@ _WITH_SPEND = """
 
 
 def tick(store: Store, ledger: Ledger, config: Config, now_ns: int) -> None:
-    for rule in config.rules:
-        if rule.over and rule.enabled:
-            ledger.do(SetAlerts(rule.name, firing(store, rule, now_ns), notify=rule.notify, shadow=rule.shadow))
+    rules = {rule.name: rule for rule in config.rules if rule.over and rule.enabled}
+    open_alerts = {alert.rule for alert in ledger.do(Alerts()) if alert.kind == "rule" and not alert.resolved_at}
+    for name in open_alerts - rules.keys():
+        ledger.do(SetAlerts(name, {}))
+    for name, rule in rules.items():
+        groups = firing(store, rule, now_ns)
+        if groups or name in open_alerts:
+            ledger.do(SetAlerts(name, groups, notify=rule.notify, shadow=rule.shadow))
 
 
 def firing(store: Store, rule: Rule, now_ns: int) -> dict[str, str]:
@@ -51,9 +56,7 @@ def firing(store: Store, rule: Rule, now_ns: int) -> dict[str, str]:
 
 def _groups(store: Store, rule: Rule, now_ns: int) -> Iterator[tuple[str, dict[str, float]]]:
     since_ns = max(0, now_ns - window_seconds(rule.over or "") * NS_PER_SECOND)
-    where, parameters = _selected(
-        store, rule, datetime.fromtimestamp(0, UTC) + timedelta(microseconds=since_ns // 1000)
-    )
+    where, parameters = _selected(store, rule, datetime.fromtimestamp(since_ns / NS_PER_SECOND, UTC))
     per = rule.per or "task"
     if per in ("task", "session"):
         group = per

@@ -60,10 +60,7 @@ class _Check:
         figures = {str(leaf): compiled(leaf, self.bind)(facts) for leaf in leaves(branch)}
         is_loop = not SIGNS.keys().isdisjoint(figures)
         loop = current_loop(facts) if is_loop else None
-        if loop:
-            reason = f"{story(facts, loop)} ({branch.text})"
-        else:
-            reason = f"{explained(branch, figures)}. {story(facts)}"
+        reason = f"{story(facts, loop)} ({branch.text})" if loop else f"{explained(branch, figures)}. {story(facts)}"
         nudge = ""
         if rule.then == "nudge":
             seen = f"You {what_repeats(loop)}" if loop else f"This run has reached a limit ({branch.text})"
