@@ -202,12 +202,20 @@ def run_limits(
     return without_backstop(limits) if any(limit.caps for limit in limits) else limits
 
 
-def passed(limits: list[Limit], nanos: int, tokens: int, steps: int, seconds: float) -> tuple[Limit, str] | None:
+def passed(
+    limits: list[Limit], nanos: int, tokens: int, steps: int, seconds: float, tool_calls: int = 0
+) -> tuple[Limit, str] | None:
     """The first limit that an unguarded run has gone past, with the reason. See `Limit.stops` for what follows."""
     time_ns = int(seconds * NS_PER_SECOND)
     for limit in limits:
-        if nanos > limit.nanos or tokens > limit.tokens or steps > limit.steps or time_ns > limit.time_ns:
-            spent = Amount(nanos, tokens, steps, 0, time_ns)
+        if (
+            nanos > limit.nanos
+            or tokens > limit.tokens
+            or steps > limit.steps
+            or time_ns > limit.time_ns
+            or tool_calls > limit.tool_calls
+        ):
+            spent = Amount(nanos, tokens, steps, tool_calls, time_ns)
             measure = limit.passed_by(spent) or "nanos"
             return limit, f"the run {has_used(measure, getattr(spent, measure), getattr(limit, measure))}"
     return None

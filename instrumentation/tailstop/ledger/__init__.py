@@ -5,6 +5,7 @@ from tailstop.core.holds import CallCost
 from tailstop.ledger.admitting import Admit
 from tailstop.ledger.alerts import Alert, Alerts, Notify, SetAlerts
 from tailstop.ledger.answers import Admitted, Agent, Allowance, Refused, RunInfo, Standing, Stop, Wait
+from tailstop.ledger.copying import copy
 from tailstop.ledger.errors import LedgerUnreachable, NotAllowed, UnknownRun
 from tailstop.ledger.kills import Kill, Resume, ResumeRule
 from tailstop.ledger.ledger import Ledger, open_ledger, serve
@@ -66,6 +67,7 @@ __all__ = [
     "UnknownRun",
     "Use",
     "Wait",
+    "copy",
     "open_ledger",
     "serve",
 ]

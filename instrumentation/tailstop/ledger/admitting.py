@@ -4,17 +4,17 @@ from typing import ClassVar
 
 from msgspec import field
 
-from tailstop.core.budgets import Amount
-from tailstop.core.events import NS_PER_SECOND, Mark
+from tailstop.core.budgets import LARGEST, Amount
+from tailstop.core.events import NS_PER_SECOND, Mark, ToolCall
 from tailstop.core.holds import CallCost
-from tailstop.core.tally import Report
+from tailstop.core.tally import Report, same_tool
 from tailstop.ledger import alerts, holds
 from tailstop.ledger.answers import Admitted, Agent, Allowance, Refused, RunInfo, Standing, Stop, Wait
 from tailstop.ledger.covers import Cover, call_covers
-from tailstop.ledger.kills import hit, obey
+from tailstop.ledger.kills import hit
 from tailstop.ledger.records import LEASE_NS, Hold, RunRecord
 from tailstop.ledger.room import Blocked, Busy, Fits, fit, pressure
-from tailstop.ledger.runs import enter, gate, kill_in, see, standing, too_many
+from tailstop.ledger.runs import enter, gate, judge_clock, kill_in, see, standing, too_many
 from tailstop.ledger.transaction import Operation, Transaction
 
 WAIT_SECONDS = 0.02
@@ -27,6 +27,7 @@ class Admit(Operation[Admitted | Wait | Refused]):
     cost: CallCost = field(default_factory=CallCost)
     agents: list[Agent] = []  # outermost first
     tool: str | None = None
+    source: str = ""  # the kind of guard that a tool call is passing through
     reports: list[Report] = []
     marks: list[Mark] = []
     at_most: dict[str, int] = {}
@@ -36,15 +37,18 @@ class Admit(Operation[Admitted | Wait | Refused]):
     patient: bool = True
 
     def apply(self, tx: Transaction) -> Admitted | Wait | Refused:
-        info, earlier = self._taken_over(tx)
+        info, earlier_id = self._taken_over(tx)
         chain = enter(tx, info)
         run = chain[0]
         if hold := run.holds.get(self.call_id):
             return hold.answer
+        earlier = None if earlier_id is None else run.holds[earlier_id]
         agents = earlier.agents if earlier else self.agents
-        covers = call_covers(tx, chain, agents, self.tool, self.allowance, tx.now)
-        if earlier and self.takes_over:
-            holds.cancel(tx, run, self.takes_over[1])
+        tools = {report.call.tool for report in self.reports} if self.tool is None else {self.tool}
+        loaded = call_covers(tx, chain, agents, tools, self.allowance, tx.now)
+        covers = [cover for cover in loaded if cover.tool is None or cover.tool == self.tool]
+        if earlier_id is not None:
+            holds.cancel(tx, run, earlier_id)
         room = fit(run, covers, self.cost, self.tool is not None)
         state = standing(tx, chain, covers)
         stop = state.stop or gate(tx, run, covers) or too_many(run, self.marks, self.at_most)
@@ -53,7 +57,7 @@ class Admit(Operation[Admitted | Wait | Refused]):
                 tx.discard()
                 return wait
             stop = Stop(info.id, "busy", wait.reason, run.account.steps)
-        repeated = self._fold(tx, run, with_marks=stop is None)
+        repeated = self._fold(tx, run, loaded, with_marks=stop is None)
         stop = stop or kill_in(chain)
         if not stop and isinstance(room, Blocked):
             stop = hit(tx, run, room.cover, room.measure, room.detail)
@@ -63,22 +67,29 @@ class Admit(Operation[Admitted | Wait | Refused]):
         assert isinstance(room, Fits)
         answer = self._answer(tx, run, covers, room, state, advise=self.takes_advice and not earlier)
         answer.repeated = repeated
-        hold = Hold(answer, tx.now, tx.now + LEASE_NS, agents, self.tool, [], [], room.limited_by, room.partial)
+        hold = Hold(
+            answer, tx.now, tx.now + LEASE_NS, agents, self.tool, [], [], room.limited_by, room.partial, self.source
+        )
         if earlier:
             _inherit(hold, earlier, run)
         holds.place(tx, chain, covers, self.call_id, hold)
         answer.step = run.account.steps
-        if tx.settings.alerts or len(covers) > 1:
-            alerts.watch(tx, covers)
+        alerts.watch(tx, covers)
         return answer
 
-    def _taken_over(self, tx: Transaction) -> tuple[RunInfo, Hold | None]:
+    def _taken_over(self, tx: Transaction) -> tuple[RunInfo, str | None]:
+        """The run, and the id under which another guard has already admitted this very call."""
         if self.takes_over and (run := tx.run(self.takes_over[0])):
             hold = run.holds.get(self.takes_over[1])
             if hold and hold.expires_ns and (hold.tool is None) == (self.tool is None):
-                return run.info, hold
+                return run.info, self.takes_over[1]
             if self.call_id in run.holds:
                 return run.info, None
+        if self.tool is not None and self.source and (run := tx.run(self.run.id)):
+            for call_id, hold in run.holds.items():
+                elsewhere = hold.expires_ns and hold.source not in ("", self.source)
+                if elsewhere and hold.tool and same_tool(hold.tool, self.tool):
+                    return self.run, call_id
         return self.run, None
 
     def _wait(self, tx: Transaction, run: RunRecord, room: Fits | Blocked | Busy) -> Wait | None:
@@ -90,17 +101,17 @@ class Admit(Operation[Admitted | Wait | Refused]):
             return Wait(seconds, f"the provider has failed {run.history.errors} times in a row")
         return None
 
-    def _fold(self, tx: Transaction, run: RunRecord, with_marks: bool) -> list[int]:
+    def _fold(self, tx: Transaction, run: RunRecord, covers: list[Cover], with_marks: bool) -> list[int]:
         repeated = []
         for position, report in enumerate(self.reports):
             if run.tally.counts(report):
                 see(tx, run, report.call)
+                _charge_unseen(tx, report.call, [cover for cover in covers if cover.tool == report.call.tool])
             else:
                 repeated.append(position)
         for mark in self.marks if with_marks else ():
             see(tx, run, mark)
-        if verdicts := tx.settings.judge.tick(run.facts, tx.now, run.info.task, run.info.labels):
-            obey(tx, run, verdicts, self._worker)
+        judge_clock(tx, run, self._worker)
         return repeated
 
     @property
@@ -122,10 +133,19 @@ class Admit(Operation[Admitted | Wait | Refused]):
         return answer
 
 
+def _charge_unseen(tx: Transaction, call: ToolCall, covers: list[Cover]) -> None:
+    """A tool that shows only in the transcript has run already, so its budget can alert but not refuse."""
+    for account in {id(cover.account): cover.account for cover in covers}.values():
+        account.add(Amount(tool_calls=1, time_ns=min(max(call.end_ns - call.start_ns, 0), LARGEST)))
+    alerts.watch(tx, covers, after_the_fact=True)
+
+
 def _inherit(hold: Hold, earlier: Hold, run: RunRecord) -> None:
     """The request may carry a limit that the first guard set, and a reply cut there still hits a ceiling."""
     hold.answer.took_over = run.info
     hold.accounts += [account for account in earlier.accounts if account[1].startswith("allowance")]
+    if earlier.source:
+        hold.source = ""  # a parallel call of the same tool must not take it over in turn
     if earlier.limited_by and not hold.limited_by:
         hold.limited_by, hold.partial = earlier.limited_by, earlier.partial
         hold.answer.for_budget, hold.answer.output_limit = True, earlier.answer.output_limit

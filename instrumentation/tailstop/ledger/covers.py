@@ -1,6 +1,6 @@
 """Which limits a call falls under, and the account that each is measured on."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from fnmatch import fnmatchcase
 from functools import lru_cache
 
@@ -28,7 +28,7 @@ class Cover(Struct, gc=False):
     scope: str = "the run"  # as a reason names it
     kills: bool = True  # and its seconds are wall-clock time, not time inside calls
     shared: SharedAccount | None = None
-    of_tool: bool = False
+    tool: str | None = None  # when it is that tool's budget
 
     def used(self, measure: Measure, now_ns: int) -> int:
         if measure == "time_ns" and self.kills:
@@ -66,7 +66,7 @@ def call_covers(
     tx: Transaction,
     chain: list[RunRecord],
     agents: Sequence[Agent] = (),
-    tool: str | None = None,
+    tools: Collection[str] = (),
     allowance: Allowance | None = None,
     at_ns: int | None = None,
 ) -> list[Cover]:
@@ -76,17 +76,22 @@ def call_covers(
     for agent in agents:
         if agent.ceilings != NO_CEILINGS:
             limits = [limit_of(f"agent:{agent.name}", agent.ceilings)]
-            covers += _inside(tx, run, limits, f"worker\n{agent.name}\n{agent.worker}", f'the agent "{agent.name}"')
+            covers += _inside(
+                tx, run, limits, f"worker\n{agent.name}\n{agent.worker}", f'the agent "{agent.name}"', True
+            )
     if allowance:
         limits = [limit_of(allowance.name, allowance.ceilings)]
-        covers += _inside(tx, run, limits, f"allowance\n{allowance.name}", f'the "{allowance.name}" allowance')
+        covers += _inside(tx, run, limits, f"allowance\n{allowance.name}", f'the "{allowance.name}" allowance', False)
     shared: dict[bytes, tuple[SharedAccount, list[Limit], RunRecord]] = {}
     for member in chain:
         for budget, limits in tx.settings.chosen(member.info).others:
-            for value in scope_values(budget, member.info, agents, tool):
+            for value in scope_values(budget, member.info, agents, tools):
                 if not budget.shared:
+                    tool = value if budget.per == "tool" else None
                     key = f"{budget.per}\n{budget.name}\n{value}"
-                    covers += _inside(tx, member, limits, key, f'the {budget.per} "{value}"')
+                    covers += _inside(
+                        tx, member, limits, key, f'the {budget.per} "{value}"', budget.per == "agent", tool
+                    )
                 elif at_ns is not None and DRILL_LABEL not in run.info.labels:
                     blank = blank_account(budget, value, at_ns)
                     shared.setdefault(blank.key, (blank, limits, member))
@@ -99,15 +104,17 @@ def call_covers(
     return covers
 
 
-def scope_values(budget: Budget, run: RunInfo, agents: Sequence[Agent] = (), tool: str | None = None) -> Iterator[str]:
+def scope_values(
+    budget: Budget, run: RunInfo, agents: Sequence[Agent] = (), tools: Collection[str] = ()
+) -> Iterator[str]:
     """The agents, tool, session or label value that the budget would keep an account for."""
     names = dict.fromkeys(agent.name for agent in agents if fnmatchcase(agent.name, budget.agent))
     match budget.per:
         case "agent":
             yield from names
         case "tool":
-            if tool is not None and fnmatchcase(tool, budget.tool) and (names or budget.agent == "*"):
-                yield tool
+            if names or budget.agent == "*":
+                yield from (tool for tool in tools if fnmatchcase(tool, budget.tool))
         case "run":
             yield run.id
         case "task":
@@ -133,7 +140,8 @@ def shared_covers(tx: Transaction, shared: SharedAccount, limits: list[Limit], r
     if not shared.end_ns:
         shared.keep_until_ns = tx.now + KEEP_SESSION_NS if shared.per == "session" else UNLIMITED
     scope = "this installation" if shared.per == "all" else f'the {shared.per} "{shared.value}"'
-    return [Cover(limit, shared.account, run, RUN, scope, False, shared, shared.per == "tool") for limit in limits]
+    tool = shared.value if shared.per == "tool" else None
+    return [Cover(limit, shared.account, run, RUN, scope, False, shared, tool) for limit in limits]
 
 
 def ceilings_in_force(covers: list[Cover]) -> Ceilings:
@@ -147,12 +155,13 @@ def ceilings_in_force(covers: list[Cover]) -> Ceilings:
 _window = lru_cache(256)(budgets.window)
 
 
-def _inside(tx: Transaction, run: RunRecord, limits: list[Limit], key: str, scope: str) -> list[Cover]:
+def _inside(
+    tx: Transaction, run: RunRecord, limits: list[Limit], key: str, scope: str, kills: bool, tool: str | None = None
+) -> list[Cover]:
     account = run.account_for(key, tx.now)
     if raised := run.history.raised.get(key):
         limits = [limit.raised(raised) if limit.stops else limit for limit in limits]
-    kills = key.startswith(("worker", "agent"))
-    return [Cover(limit, account, run, key, scope, kills, None, key.startswith("tool")) for limit in limits]
+    return [Cover(limit, account, run, key, scope, kills, None, tool) for limit in limits]
 
 
 def _raised(limits: list[Limit], ceilings: Ceilings) -> list[Limit]:

@@ -1,5 +1,6 @@
 """What the ledger needs of a database, and the tables that it keeps there."""
 
+import os
 from collections.abc import Callable, Sequence
 from typing import Any, Protocol, TypeVar
 
@@ -14,7 +15,7 @@ SCHEMA = [
     "CREATE TABLE published (format BIGINT NOT NULL, version BIGINT NOT NULL, record BYTEA)",
     f"INSERT INTO published VALUES ({FORMAT}, 0, NULL)",
     "CREATE TABLE counters (name TEXT PRIMARY KEY, value BIGINT NOT NULL)",
-    "INSERT INTO counters VALUES ('changes', 0), ('kills', 0), ('refusals', 0)",
+    "INSERT INTO counters VALUES ('changes', 0), ('kills', 0), ('refusals', 0), ('identity', {identity})",
     "CREATE TABLE runs (key BYTEA PRIMARY KEY, due_ns BIGINT NOT NULL, changed BIGINT, record BYTEA NOT NULL)",
     "CREATE INDEX runs_due ON runs (due_ns)",
     "CREATE INDEX runs_changed ON runs (changed) WHERE changed IS NOT NULL",
@@ -48,6 +49,10 @@ class Database(Protocol):
         """Leaves no copy of deleted rows where that can be helped."""
 
     def close(self) -> None: ...
+
+
+def new_identity() -> int:
+    return int.from_bytes(os.urandom(7))
 
 
 def check_format(found: int, place: str) -> None:

@@ -3,7 +3,7 @@
 import time
 from collections.abc import Callable
 from functools import partial
-from typing import Any, cast
+from typing import cast
 
 from msgspec import msgpack
 
@@ -31,20 +31,21 @@ class Engine:
         self.database, self.local = database, database.local
         self.courier = Courier(self.transact, collector)
         self._config_file, self._collector, self._clock = config_file, collector, clock
-        self._settings: dict[bytes, tuple[int, Config, Settings]] = {}
+        self._settings: dict[bytes | None, tuple[int, Config, Settings]] = {}
         self._prune_at_ns = 0
 
     def apply(self, operation: Operation[Result], added: bytes = b"") -> Result:
         """`added` is the configuration of the remote process that sent the operation."""
         if type(operation) is upkeep.Tick:
-            return cast(Result, self._tick())  # type: ignore[func-returns-value]
+            return cast(Result, self._tick())
         try:
             return self.transact(operation.apply, not operation.reads_only, added)
         except MustWrite:
             return self.transact(operation.apply, True, added)
 
-    def transact(self, work: Callable[[Transaction], T], writes: bool, added: bytes = b"") -> T:
-        own = self._config_file.current() if self._config_file else NO_CONFIG
+    def transact(self, work: Callable[[Transaction], T], writes: bool, added: bytes | None = b"") -> T:
+        """When `added` is None, even this process's own file is left out, unless it is a collector."""
+        own = self._config_file.current() if self._config_file and (added is not None or self._collector) else NO_CONFIG
 
         def attempt(session: Session) -> tuple[Transaction, T]:
             tx = Transaction(session, self._clock(), writes, partial(self._settings_at, own, added))
@@ -72,15 +73,15 @@ class Engine:
 
     def _tick(self) -> None:
         run_ids, alert_keys = self.transact(lambda tx: (upkeep.due_runs(tx), upkeep.ended_alerts(tx)), False)
-        jobs: list[Callable[[Transaction], Any]] = [partial(upkeep.visit, run_id=run_id) for run_id in run_ids]
-        jobs += [partial(alerts.resolve, key=key) for key in alert_keys]
+        for run_id in run_ids:  # they may be other processes' runs, which this one's own limits are not for
+            self.transact(partial(upkeep.visit, run_id=run_id), True, None)
+        for key in alert_keys:
+            self.transact(partial(alerts.resolve, key=key), True)
         if self._clock() >= self._prune_at_ns:
             self._prune_at_ns = self._clock() + PRUNE_EVERY_NS
-            jobs.append(upkeep.prune)
-        for job in jobs:
-            self.transact(job, True)
+            self.transact(upkeep.prune, True)
 
-    def _settings_at(self, own: Config, added: bytes, session: Session, version: int | None) -> Settings:
+    def _settings_at(self, own: Config, added: bytes | None, session: Session, version: int | None) -> Settings:
         if version is None:
             version = session.rows("SELECT version FROM published")[0][0]
         known = self._settings.get(added)
@@ -88,7 +89,9 @@ class Engine:
             return known[2]
         version, stored = session.rows("SELECT version, record FROM published")[0]
         published = msgpack.decode(stored, type=Published) if stored else None
-        configs = [published.config, own] if published and not self._reads(published.path) else [own]
+        configs = (
+            [published.config, own] if published and (own is NO_CONFIG or not self._reads(published.path)) else [own]
+        )
         if added:
             sent = msgpack.decode(added, type=Config)
             configs.append(Config(budgets=sent.budgets, rules=sent.rules, require_ceiling=sent.require_ceiling))

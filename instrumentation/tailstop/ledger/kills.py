@@ -5,7 +5,17 @@ from typing import ClassVar
 
 from msgspec import structs
 
-from tailstop.core.budgets import NO_CEILINGS, SETTINGS, Amount, Ceilings, Measure, in_words, limit_of
+from tailstop.core.budgets import (
+    BACKSTOP,
+    NO_CEILINGS,
+    SETTINGS,
+    UNLIMITED,
+    Amount,
+    Ceilings,
+    Measure,
+    in_words,
+    limit_of,
+)
 from tailstop.core.judge import Verdict
 from tailstop.core.runs import Flag
 from tailstop.faults import TailstopError
@@ -101,9 +111,9 @@ class Kill(Operation[Stop]):
         run.history.looped |= self.loop
         reason = self.reason or "killed on request"
         step = run.account.steps if self.step is None else self.step
-        stop = Stop(
-            self.run_id, self.rule, f"{reason} (by {self.by})" if self.by else reason, step, ceiling=self.ceiling
-        )
+        if self.by and not reason.endswith(f"by {self.by}"):
+            reason += f" (by {self.by})"
+        stop = Stop(self.run_id, self.rule, reason, step, ceiling=self.ceiling)
         return kill(tx, run, stop, self.notify, self._breach(tx, run), self.last_failed_tool)
 
     def _breach(self, tx: Transaction, run: RunRecord) -> Breach | None:
@@ -179,15 +189,14 @@ def _still_spent(tx: Transaction, run: RunRecord, breach: Breach) -> str | None:
     raised = run.history.raised.get(breach.account, NO_CEILINGS)
     if setting in raised.given():
         limit = getattr(limit_of("", raised), measure)
-    elif breach.account == RUN:
-        stopping = [cover.limit for cover in run_covers(tx, [run]) if cover.limit.stops]
-        limit = min((getattr(one, measure) for one in stopping), default=None)
     else:
-        chosen = tx.settings.chosen(run.info).others
-        limit = next((getattr(ls[0], measure) for budget, ls in chosen if budget.name == breach.budget), breach.limit)
+        limits = [cover.limit for cover in run_covers(tx, [run])]
+        limits += [own[0] for _, own in tx.settings.chosen(run.info).others]
+        unlisted = UNLIMITED if breach.budget == BACKSTOP else breach.limit  # it may be in the agent's own file
+        limit = next((getattr(one, measure) for one in limits if one.name == breach.budget), unlisted)
     account = run.account_for(breach.account, tx.now)
     used = run.clock_ns(tx.now) - account.opened_ns if measure == "time_ns" else getattr(account, measure)
-    if limit is None or limit > max(breach.limit, used):
+    if limit > max(breach.limit, used):
         return None
     option = "--" + setting.replace("_", "-")
     return (

@@ -7,7 +7,8 @@ import threading
 import time
 import weakref
 from collections import deque
-from typing import Any, cast
+from collections.abc import Callable
+from typing import Any
 
 from msgspec import structs
 
@@ -46,15 +47,9 @@ class Ledger:
         _open.add(self)
 
     def do(self, operation: Operation[Result]) -> Result:
-        if isinstance(operation, Admit):
-            return cast(Result, self._admit(operation))
-        if isinstance(operation, Settle):
-            self._calls.pop(operation.call_id, None)
-            if self._unheld and (admit := self._unheld.pop(operation.call_id, None)):
-                operation = structs.replace(operation, unheld=admit)
-        elif not isinstance(operation, Start | Observe | Check | End | Recall):
-            return self.backend.apply(operation)
-        return cast(Result, self._despite_outage(operation))
+        handle = _HANDLERS.get(type(operation))
+        result: Result = handle(self, operation) if handle else self.backend.apply(operation)
+        return result
 
     def deliver(self) -> None:
         """Starts on the webhooks that are due, and returns at once."""
@@ -77,8 +72,10 @@ class Ledger:
     def _forget_calls(self) -> None:
         self._calls: dict[str, tuple[str, float]] = {}  # those in flight, each with its run and when it began
         self._waiting: dict[str, float] = {}
+        self._deadlines: dict[str, float] = {}  # of the runs that this process has started
         self._unheld: dict[str, Admit] = {}
         self._queued: deque[Operation[Any]] = deque(maxlen=MOST_QUEUED)
+        self._renew_at = time.monotonic() + RENEW_SECONDS
         self._sending, self._closed = threading.Lock(), threading.Event()
         self._unstarted = threading.Lock()  # taken by whoever starts the keeper
 
@@ -86,7 +83,9 @@ class Ledger:
         now = time.monotonic()
         waited = now - self._waiting.get(admit.call_id, now)
         try:
-            answer = self._apply(admit, optional=self._outage.probe_at > now and not self._outage.needs_ledger(admit))
+            answer: Admitted | Wait | Refused = self._apply(
+                admit, optional=self._outage.probe_at > now and not self._outage.needs_ledger(admit)
+            )
         except (LedgerUnreachable, NotAllowed) as error:
             answer = self._outage.admit(admit, str(error), float("inf") if isinstance(error, NotAllowed) else waited)
             if isinstance(answer, Admitted):
@@ -104,26 +103,47 @@ class Ledger:
                 self._outage.note_ceiling(admit.run)
         return answer
 
-    def _despite_outage(self, operation: Start | Observe | Check | End | Settle | Recall) -> Any:
+    def _settle(self, settle: Settle) -> Standing:
+        self._calls.pop(settle.call_id, None)
+        if self._unheld and (admit := self._unheld.pop(settle.call_id, None)):
+            settle = structs.replace(settle, unheld=admit)
+        return self._standing(settle, settle.run_id) or Standing(self._outage.kill_of(settle.run_id))
+
+    def _enter(self, operation: Start | Observe) -> Standing:
+        run = operation.run
+        self._start_keeper()
+        answer = self._standing(operation, run.id)
+        if answer is None:
+            return Standing(self._outage.kill_of(run.id), run.ceilings.max_seconds, capped=self._outage.capped(run))
+        if answer.capped:
+            self._outage.note_ceiling(run)
+        if isinstance(operation, Start) and answer.seconds_left is not None and not answer.stop:
+            self._deadlines[run.id] = time.monotonic() + answer.seconds_left
+        return answer
+
+    def _end(self, end: End) -> Standing:
+        self._deadlines.pop(end.run_id, None)
+        return self._standing(end, end.run_id) or Standing(self._outage.kill_of(end.run_id))
+
+    def _check(self, check: Check) -> Standing:
+        return self._standing(check, check.run_id) or Standing(self._outage.kill_of(check.run_id))
+
+    def _recall(self, recall: Recall) -> Any:
         try:
-            answer = self._apply(operation, optional=self._outage.probe_at > time.monotonic())  # type: ignore[misc]
+            return self._apply(recall, optional=self._outage.probe_at > time.monotonic())
         except (LedgerUnreachable, NotAllowed):
-            if isinstance(operation, Recall):
-                return None
-            if not isinstance(operation, Check):
+            return None
+
+    def _standing(self, operation: Operation[Standing], run_id: str) -> Standing | None:
+        """None during an outage, and what writes is then sent later."""
+        try:
+            answer: Standing = self._apply(operation, optional=self._outage.probe_at > time.monotonic())
+        except (LedgerUnreachable, NotAllowed):
+            if not operation.reads_only:
                 self._queued.append(operation)
                 self._start_keeper()
-            if isinstance(operation, Start | Observe):
-                run = operation.run
-                return Standing(self._outage.kill_of(run.id), run.ceilings.max_seconds, capped=self._outage.capped(run))
-            return Standing(self._outage.kill_of(operation.run_id))
-        if isinstance(operation, Start | Observe):
-            self._outage.note(operation.run.id, answer.stop)
-            self._start_keeper()
-            if answer.capped:
-                self._outage.note_ceiling(operation.run)
-        elif not isinstance(operation, Recall):
-            self._outage.note(operation.run_id, answer.stop)
+            return None
+        self._outage.note(run_id, answer.stop)
         return answer
 
     def _apply(self, operation: Operation[Any], optional: bool) -> Any:
@@ -160,24 +180,24 @@ class Ledger:
 
     def _start_keeper(self) -> None:
         if self._unstarted.acquire(blocking=False):
-            threading.Thread(target=self._keep, name="tailstop-ledger", daemon=True).start()
+            threading.Thread(
+                target=_keep, args=(weakref.ref(self), self._closed), name="tailstop-ledger", daemon=True
+            ).start()
 
-    def _keep(self) -> None:
-        """With no collector, nobody else would expire holds, enforce deadlines, prune or retry webhooks."""
-        renew_at = time.monotonic() + RENEW_SECONDS
-        while not self._closed.wait(1):
-            try:
-                self._send_queued()
-                if time.monotonic() >= renew_at:
-                    self._renew()
-                    renew_at = time.monotonic() + RENEW_SECONDS
-                if isinstance(self.backend, Engine):
-                    self.backend.apply(Tick())
-                    self.backend.deliver()
-            except TailstopError as error:
-                log.debug("%s", error)
-            except Exception:
-                log.exception("Tailstop failed while keeping its ledger")
+    def _each_second(self) -> None:
+        """With no collector, nobody else would expire holds, prune or retry webhooks."""
+        self._send_queued()
+        if time.monotonic() >= self._renew_at:
+            self._renew()
+            self._renew_at = time.monotonic() + RENEW_SECONDS
+        for run_id, deadline in self._deadlines.copy().items():
+            if time.monotonic() >= deadline:
+                answer = self.backend.apply(Check(run_id))
+                if self._deadlines.pop(run_id, None) and answer.seconds_left and not answer.stop:
+                    self._deadlines[run_id] = time.monotonic() + answer.seconds_left
+        if isinstance(self.backend, Engine):
+            self.backend.apply(Tick())
+            self.backend.deliver()
 
     def _renew(self) -> None:
         now = time.monotonic()
@@ -193,6 +213,28 @@ class Ledger:
                 self._waiting.pop(call_id, None)
         for run_id, call_ids in by_run.items():
             self.backend.apply(Renew(run_id, call_ids))
+
+
+_HANDLERS: dict[type, Callable[[Ledger, Any], Any]] = {
+    Admit: Ledger._admit,
+    Settle: Ledger._settle,
+    Start: Ledger._enter,
+    Observe: Ledger._enter,
+    End: Ledger._end,
+    Check: Ledger._check,
+    Recall: Ledger._recall,
+}
+
+
+def _keep(reference: "weakref.ref[Ledger]", closed: threading.Event) -> None:
+    while not closed.wait(1) and (ledger := reference()):
+        try:
+            ledger._each_second()
+        except TailstopError as error:
+            log.debug("%s", error)
+        except Exception:
+            log.exception("Tailstop failed while keeping its ledger")
+        del ledger
 
 
 def open_database(address: str | None = None) -> Database:

@@ -49,6 +49,7 @@ class SharedAccount(Struct, array_like=True, gc=False):
     end_ns: int = 0  # 0: it has no window
     account: Account = field(default_factory=Account)
     keep_until_ns: int = UNLIMITED
+    copied: dict[int, Amount] = {}  # what other ledgers have brought in, by their identity
 
     @property
     def key(self) -> bytes:
@@ -74,6 +75,7 @@ class Hold(Struct, array_like=True, gc=False):
     shared: list[bytes]
     limited_by: str = ""  # the budget that set the output limit
     partial: bool = False  # that limit was only a share of what was left
+    source: str = ""  # the kind of guard that a tool call passed through
 
 
 class Resumed(Struct):
@@ -127,6 +129,7 @@ class RunRecord(Struct, array_like=True, gc=False):
     facts: Facts = field(default_factory=Facts)
     tally: Tally = field(default_factory=Tally)
     history: History = field(default_factory=History)
+    capped: bool = False  # it has been under a user's ceiling, so it is kept for longer
 
     def clock_ns(self, now_ns: int) -> int:
         return self.elapsed_ns + (max(0, now_ns - self.running_since_ns) if self.running_since_ns else 0)

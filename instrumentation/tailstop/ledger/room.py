@@ -66,7 +66,7 @@ def fit(run: RunRecord, covers: list[Cover], cost: CallCost, is_tool: bool) -> F
             continue
         if measure := _counted_out(cover, is_tool):
             return Blocked(cover, measure)
-        if account.in_flight >= limit.concurrent and is_tool == cover.of_tool:
+        if account.in_flight >= limit.concurrent and is_tool == (cover.tool is not None):
             busy = cover
         room = loose if limit.backstop else strict
         if limit.nanos != UNLIMITED:

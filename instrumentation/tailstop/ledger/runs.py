@@ -16,6 +16,7 @@ from tailstop.ledger.records import DAY_NS, RUN, RunRecord
 from tailstop.ledger.transaction import Operation, Transaction, encode
 
 MOST_ENTRIES = 256
+GRACE_NS = 2 * NS_PER_SECOND  # a tick comes this long after a deadline, so that the run's own process is first
 
 
 def enter(tx: Transaction, info: RunInfo) -> list[RunRecord]:
@@ -49,6 +50,11 @@ def see(tx: Transaction, run: RunRecord, event: Event) -> None:
         obey(tx, run, verdicts, event.worker or event.agent)
 
 
+def judge_clock(tx: Transaction, run: RunRecord, worker: str = "") -> None:
+    if verdicts := tx.settings.judge.tick(run.facts, tx.now, run.info.task, run.info.labels):
+        obey(tx, run, verdicts, worker)
+
+
 def kill_in(chain: list[RunRecord]) -> Stop | None:
     for run in reversed(chain):
         if run.kill:
@@ -68,14 +74,14 @@ def standing(tx: Transaction, chain: list[RunRecord], covers: list[Cover]) -> St
             used_ns = cover.used("time_ns", tx.now)
             if used_ns >= limit.time_ns and cover.kills and not result.stop:
                 result.stop = hit(tx, run, cover, "time_ns")
-            if cover.kills or cover.of_tool:
+            if cover.kills or cover.tool is not None:
                 left = max(0, limit.time_ns - used_ns) / NS_PER_SECOND
                 result.seconds_left = left if result.seconds_left is None else min(left, result.seconds_left)
             if cover.kills and cover.key == RUN:
-                cover.run.due_ns = min(cover.run.due_ns, tx.now + limit.time_ns - used_ns)
+                cover.run.due_ns = min(cover.run.due_ns, tx.now + limit.time_ns - used_ns + GRACE_NS)
             result.used = max(result.used, used_ns / (limit.time_ns or 1))
         if limit.caps:
-            result.capped = True
+            result.capped = run.capped = True
             shares = account.nanos / (limit.nanos or 1), account.tokens / (limit.tokens or 1)
             result.used = max(result.used, *shares, account.steps / (limit.steps or 1))
     result.used = round(result.used, 6)
@@ -182,4 +188,6 @@ class Check(Operation[Standing]):
         if not (run := tx.run(self.run_id)):
             return Standing()
         chain = tx.chain(run)
+        if run.running_since_ns:
+            judge_clock(tx, run)
         return standing(tx, chain, call_covers(tx, chain, self.agents))

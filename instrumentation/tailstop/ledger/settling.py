@@ -46,9 +46,14 @@ class Settle(Operation[Standing]):
             result.counted = False
             return result
         at_ns = hold.at_ns if self.cut_short or tx.settings.alerts else None
-        covers = call_covers(tx, chain, hold.agents, hold.tool, None, at_ns)
-        self._charge(tx, run, hold)
-        counted = self._fold(tx, run, hold)
+        covers = call_covers(tx, chain, hold.agents, _listed(hold.tool), None, at_ns)
+        counted = self._is_first_report(run) or not hold.expires_ns
+        if counted:
+            self._charge(tx, run, hold)
+            see(tx, run, self.event)
+            self._note_outcome(tx, run, hold)
+        else:
+            holds.cancel(tx, run, self.call_id)
         retry = self.cut_short and self.can_retry and hold.partial and not run.history.long_replies
         run.history.long_replies |= retry
         stop = self._cut(tx, run, hold, covers) if self.cut_short and not retry else _overspent(tx, run, covers)
@@ -67,7 +72,7 @@ class Settle(Operation[Standing]):
         if self.call_id not in run.holds and self.call_id not in run.history.answered:
             answer = Admitted(held=Amount(steps=int(admit.tool is None), tool_calls=int(admit.tool is not None)))
             hold = Hold(answer, tx.now, tx.now + LEASE_NS, admit.agents, admit.tool, [], [])
-            covers = call_covers(tx, chain, admit.agents, admit.tool, admit.allowance, tx.now)
+            covers = call_covers(tx, chain, admit.agents, _listed(admit.tool), admit.allowance, tx.now)
             holds.place(tx, chain, covers, self.call_id, hold)
             for report in admit.reports:
                 if run.tally.counts(report):
@@ -89,20 +94,14 @@ class Settle(Operation[Standing]):
             if event.context_tokens > 0 and not event.estimated:
                 run.longest_reply = max(run.longest_reply, tokens - event.context_tokens)
 
-    def _fold(self, tx: Transaction, run: RunRecord, hold: Hold) -> bool:
+    def _is_first_report(self, run: RunRecord) -> bool:
         event = self.event
-        if isinstance(event, Step):
-            see(tx, run, event)
-            self._note_outcome(tx, run, hold)
-            return True
-        if self.source and not run.tally.counts(Report(event, self.key, self.source)):
-            run.account.tool_calls -= 1
-            return False
-        see(tx, run, event)
-        return True
+        return isinstance(event, Step) or not self.source or run.tally.counts(Report(event, self.key, self.source))
 
     def _note_outcome(self, tx: Transaction, run: RunRecord, hold: Hold) -> None:
         history = run.history
+        if hold.tool is not None:
+            return
         if self.outcome == "reported":
             history.usage_missing = history.errors = history.not_before_ns = history.last_error_ns = 0
         elif self.outcome == "missing":
@@ -128,6 +127,10 @@ class Settle(Operation[Standing]):
                 return hit(tx, run, cover, "tokens" if limit.nanos == UNLIMITED or tokens_bind else "nanos", detail)
         reason = f'the budget "{hold.limited_by}" is nearly spent{detail}'
         return Stop(self.run_id, hold.limited_by, reason, run.account.steps, ceiling=True)
+
+
+def _listed(tool: str | None) -> list[str]:
+    return [] if tool is None else [tool]
 
 
 def _overspent(tx: Transaction, run: RunRecord, covers: list[Cover]) -> Stop | None:

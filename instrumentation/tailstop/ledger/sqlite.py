@@ -10,7 +10,7 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
-from tailstop.ledger.database import SCHEMA, Row, Session, T, check_format
+from tailstop.ledger.database import SCHEMA, Row, Session, T, check_format, new_identity
 from tailstop.ledger.errors import LedgerUnreachable
 
 PATIENCE_SECONDS = 10
@@ -52,7 +52,7 @@ class SqliteFile:
     def scrub(self) -> None:
         with _mutex:
             (self._connection or self._connect()).executescript(
-                "PRAGMA incremental_vacuum; PRAGMA busy_timeout=1000; PRAGMA wal_checkpoint(TRUNCATE); PRAGMA busy_timeout=0"
+                "PRAGMA busy_timeout=1000; PRAGMA wal_checkpoint(TRUNCATE); PRAGMA busy_timeout=0"
             )
 
     def close(self) -> None:
@@ -94,9 +94,9 @@ def _prepare(connection: sqlite3.Connection, path: Path) -> None:
 
     if is_new():
         path.chmod(0o600)
-        connection.executescript("PRAGMA auto_vacuum=INCREMENTAL; PRAGMA journal_mode=WAL; BEGIN IMMEDIATE")
+        connection.executescript("PRAGMA auto_vacuum=FULL; PRAGMA journal_mode=WAL; BEGIN IMMEDIATE")
         for statement in SCHEMA if is_new() else ():
-            connection.execute(statement.format(integer="INTEGER"))
+            connection.execute(statement.format(integer="INTEGER", identity=new_identity()))
         connection.commit()
     check_format(connection.execute("SELECT format FROM published").fetchall()[0][0], str(path))
     connection.executescript("PRAGMA synchronous=NORMAL; PRAGMA secure_delete=ON; PRAGMA journal_size_limit=8388608")

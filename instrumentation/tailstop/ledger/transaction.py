@@ -4,7 +4,7 @@ Locks are taken in one order, so that transactions cannot deadlock: a run, the r
 shared accounts by key, and the counters last.
 """
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sized
 from typing import ClassVar, Generic, TypeVar
 
 from msgspec import Struct, msgpack, structs
@@ -149,5 +149,5 @@ class Transaction:
             self.write("UPDATE counters SET value = value + ? WHERE name = ?", (self._counts[name], name))
 
 
-def marks(values: list[bytes] | list[int]) -> str:
+def marks(values: Sized) -> str:
     return ", ".join("?" * len(values))

@@ -4,16 +4,15 @@ from typing import ClassVar
 
 from msgspec import msgpack
 
-from tailstop.core.budgets import NO_CEILINGS, UNLIMITED
+from tailstop.core.budgets import UNLIMITED
 from tailstop.core.config import Config
 from tailstop.core.events import NS_PER_SECOND
 from tailstop.core.judge import Baselines
 from tailstop.ledger import alerts, holds
 from tailstop.ledger.answers import RunInfo, Stop
-from tailstop.ledger.covers import ceilings_in_force, run_covers
-from tailstop.ledger.kills import obey
+from tailstop.ledger.covers import run_covers
 from tailstop.ledger.records import DAY_NS, History, RunRecord, key_of
-from tailstop.ledger.runs import standing
+from tailstop.ledger.runs import judge_clock, standing
 from tailstop.ledger.settings import Published
 from tailstop.ledger.transaction import Operation, Transaction, decode_account, decode_run
 
@@ -58,20 +57,17 @@ def visit(tx: Transaction, run_id: str) -> None:
     if not (run := tx.run(run_id)):
         return
     holds.expire(tx, run, tx.now)
-    covers = run_covers(tx, [run])
     leases = [hold.expires_ns for hold in run.holds.values() if hold.expires_ns]
-    capped = run.history.charged or ceilings_in_force(covers) != NO_CEILINGS
-    keep_until = UNLIMITED if run.kill else run.active_ns + (KEEP_RUN_WITH_CEILING_NS if capped else KEEP_RUN_NS)
+    keep_ns = KEEP_RUN_WITH_CEILING_NS if run.capped or run.history.charged else KEEP_RUN_NS
+    keep_until = UNLIMITED if run.kill else run.active_ns + keep_ns
     if keep_until <= tx.now and not leases:
         tx.delete_run(run_id)
         return
     run.due_ns = min([keep_until, *leases])
     if (run.entries or leases) and not run.kill:  # a run that is known only by its calls may be over, so it is spared
-        standing(tx, [run], covers)
-        alerts.watch(tx, covers)
-        judge, info = tx.settings.judge, run.info
-        if judge.watches_clock(info.task) and run.running_since_ns:
-            obey(tx, run, judge.tick(run.facts, tx.now, info.task, info.labels), "")
+        standing(tx, [run], run_covers(tx, [run]))
+        if run.running_since_ns and tx.settings.judge.watches_clock(run.info.task):
+            judge_clock(tx, run)
             run.due_ns = min(run.due_ns, tx.now + max(NS_PER_SECOND, (tx.now - run.active_ns) // 20))
 
 

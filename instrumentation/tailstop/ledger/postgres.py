@@ -1,0 +1,150 @@
+"""The ledger in PostgreSQL, which any number of collectors share."""
+
+import os
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import psycopg
+from psycopg import errors
+from psycopg.conninfo import conninfo_to_dict
+from psycopg_pool import ConnectionPool, PoolTimeout
+
+from tailstop.faults import TailstopError
+from tailstop.ledger.database import SCHEMA, Row, Session, T, check_format, new_identity
+from tailstop.ledger.errors import LedgerUnreachable
+
+CONNECTIONS = 10
+PATIENCE_SECONDS = 3
+ATTEMPTS = 3
+
+DEFAULTS = {"connect_timeout": 5, "tcp_user_timeout": 15_000, "keepalives_idle": 10, "application_name": "tailstop"}
+# A collector that freezes in a transaction must not keep its locks.
+SESSION = """SET search_path = tailstop; SET default_transaction_isolation = 'read committed';
+    SET idle_in_transaction_session_timeout = '10s'; SET lock_timeout = '15s'"""
+
+
+class Connection(psycopg.Connection[Row]):
+    """Sends a transaction's statements in as few round trips as it has reads, and plans each only once."""
+
+    def set_up(self) -> None:
+        self.execute(SESSION)
+        self._cursor = self.cursor()
+        self._names: dict[str, bytes] = {}
+        self._unsent: list[bytes] = []
+
+    def run(self, work: Callable[[Session], T], writes: bool) -> T:
+        self._unsent = [b"BEGIN"] if writes else []
+        try:
+            result = work(self)
+            if writes:
+                self._send(b"COMMIT")
+        except BaseException:
+            if not self.closed:
+                self.rollback()
+            raise
+        return result
+
+    def rows(self, sql: str, parameters: Sequence[Any] = (), locks: Sequence[bytes] = ()) -> list[Row]:
+        for lock in locks:
+            self.write("SELECT pg_advisory_xact_lock(?)", (int.from_bytes(lock[:8], signed=True),))
+        self._send(self._statement(sql, parameters))
+        return self._cursor.set_result(-1).fetchall()
+
+    def write(self, sql: str, parameters: Sequence[Any] = ()) -> None:
+        self._unsent.append(self._statement(sql, parameters))
+
+    def _statement(self, sql: str, parameters: Sequence[Any]) -> bytes:
+        if (name := self._names.get(sql)) is None:
+            first, *rest = sql.split("?")
+            numbered = first + "".join(f"${number}{part}" for number, part in enumerate(rest, 1))
+            name = b"s%d" % len(self._names)
+            self._cursor.execute(b"PREPARE %b AS %b" % (name, numbered.encode()))
+            self._names[sql] = name
+        return (
+            b"EXECUTE %b(%b)" % (name, b",".join(map(self._literal, parameters))) if parameters else b"EXECUTE " + name
+        )
+
+    def _literal(self, value: object) -> bytes:
+        if type(value) is int:
+            return b"%d" % value
+        if type(value) is bytes:
+            return b"E'\\\\x%b'" % value.hex().encode()
+        return psycopg.sql.Literal(value).as_bytes(self)
+
+    def _send(self, last: bytes) -> None:
+        statements, self._unsent = [*self._unsent, last], []
+        self._cursor.execute(b";".join(statements))
+
+
+class Postgres:
+    local = False
+
+    def __init__(self, address: str) -> None:
+        try:
+            self._options: dict[str, Any] = {**DEFAULTS, **conninfo_to_dict(address)}
+        except psycopg.ProgrammingError:
+            raise TailstopError(
+                "the ledger's address is malformed; write postgresql://user:password@host/name"
+            ) from None
+        self._options.update(autocommit=True, prepare_threshold=None)
+        self._place = f"in PostgreSQL at {self._options.get('host', 'localhost')}"
+        self._pools: dict[int, ConnectionPool[Connection]] = {}  # by process: a child leaves its parent's alone
+        try:
+            with psycopg.connect(**self._options) as connection:
+                _prepare(connection, self._place)
+        except psycopg.Error as error:
+            raise self._unreachable(error) from None
+        self._pool()
+
+    def transact(self, work: Callable[[Session], T], writes: bool) -> T:
+        pool, attempts_left = self._pool(), ATTEMPTS
+        while True:
+            attempts_left -= 1
+            try:
+                connection = pool.getconn()
+                try:
+                    return connection.run(work, writes)
+                finally:
+                    pool.putconn(connection)
+            except (psycopg.OperationalError, psycopg.InternalError) as error:
+                if not attempts_left or isinstance(error, PoolTimeout | errors.LockNotAvailable):
+                    raise self._unreachable(error) from None
+                if not isinstance(error, errors.DeadlockDetected):
+                    pool.drain()  # after a restart or a failover, the idle connections are no good either
+
+    def scrub(self) -> None:
+        """PostgreSQL's own vacuum does that."""
+
+    def close(self) -> None:
+        if pool := self._pools.pop(os.getpid(), None):
+            pool.close()
+
+    def _pool(self) -> ConnectionPool[Connection]:
+        if (pool := self._pools.get(os.getpid())) is None:
+            pool = self._pools[os.getpid()] = ConnectionPool(
+                connection_class=Connection,
+                kwargs=self._options,
+                configure=Connection.set_up,
+                min_size=1,
+                max_size=CONNECTIONS,
+                timeout=PATIENCE_SECONDS,
+                reconnect_timeout=2,  # the next caller starts afresh, so the pool's backoff never grows long
+                open=True,
+            )
+        return pool
+
+    def _unreachable(self, error: psycopg.Error) -> LedgerUnreachable:
+        return LedgerUnreachable(f"the ledger {self._place} cannot be used: {str(error).splitlines()[0]}")
+
+
+def _prepare(connection: psycopg.Connection[Row], place: str) -> None:
+    with connection.transaction():
+        connection.execute("SELECT pg_advisory_xact_lock(hashtext('tailstop'))")
+        connection.execute(SESSION)
+        [(schema, table)] = connection.execute("SELECT to_regnamespace('tailstop'), to_regclass('tailstop.published')")
+        if schema is None:
+            connection.execute("CREATE SCHEMA tailstop")
+        for statement in SCHEMA if table is None else ():
+            connection.execute(statement.format(integer="BIGINT", identity=new_identity()))
+        [(found,)] = connection.execute("SELECT format FROM published")
+    check_format(found, place)
