@@ -11,6 +11,7 @@ OPTIONS = [
     click.option("--status", type=click.Choice(get_args(Status))),
     click.option("--model"),
     click.option("--session"),
+    click.option("--rule", help="Killed or flagged by this rule."),
     click.option("--label", multiple=True, metavar="NAME=VALUE"),
     click.option("--since", metavar="TIME", help="An ISO time, or an age such as 24h."),
     click.option("--until", metavar="TIME"),

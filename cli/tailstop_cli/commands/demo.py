@@ -27,7 +27,7 @@ def command(**options: Any) -> None:
             stack.wait_until_ready()
             click.echo(f"\nTo use commands on the demo: export TAILSTOP_URL={stack.url}\nCtrl-C ends and erases it.\n")
             threading.Thread(target=agents.work, daemon=True).start()
-            client = Client(stack.url, os.environ.get(TOKEN_VARIABLES["agent"]))
+            client = Client(stack.url, os.environ.get(TOKEN_VARIABLES["admin"]))
             client.request("POST", "/v1/traces", past, "application/x-protobuf", **{"import": 1}).drain_conn()
             stack.keep_running()
 

@@ -35,6 +35,7 @@ class Selection:
     status: Status | None = None
     model: str | None = None
     session: str | None = None
+    rule: Annotated[str | None, Query(description="Killed or flagged by this rule")] = None
     label: Annotated[list[str] | None, Query(description="name=value; may be repeated")] = None
     since: Annotated[str | None, Query(description="Started at or after: an ISO time, or an age such as 24h")] = None
     until: Annotated[str | None, Query(description="Started before")] = None
@@ -51,6 +52,7 @@ class Selection:
             "status": ("status = $status", self.status),
             "model": ("list_contains(models, $model)", self.model),
             "session": ("session = $session", self.session),
+            "rule": ("(kill_rule = $rule OR list_contains(flagged_rules, $rule))", self.rule),
             "since": ("started_at >= $since", since),
             "until": ("started_at < $until", until),
             "search": (

@@ -22,7 +22,7 @@ class Spread(Struct):
 class Cost(Spread):
     total: float
     mean: float | None
-    variance: float | None  # of the sample, so null for a single run
+    variance: float | None  # of the sample; 0 for a single run
 
 
 class Tail(Struct):
@@ -74,13 +74,14 @@ def tails_by_task(store: Store, selection: Selection, limit: int) -> list[TaskTa
 def _tail(row: dict[str, Any]) -> Tail:
     runs, total = row["run_count"], row["total_nanos"] / NANOS_PER_USD
     steps, seconds, cost = (row[f"{name}_spread"] if runs else [None] * 4 for name in ("steps", "seconds", "cost"))
+    variance = row["cost_variance"] if runs > 1 else 0.0 if runs else None
     return Tail(
         runs=runs,
         spans=row["span_count"],
         killed=row["killed_count"],
         steps=Spread(*steps),
         seconds=Spread(*seconds),
-        cost_usd=Cost(*[*cost, total, total / runs if runs else None, row["cost_variance"] if runs > 1 else None]),
+        cost_usd=Cost(*[*cost, total, total / runs if runs else None, variance]),
         loop_rate=row["loop_count"] / max(runs, 1),
         ceiling_rate=row["ceiling_count"] / max(runs, 1),
         escalation_rate=row["escalation_count"] / max(runs, 1),

@@ -64,7 +64,7 @@ def answer(value: object, status: int = 200) -> Response:
 
 def returns(shape: object, takes: object = None) -> dict[str, Any]:
     """A route's `openapi_extra`, since FastAPI cannot describe Structs."""
-    (given, taken), schemas = msgspec.json.schema_components([shape, takes], "#/components/schemas/{name}")
+    (given, taken), schemas = msgspec.json.schema_components([shape, takes], ref_template="#/components/schemas/{name}")
     SCHEMAS.update(schemas)
     extra: dict[str, Any] = {"responses": {"200": {"content": {"application/json": {"schema": given}}}}}
     if takes:
