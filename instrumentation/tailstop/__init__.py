@@ -1,1 +1,37 @@
 """Trace every step of an agent, and stop the runs that go on too long."""
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from tailstop.sdk.agents import agent
+    from tailstop.sdk.runs import Run, current_run, run
+    from tailstop.sdk.runtime import init, shutdown
+    from tailstop.sdk.stops import Refused, RunKilled
+    from tailstop.sdk.tools import tool
+
+__all__ = ["Refused", "Run", "RunKilled", "agent", "current_run", "init", "run", "shutdown", "tool"]
+
+# The collector and the command line import this package too, and need none of these.
+_MODULES = {
+    "agent": "agents",
+    "Run": "runs",
+    "current_run": "runs",
+    "run": "runs",
+    "init": "runtime",
+    "shutdown": "runtime",
+    "Refused": "stops",
+    "RunKilled": "stops",
+    "tool": "tools",
+}
+
+if not TYPE_CHECKING:
+
+    def __getattr__(name: str) -> Any:
+        if name not in _MODULES:
+            raise AttributeError(f"module 'tailstop' has no attribute {name!r}")
+        globals()[name] = getattr(importlib.import_module(f"tailstop.sdk.{_MODULES[name]}"), name)
+        return globals()[name]
+
+    def __dir__() -> list[str]:
+        return sorted({*globals(), *__all__})

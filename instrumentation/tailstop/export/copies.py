@@ -39,6 +39,9 @@ class Copier:
     def flush(self) -> None:
         self._processor.force_flush()
 
+    def close(self) -> None:
+        self._processor.shutdown()  # type: ignore[no-untyped-call]
+
 
 def _context(trace_id: str, span_id: str) -> SpanContext:
     return SpanContext(int(trace_id, 16), int(span_id, 16), False, TraceFlags(TraceFlags.SAMPLED))

@@ -12,6 +12,7 @@ from typing import TYPE_CHECKING
 
 import msgspec
 
+from tailstop.core.attributes import LABEL
 from tailstop.export import spool
 from tailstop.export.span import Span
 from tailstop.faults import log
@@ -27,6 +28,7 @@ PAUSE_SECONDS = 0.5  # between posts; the first span after a silence leaves at o
 RETRY_SECONDS = 2.0
 EXIT_SECONDS = 1.5
 SEGMENTS_IN_MEMORY = 16
+DRILL = LABEL + "tailstop.drill"  # a drill leaves the figures alone
 
 _open_exporters: list["Exporter"] = []
 _importing = threading.Lock()  # a child that is forked in the middle of an import can never finish it
@@ -49,6 +51,8 @@ class Exporter:
 
     def emit(self, span: Span) -> None:
         """Returns once the span would survive this process. It never waits for the network."""
+        if DRILL in span.attributes:
+            return
         with self._lock:
             if self._segment is None:
                 self._segment = spool.Segment(self._folder)
@@ -75,6 +79,8 @@ class Exporter:
         self._work.set()
         with self._lock:
             self._seal()
+        if self._copier:
+            self._copier.close()
         if self in _open_exporters:
             _open_exporters.remove(self)
 

@@ -1,0 +1,158 @@
+"""httpx and httpx2, above the transport, so that aiohttp's and the application's own are covered too."""
+
+import socket
+from collections.abc import AsyncIterator, Callable, Iterator
+from contextlib import suppress
+from datetime import timedelta
+from functools import partial
+from typing import Any
+
+from tailstop.integrations import around
+from tailstop.sdk import outgoing
+
+TIMEOUTS = ("connect", "read", "write", "pool")
+
+
+def hook(httpx: Any) -> None:
+    stream = type("Stream", (Stream, httpx.SyncByteStream, httpx.AsyncByteStream), {})
+
+    @around(httpx.Client, "_send_single_request")
+    def send(original: Any, client: Any, request: Any) -> Any:
+        url = _watched_url(request)
+        guarded = url and outgoing.begin(request.method, url, _headers(request), request.read())
+        if not guarded:
+            return original(client, request)
+        return guarded.send(Wire(httpx, stream, request, partial(original, client)))
+
+    @around(httpx.AsyncClient, "_send_single_request")
+    async def asend(original: Any, client: Any, request: Any) -> Any:
+        url = _watched_url(request)
+        guarded = url and outgoing.begin(request.method, url, _headers(request), await request.aread())
+        if not guarded:
+            return await original(client, request)
+        return await guarded.asend(AsyncWire(httpx, stream, request, partial(original, client)))
+
+
+class Stream:
+    """Stands in for a response's stream: bytes that are already read, or a body that the guard is reading."""
+
+    def __init__(self, source: Any, original: Any) -> None:
+        self._source, self._original = source, original
+
+    @property
+    def elapsed(self) -> Any:
+        return self._original.elapsed
+
+    def __iter__(self) -> Iterator[bytes]:
+        return iter([self._source] if isinstance(self._source, bytes) else self._source)
+
+    def __aiter__(self) -> AsyncIterator[bytes]:
+        return _once(self._source) if isinstance(self._source, bytes) else aiter(self._source)
+
+    def close(self) -> None:
+        if not isinstance(self._source, bytes):
+            self._source.close()
+
+    async def aclose(self) -> None:
+        if not isinstance(self._source, bytes):
+            await self._source.aclose()
+
+
+class Wire:
+    def __init__(self, httpx: Any, stream: type[Stream], request: Any, send: Callable[[Any], Any]) -> None:
+        self._httpx, self._stream, self._request, self._send = httpx, stream, request, send
+
+    def send(self, go: Any, seconds: float | None) -> Any:
+        """The application's own request stays as it was, for its retries and redirects."""
+        request = self._request
+        if go.body is None and not go.headers and seconds is None:
+            return self._send(request)
+        edited = object.__new__(type(request))
+        edited.__dict__.update(request.__dict__, headers=request.headers.copy())
+        for name, value in go.headers.items():
+            edited.headers[name] = value
+        if go.body is not None:
+            edited.stream, edited._content = self._httpx.ByteStream(go.body), go.body
+            edited.headers.pop("transfer-encoding", None)
+            edited.headers["content-length"] = str(len(go.body))
+        if seconds is not None:
+            own = request.extensions.get("timeout", {})
+            limits = {name: min(own.get(name) or seconds, seconds) + 0.01 for name in TIMEOUTS}
+            edited.extensions = {**request.extensions, "timeout": limits}
+        return self._send(edited)
+
+    def never_sent(self, error: BaseException) -> bool:
+        httpx = self._httpx
+        return isinstance(error, httpx.ConnectError | httpx.ConnectTimeout | httpx.PoolTimeout | httpx.ProxyError)
+
+    def head(self, response: Any) -> tuple[int, dict[str, str], bool]:
+        return response.status_code, _headers(response), _is_read(response)
+
+    def chunks(self, response: Any) -> Any:
+        return [response.content] if _is_read(response) else response.stream
+
+    def closer(self, response: Any) -> Any:
+        return response.stream.close
+
+    def hang_up(self, response: Any) -> Callable[[], None] | None:
+        network = response.extensions.get("network_stream")
+        if network is None or response.extensions.get("http_version") == b"HTTP/2":  # others share that connection
+            return None
+        return partial(_shut_down, network)
+
+    def replay(self, response: Any, body: bytes, altered: bool) -> Any:
+        return self.relay(response, body, altered)
+
+    def relay(self, response: Any, body: Any, altered: bool) -> Any:
+        response.request = self._request
+        response.stream = self._stream(body, response.stream)
+        if _is_read(response):  # by a mock or a cache; it is read again, through the guard
+            del response._content
+            response.is_closed = response.is_stream_consumed = False
+            response.headers.pop("content-encoding", None)
+        if altered:
+            response.headers.pop("content-length", None)
+        return response
+
+    def refuse(self, refusal: Any) -> Any:
+        response = self._httpx.Response(
+            refusal.status, headers=refusal.headers, stream=self._httpx.ByteStream(refusal.body), request=self._request
+        )
+        response.elapsed = timedelta()
+        return response
+
+    def broken(self, reason: str) -> Any:
+        return self._httpx.ReadError(reason, request=self._request)
+
+
+class AsyncWire(Wire):
+    def chunks(self, response: Any) -> Any:
+        return _once(response.content) if _is_read(response) else response.stream
+
+    def closer(self, response: Any) -> Any:
+        return response.stream.aclose
+
+
+def _watched_url(request: Any) -> str | None:
+    url = str(request.url)
+    if request.method == "GET" and "sec-websocket-key" in request.headers:
+        outgoing.refuse_unmetered(url)
+    return url if outgoing.watches(request.method, url) else None
+
+
+def _headers(message: Any) -> dict[str, str]:
+    return {name.lower().decode("latin-1"): value.decode("latin-1") for name, value in message.headers.raw}
+
+
+def _is_read(response: Any) -> bool:
+    return hasattr(response, "_content")
+
+
+def _shut_down(network: Any) -> None:
+    if connection := network.get_extra_info("socket"):
+        with suppress(OSError):
+            socket.socket.shutdown(connection, socket.SHUT_RDWR)  # TLS's own would disturb the reading thread
+
+
+async def _once(chunk: bytes) -> AsyncIterator[bytes]:
+    yield chunk

@@ -1,0 +1,80 @@
+"""The OpenAI Agents SDK: a Runner's run is an agent, and outside a run also a run."""
+
+import sys
+from contextlib import suppress
+from functools import partial
+from typing import Any
+
+import msgspec
+
+from tailstop.integrations import around
+from tailstop.sdk import context, tasks
+from tailstop.sdk.agents import AgentBlock, hand_off
+from tailstop.sdk.runtime import runtime
+from tailstop.sdk.stops import RunKilled, Stop
+from tailstop.sdk.tools import ToolUse, arun_tool
+
+
+def hook(run: Any) -> None:
+    if not hasattr(run, "AgentRunner"):
+        return  # the application has a package called `agents` of its own
+    loop, execution = (sys.modules[f"agents.run_internal.{name}"] for name in ("run_loop", "tool_execution"))
+    around(run.AgentRunner, "run")(_run)
+    around(run, "start_streaming")(_run_streamed)
+    around(run, "run_single_turn")(_take_turn)
+    around(loop, "run_single_turn_streamed")(_take_streamed_turn)
+    around(execution, "_invoke_function_tool_with_metadata")(_execute_tool)
+
+
+def _block(agent: Any, options: dict[str, Any]) -> AgentBlock:
+    session = getattr(options.get("session"), "session_id", None) or options.get("conversation_id")
+    return AgentBlock(agent.name, session=session)
+
+
+async def _run(original: Any, runner: Any, starting_agent: Any, input: Any, **options: Any) -> Any:
+    async with _block(starting_agent, options):
+        return await original(runner, starting_agent, input, **options)
+
+
+async def _run_streamed(original: Any, **options: Any) -> None:
+    """The loop runs in a task of its own, and hands its errors to the reader through the result."""
+    result = options["streamed_result"]
+    try:
+        async with _block(options["starting_agent"], options):
+            await original(**options)
+    except (RunKilled, Stop) as error:
+        result._stored_exception = error
+        result.is_complete = True
+        result._event_queue.put_nowait(sys.modules["agents.run_internal.run_steps"].QueueCompleteSentinel())
+        raise
+
+
+async def _take_turn(original: Any, **options: Any) -> Any:
+    await _follow(options["bindings"].public_agent)
+    return await original(**options)
+
+
+async def _take_streamed_turn(original: Any, result: Any, bindings: Any, *args: Any, **options: Any) -> Any:
+    await _follow(bindings.public_agent)
+    return await original(result, bindings, *args, **options)
+
+
+async def _follow(agent: Any) -> None:
+    frame = context.current()
+    if frame.scope.agents and frame.scope.agent != agent.name:
+        await tasks.ask(runtime().guard.remote, hand_off, frame, agent.name)
+
+
+async def _execute_tool(original: Any, **options: Any) -> Any:
+    outcome = sys.modules["agents.tool"]._FunctionToolInvocationResult
+    arguments = options["arguments"]
+    with suppress(ValueError):
+        arguments = msgspec.json.decode(arguments)
+    use = ToolUse(
+        options["function_tool"].name,
+        arguments,
+        options["context"].tool_call_id,
+        read=lambda result: (result.output, result.is_sdk_generated_error),
+        refuse=partial(outcome, is_sdk_generated_error=True),
+    )
+    return await arun_tool(use, partial(original, **options))

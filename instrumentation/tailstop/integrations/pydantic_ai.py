@@ -1,0 +1,44 @@
+"""Pydantic AI: every way to run an agent goes through `Agent.iter`."""
+
+import sys
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager
+from functools import partial
+from typing import Any, NoReturn
+
+from pydantic_ai.exceptions import ToolFailed
+from pydantic_ai.tool_manager import ToolManager
+
+from tailstop.integrations import around
+from tailstop.sdk.agents import AgentBlock
+from tailstop.sdk.tools import ToolUse, arun_tool
+
+
+def hook(module: Any) -> None:
+    around(module.Agent, "iter")(_iterate)
+    around(ToolManager, "_raw_execute")(_execute_tool)
+
+
+def _iterate(original: Any, agent: Any, *args: Any, **options: Any) -> Any:
+    if agent.name is None and options.get("infer_name", True):
+        agent._infer_name(sys._getframe(1))  # it would look for its variable in our frames, not the caller's
+    block = AgentBlock(agent.name or "agent", session=options.get("conversation_id"))
+    return _within(block, original(agent, *args, **options))
+
+
+@asynccontextmanager
+async def _within(block: AgentBlock, running: Any) -> AsyncIterator[Any]:
+    async with block, running as agent_run:
+        yield agent_run
+
+
+async def _execute_tool(original: Any, manager: Any, validated: Any, **options: Any) -> Any:
+    call = validated.call
+
+    def refuse(reason: str) -> NoReturn:
+        failure = ToolFailed(reason)
+        wraps = options.get("wrap_validation_errors", True)
+        raise manager._wrap_error_as_failed(call.tool_name, call, failure) if wraps else failure
+
+    use = ToolUse(call.tool_name, call.args_as_dict(), call.tool_call_id, refuse=refuse)
+    return await arun_tool(use, partial(original, manager, validated, **options))

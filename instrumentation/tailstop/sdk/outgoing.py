@@ -1,0 +1,34 @@
+"""What a hook asks about a request. It imports no guard, since the guard's own imports can set a hook off."""
+
+from collections.abc import Mapping
+from contextvars import ContextVar
+from typing import TYPE_CHECKING
+
+from tailstop.sdk import context
+from tailstop.sdk.runtime import is_on, runtime
+
+if TYPE_CHECKING:
+    from tailstop.sdk.exchange import Exchange
+
+# One library can be another's transport, and the request is then guarded by the outer one only.
+sending: ContextVar[bool] = ContextVar("tailstop-sending", default=False)
+
+
+def watches(method: str, url: str) -> bool:
+    return is_on() and not sending.get() and runtime().guard.watches(method, url)
+
+
+def begin(method: str, url: str, headers: Mapping[str, str], body: bytes) -> "Exchange | None":
+    from tailstop.sdk.exchange import Exchange
+
+    parts, frame = runtime(), context.current()
+    call = parts.guard.begin(method, url, headers, body, frame.scope)
+    return None if call is None else Exchange(parts, frame, call)
+
+
+def refuse_unmetered(url: str) -> None:
+    """Raises if this is a model's address and a ceiling applies, since no WebSocket is metered."""
+    if is_on():
+        frame = context.current()
+        if refusal := runtime().guard.unmetered(url, frame.scope):
+            raise frame.error_for(refusal)

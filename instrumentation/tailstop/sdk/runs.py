@@ -1,0 +1,178 @@
+"""`tailstop.run`: one attempt at a job, with its ceilings."""
+
+import time
+from collections.abc import Mapping
+from typing import Any, Literal
+
+from msgspec import structs
+
+from tailstop.core import attributes, fingerprints
+from tailstop.export import Span, new_span_id, new_trace_id, resource
+from tailstop.faults import TailstopError
+from tailstop.guard import Guard, Refusal, Scope
+from tailstop.guard.spans import scope_attributes, trace_id_of
+from tailstop.ledger import RunInfo
+from tailstop.sdk import context
+from tailstop.sdk.blocks import Block, ceilings, describe
+from tailstop.sdk.context import Frame
+from tailstop.sdk.runtime import runtime
+from tailstop.sdk.stops import RunKilled, Stop, kill_in
+from tailstop.sdk.watchdog import in_garbage_collector
+
+LONGEST_NAME = 256
+MOST_LABELS = 32
+
+
+class Run:
+    """What the application can say about its run, from any thread or process, and after the block too."""
+
+    def __init__(self, frame: Frame) -> None:
+        self._frame = frame
+        info = frame.scope.run
+        self.id, self.task, self.session, self.labels = info.id, info.task, info.session, dict(info.labels)
+
+    def __repr__(self) -> str:
+        return f"<Run {self.id} of {self.task}>"
+
+    def outcome(self, outcome: Literal["success", "failure"]) -> None:
+        if outcome not in ("success", "failure"):
+            raise TailstopError(f'An outcome is "success" or "failure", not {outcome!r}')
+        note(self._frame.scope, f"outcome {outcome}", {attributes.OUTCOME: outcome})
+
+    def escalate(self, reason: str) -> None:
+        """Marks the run as handed over to a person. It does not end it."""
+        note(self._frame.scope, "escalate", {attributes.ESCALATED: str(reason)[:1000] or "escalated"})
+
+    def progress(self, value: Any) -> None:
+        """Reports how far the job has got. A value that stays the same tells the loop rules that it is stuck."""
+        mark(self._innermost(), "progress", value=fingerprints.of_arguments([value]))
+
+    def _innermost(self) -> Frame:
+        frame = context.current()
+        return frame if frame.scope.run.id == self.id else self._frame
+
+
+class Entry:
+    """One stay in a run, from its start span to its end span. A supervisor makes one for the program that it runs."""
+
+    def __init__(self, guard: Guard, info: RunInfo) -> None:
+        self._guard = guard
+        self.scope = Scope(info, parent_id=new_span_id())
+        self._start_ns = time.time_ns()
+
+    def start(self) -> tuple[Refusal | None, float | None]:
+        """Why the run may not start, and the seconds that it has."""
+        refusal, seconds_left = self._guard.start(self.scope, self.scope.parent_id)
+        if refusal is None:
+            self._emit("start", new_span_id(), self.scope.parent_id, self._start_ns, None)
+        return refusal, seconds_left
+
+    def end(self, error: str | None = None, abandon_holds: bool = False) -> Refusal | None:
+        """The kill, if the run was killed."""
+        kill = self._guard.end(self.scope, self.scope.parent_id, abandon_holds)
+        self._emit("end", self.scope.parent_id, "", time.time_ns(), "RunKilled" if kill else error)
+        return kill
+
+    def _emit(self, boundary: str, span_id: str, parent_id: str, end_ns: int, error: str | None) -> None:
+        fields = {**scope_attributes(self.scope, self._guard.name), attributes.BOUNDARY: boundary}
+        if boundary == "end":
+            fields["gen_ai.operation.name"] = "invoke_workflow"
+        name = f"{'run' if boundary == 'end' else 'start'} {self.scope.run.task}"
+        self._guard.emit(Span(name, trace_id_of(self.scope), span_id, parent_id, self._start_ns, end_ns, fields, error))
+
+
+class RunBlock(Block[Run]):
+    def __init__(self, info: RunInfo) -> None:
+        self.info = info
+
+    def open(self, outer: Frame) -> Run:
+        self._outer_stops = outer.stops
+        self._entry = Entry(runtime().guard, placed(self.info, outer.scope.run))
+        refusal, self.seconds_left = self._entry.start()
+        if refusal:
+            raise self._leaving(refusal)
+        self.frame = Frame(self._entry.scope, stops=True, outer=outer)
+        return Run(self.frame)
+
+    def close(self, error: BaseException | None) -> BaseException | None:
+        if in_garbage_collector():
+            runtime().watchdog.soon(self._entry.end)
+            return error
+        kill = self._entry.end(describe(error))
+        if isinstance(error, Stop | BaseExceptionGroup):
+            kill = kill or kill_in(error)
+        elif error is not None and not isinstance(error, Exception):
+            return error  # an interrupt, an exit or a cancellation
+        return self._leaving(kill) if kill else error
+
+    def _leaving(self, refusal: Refusal) -> BaseException:
+        """An outer run's kill goes on to that run's block, past any handler around this one."""
+        is_outer = refusal.run_id != self._entry.scope.run.id
+        return Stop(refusal) if refusal.killed and is_outer and self._outer_stops else RunKilled(refusal)
+
+
+def run(
+    task: str | None = None,
+    *,
+    id: object = None,
+    session: object = None,
+    labels: Mapping[str, object] | None = None,
+    max_usd: float | None = None,
+    max_tokens: int | None = None,
+    max_steps: int | None = None,
+    max_seconds: float | None = None,
+) -> RunBlock:
+    """A block or decorated function whose model and tool calls form one run. Raises RunKilled if that is killed."""
+    if task is not None and not isinstance(task, str):
+        raise TailstopError(f'A task is a name, as in tailstop.run("refund"), not {task!r}')
+    if labels is not None and (not isinstance(labels, Mapping) or len(labels) > MOST_LABELS):
+        raise TailstopError(f"labels must be a mapping of at most {MOST_LABELS} names to values")
+    info = RunInfo(
+        "" if id is None else checked_name("id", id),
+        "" if task is None else checked_name("task", task),
+        session=None if session is None else checked_name("session", session),
+        labels={
+            checked_name("a label's name", name): checked_name(f"the label {name}", value)
+            for name, value in (labels or {}).items()
+            if value not in (None, "")
+        },
+        ceilings=ceilings(max_usd=max_usd, max_tokens=max_tokens, max_steps=max_steps, max_seconds=max_seconds),
+    )
+    return RunBlock(info)
+
+
+def current_run() -> Run | None:
+    frame = context.current()
+    return Run(frame) if frame.scope.run.id else None
+
+
+def mark(frame: Frame, kind: Any, name: str = "", value: int = 0) -> None:
+    """Records an agent, a handoff, a state or progress. Raises if the guard refuses it."""
+    if refusal := runtime().guard.mark(frame.scope, kind, name, value):
+        raise frame.error_for(refusal)
+
+
+def note(scope: Scope, name: str, fields: dict[str, Any]) -> None:
+    now = time.time_ns()
+    fields = {**scope_attributes(scope, "sdk"), **fields}
+    runtime().exporter.emit(Span(name, trace_id_of(scope), new_span_id(), scope.parent_id, now, now, fields))
+
+
+def checked_name(what: str, value: object) -> str:
+    text = str(value).encode(errors="replace").decode()
+    if not text.strip() or len(text) > LONGEST_NAME or "\0" in text:
+        raise TailstopError(f"{what} must be text of 1 to {LONGEST_NAME} characters, not {text[:40]!r}")
+    return text
+
+
+def placed(info: RunInfo, outer: RunInfo) -> RunInfo:
+    """A run inside another takes its session and labels, unless it is that run entered again."""
+    here = resource()
+    return structs.replace(
+        info,
+        id=info.id or new_trace_id(),
+        task=info.task or str(here.get(attributes.TASK) or here["service.name"]),
+        session=info.session or outer.session,
+        labels={**outer.labels, **info.labels},
+        parent_id=outer.parent_id if info.id and info.id == outer.id else outer.id or None,
+    )

@@ -1,0 +1,120 @@
+"""This process's guard, with its ledger and its exporter. They are made at the first call, so that starting is quick."""
+
+import os
+import threading
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from opentelemetry.sdk.trace.export import SpanExporter
+
+    from tailstop.config_file import ConfigFile
+
+PLACE_VARIABLES = ("TAILSTOP_HOME", "TAILSTOP_URL", "TAILSTOP_CONFIG", "TAILSTOP_LEDGER")
+
+
+class Runtime:
+    def __init__(self, config_file: "ConfigFile | None", copy_to: "str | SpanExporter | None") -> None:
+        from tailstop.config_file import ConfigFile
+        from tailstop.export import Exporter
+        from tailstop.guard import Guard
+        from tailstop.ledger import open_ledger
+        from tailstop.sdk.watchdog import Watchdog
+
+        self.config_file = config_file or ConfigFile()
+        self.ledger = open_ledger(self.config_file)
+        self.exporter = Exporter(copy_to)
+        self.guard = Guard(self.ledger, self.config_file, self.exporter.emit, "sdk")
+        self.watchdog = Watchdog()
+
+    def flush(self) -> None:
+        self.watchdog.abandon_all()
+        self.ledger.flush()
+        self.exporter.flush()
+
+    def close(self) -> None:
+        self.watchdog.close()
+        self.exporter.close()
+        self.ledger.close()
+
+
+class Setup:
+    """What `init` was given, and where it was called."""
+
+    def __init__(self) -> None:
+        self.place = _place()
+        self.config_file: ConfigFile | None = None
+        self.copy_to: str | SpanExporter | None = None
+        self.runtime: Runtime | None = None
+
+
+_setup: Setup | None = None
+_lock = threading.RLock()
+
+
+def init(*, copy_to: "str | SpanExporter | None" = None) -> None:
+    """Traces and guards this process's model calls, also those of clients that were made earlier.
+
+    `copy_to` is the OTLP/HTTP address of another backend that gets every span too, or any OpenTelemetry exporter.
+    """
+    from tailstop.config_file import ConfigFile
+
+    with _lock:
+        if copy_to and _setup and _setup.copy_to != copy_to:
+            shutdown()
+        setup = switch_on()
+        setup.config_file = setup.config_file or ConfigFile()
+        if copy_to:
+            setup.copy_to = copy_to
+            runtime()
+
+
+def shutdown() -> None:
+    """Delivers what is waiting and stops guarding. A process need not call it before it exits."""
+    global _setup
+    with _lock:
+        setup, _setup = _setup, None
+    if setup and setup.runtime:
+        setup.runtime.close()
+
+
+def switch_on() -> Setup:
+    """The part of `init` that cannot fail. A bad configuration then fails the first call, and lifts no ceiling."""
+    global _setup
+    with _lock:
+        if _setup and _setup.place != _place():
+            shutdown()
+        if _setup is None:
+            from tailstop import integrations
+
+            _setup = Setup()
+            integrations.hook()
+        return _setup
+
+
+def is_on() -> bool:
+    return _setup is not None
+
+
+def runtime() -> Runtime:
+    if _setup and _setup.runtime:
+        return _setup.runtime
+    with _lock:
+        setup = _setup or switch_on()
+        setup.runtime = setup.runtime or Runtime(setup.config_file, setup.copy_to)
+        return setup.runtime
+
+
+def started() -> Runtime | None:
+    return _setup.runtime if _setup else None
+
+
+def _place() -> list[str | None]:
+    return [os.environ.get(name) for name in PLACE_VARIABLES]
+
+
+def _renew_lock() -> None:
+    global _lock
+    _lock = threading.RLock()
+
+
+os.register_at_fork(before=lambda: _lock.acquire(), after_in_parent=lambda: _lock.release(), after_in_child=_renew_lock)
