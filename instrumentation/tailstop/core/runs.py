@@ -53,6 +53,9 @@ class Run(Struct, kw_only=True):
     hit_ceiling: bool = False
     escalated: bool = False
     story: str = ""
+    loop_began: int = 0  # the first and last step of its worst loop; 0 when it has none
+    loop_ended: int = 0
+    clock_skewed: bool = False  # some of its spans carry times that cannot be right
     kill: Kill | None = None
     steps_after_kill: int = 0
     cost_usd_after_kill: float = 0.0
@@ -96,6 +99,8 @@ class SpanDetail(Struct, kw_only=True):
 
     span_id: str
     name: str
+    input: str = ""  # a step's prompt or a tool's arguments, when the source sent text
+    output: str = ""
     attributes: dict[str, Any] = {}
     resource: dict[str, Any] = {}
     events: list[dict[str, Any]] = []

@@ -1,0 +1,160 @@
+"""The store as its readers see it. Any thread may read; only ingest's writer changes it, through `Edits`."""
+
+import shutil
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+
+import msgspec
+import pyarrow as pa
+
+from tailstop.core.events import Event
+from tailstop.core.runs import Entry, Run, SpanDetail
+from tailstop.faults import TailstopError
+from tailstop_collector.dialects.assembly import Assembly
+from tailstop_collector.dialects.reading import texts
+from tailstop_collector.dialects.record import Record
+from tailstop_collector.otlp.spans import EVENTS, STATUS_MESSAGE
+from tailstop_collector.store import trajectory
+from tailstop_collector.store.details import Details
+from tailstop_collector.store.duck import DuckDB, Parameters
+from tailstop_collector.store.owner import claim
+from tailstop_collector.store.tables import FORMAT_VERSION, RUN_COLUMNS, records_in, runs_in
+
+FOLDER = "store"
+LAST_SEQ = 2**63 - 1
+SPANS_AT_ONCE = 30_000  # when many runs are read in turn
+OF_RUN = "run_id = $run_id AND seq BETWEEN $first_seq AND $revision"
+OF_RUNS = "run_id IN (SELECT unnest($ids)) AND seq BETWEEN $first_seq AND $last_seq"
+
+
+class Store:
+    def __init__(self, home: Path) -> None:
+        self.folder = home / FOLDER
+        home.mkdir(mode=0o700, parents=True, exist_ok=True)
+        self.folder.mkdir(mode=0o700, exist_ok=True)
+        self._lock = claim(self.folder)
+        self.scratch = self.folder / "scratch"  # on the store's disk, and emptied at each start
+        shutil.rmtree(self.scratch, ignore_errors=True)
+        self.scratch.mkdir()
+        self.database = DuckDB(self.folder, self.scratch)
+        if (found := self.value("SELECT format FROM meta")) > FORMAT_VERSION:
+            self.database.close()
+            self._lock.release()
+            raise TailstopError(
+                f"the store in {home} has format {found}, and this Tailstop reads up to {FORMAT_VERSION}; upgrade it"
+            )
+        self.details = Details(self.folder)
+
+    def close(self) -> None:
+        self.database.close()
+        self.details.close()
+        self._lock.release()
+
+    def copy_to(self, folder: Path) -> None:
+        self.database.copy_to(folder)
+        self.details.copy_to(folder)
+
+    def query(self, sql: str, params: Parameters = None) -> pa.Table:
+        return self.database.query(sql, params)
+
+    def value(self, sql: str, params: Parameters = None) -> int:
+        """The one number that a query gives; 0 for NULL."""
+        return int(self.query(sql, params)[0][0].as_py() or 0)
+
+    def count(self, where: str = "true", params: Parameters = None) -> int:
+        return self.value(f"SELECT count(*) FROM runs WHERE {where}", params)
+
+    def runs(
+        self,
+        where: str = "true",
+        params: Parameters = None,
+        order: str = "started_at DESC",
+        limit: int = 100,
+        offset: int = 0,
+    ) -> list[Run]:
+        sql = f"SELECT {RUN_COLUMNS} FROM runs WHERE {where} ORDER BY {order}, id LIMIT {limit:d} OFFSET {offset:d}"
+        return runs_in(self.query(sql, params))
+
+    def run(self, run_id: str) -> Run | None:
+        found = runs_in(self.query(f"SELECT {RUN_COLUMNS} FROM runs WHERE id = $id", {"id": run_id}))
+        return found[0] if found else None
+
+    def trajectory(self, run_id: str, limit: int = 100, offset: int = 0) -> list[Entry]:
+        spans = f"SELECT * FROM spans WHERE {OF_RUN} ORDER BY {trajectory.ORDER} LIMIT {offset + limit:d}"
+        sql = f"SELECT * FROM ({trajectory.entries(spans)}) AS entries WHERE position >= {offset:d} ORDER BY position"
+        return msgspec.convert(self.query(sql, self._place(run_id)).to_pylist(), list[Entry])
+
+    def query_run(self, run_id: str, sql: str, params: Parameters = None) -> pa.Table:
+        """`sql` reads the run's entries from the table `trajectory`."""
+        entries = trajectory.entries(f"SELECT * FROM spans WHERE {OF_RUN}")
+        return self.query(f"WITH trajectory AS ({entries}) {sql}", {**(params or {}), **self._place(run_id)})
+
+    def span(self, run_id: str, span_id: str) -> SpanDetail | None:
+        sql = f"SELECT run_id, seq, record FROM spans WHERE {OF_RUN} AND span_id = $span_id LIMIT 1"
+        rows = self.query(sql, {**self._place(run_id), "span_id": span_id})
+        if not rows:
+            return None
+        [record] = records_in(rows)
+        attributes = msgspec.json.decode(self.details.get(rows["seq"][0].as_py()) or b"{}")
+        given, got = texts(attributes)
+        return SpanDetail(
+            span_id=span_id,
+            name=record.name,
+            input=given,
+            output=got,
+            events=attributes.pop(EVENTS, []),
+            status_message=attributes.pop(STATUS_MESSAGE, ""),
+            attributes=attributes,
+            resource=msgspec.json.decode(record.resource or "{}"),
+        )
+
+    def events(self, where: str = "true", params: Parameters = None) -> Iterator[tuple[Run, list[Event]]]:
+        """Each run with its events in the order in which the live judge sees them."""
+        for ids, first_seq, last_seq in self.portions(where, params):
+            records = self.records(ids, first_seq, last_seq)
+            sql = f"SELECT {RUN_COLUMNS} FROM runs WHERE id IN (SELECT unnest($ids)) AND revision >= $first_seq"
+            for run in runs_in(self.query(f"{sql} ORDER BY first_seq, id", {"ids": ids, "first_seq": first_seq})):
+                assembly = Assembly()
+                assembly.add(records.pop(run.id, []))
+                yield run, assembly.events
+
+    def portions(self, where: str, params: Parameters = None) -> Iterator[tuple[list[str], int, int]]:
+        """The runs' ids a few at a time, with the range of `seq` in which their spans lie."""
+        rows = self.query(f"SELECT id, spans, first_seq, revision FROM runs WHERE {where} ORDER BY first_seq", params)
+        for part in _parts(rows):
+            yield part["id"].to_pylist(), part["first_seq"][0].as_py(), max(part["revision"].to_pylist())
+
+    def records(self, ids: Sequence[str], first_seq: int = 0, last_seq: int = LAST_SEQ) -> dict[str, list[Record]]:
+        rows = self.query(
+            f"SELECT run_id, record FROM spans WHERE {OF_RUNS}",
+            {"ids": ids, "first_seq": first_seq, "last_seq": last_seq},
+        )
+        by_run = defaultdict(list)
+        for record in records_in(rows):
+            by_run[record.run_id].append(record)
+        return by_run
+
+    def first_seqs(self, ids: Sequence[str]) -> dict[str, int]:
+        """Where the spans of these runs begin. It looks through all spans, so it is for traces that have no row."""
+        sql = "SELECT run_id, min(seq) AS seq FROM spans WHERE run_id IN (SELECT unnest($ids)) GROUP BY run_id"
+        return {row["run_id"]: row["seq"] for row in self.query(sql, {"ids": ids}).to_pylist()} if ids else {}
+
+    def stored_ids(self) -> Iterator[list[str]]:
+        """The ids of all runs and traces that have spans, a few at a time."""
+        rows = self.query("SELECT run_id AS id, count(*) AS spans FROM spans GROUP BY run_id ORDER BY min(seq)")
+        return (part["id"].to_pylist() for part in _parts(rows))
+
+    def _place(self, run_id: str) -> dict[str, object]:
+        """The parameters of OF_RUN."""
+        rows = self.query("SELECT first_seq, revision FROM runs WHERE id = $id", {"id": run_id}).to_pylist()
+        return {"run_id": run_id, **(rows[0] if rows else {"first_seq": 0, "revision": 0})}
+
+
+def _parts(runs: pa.Table) -> Iterator[pa.Table]:
+    first, spans = 0, 0
+    for end, count in enumerate(runs["spans"].to_pylist(), 1):
+        spans += count
+        if spans >= SPANS_AT_ONCE or end == len(runs):
+            yield runs[first:end]
+            first, spans = end, 0

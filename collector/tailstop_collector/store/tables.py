@@ -1,0 +1,139 @@
+"""The columns of `spans` and `runs`, and the way between their rows and the structs that they hold."""
+
+from collections.abc import Sequence
+from datetime import datetime
+from operator import attrgetter
+from typing import Any
+
+import msgspec
+import pyarrow as pa
+from msgspec import Struct, structs
+
+from tailstop.core.facts import PEAK_COLUMNS
+from tailstop.core.runs import Flag, Kill, Run
+from tailstop_collector.dialects.record import Record
+
+FORMAT_VERSION = 1
+
+_ARROW_TYPES = {
+    int: pa.int64(),
+    float: pa.float64(),
+    bool: pa.bool_(),
+    bytes: pa.binary(),
+    datetime: pa.timestamp("us", "UTC"),
+    list[str]: pa.list_(pa.string()),
+    tuple[str, ...]: pa.list_(pa.string()),
+    dict[str, str]: pa.map_(pa.string(), pa.string()),
+}
+
+
+def _columns(shape: type[Struct], names: Sequence[str]) -> list[tuple[str, pa.DataType]]:
+    types = {field.name: field.type for field in structs.fields(shape)}
+    return [(name, _ARROW_TYPES.get(types[name], pa.string())) for name in names]
+
+
+# What SQL can see of a span. The whole Record is in the column `record`, and its text is outside the table.
+_RECORD_FIELDS = [
+    *("run_id", "trace_id", "span_id", "parent_id", "name", "kind", "counted", "start_ns", "end_ns", "failed"),
+    *("agent", "worker", "depth", "state", "model", "tool", "mark", "mark_name", "actions"),
+    *("input_tokens", "cache_read_tokens", "cache_write_tokens", "output_tokens", "context_tokens"),
+    *("cost_nanos", "estimated", "arguments", "result", "reply"),
+]
+_RECORD = pa.struct(_columns(Record, _RECORD_FIELDS))
+_record_values = attrgetter(*_RECORD_FIELDS)
+_pack_record = msgspec.msgpack.Encoder().encode
+_unpack_record = msgspec.msgpack.Decoder(Record).decode
+
+# `seq` grows with every span stored, so a bound on it lets a query skip most of the table.
+SPANS = pa.schema([*_RECORD, ("seq", pa.int64()), ("record", pa.binary())])
+
+
+def span_rows(records: Sequence[Record], first_seq: int) -> pa.RecordBatch:
+    columns = pa.array(list(map(_record_values, records)), _RECORD).flatten()
+    seqs = pa.arange(first_seq, first_seq + len(records))
+    return pa.record_batch([*columns, seqs, pa.array(list(map(_pack_record, records)), pa.binary())], schema=SPANS)
+
+
+def records_in(rows: pa.Table | pa.RecordBatch) -> list[Record]:
+    records = list(map(_unpack_record, rows["record"].to_pylist()))
+    for record, run_id in zip(records, rows["run_id"].to_pylist(), strict=True):
+        record.run_id = run_id  # the span may have moved since it was packed
+    return records
+
+
+class Filing(Struct):
+    """What the store keeps of a run beside the Run itself."""
+
+    first_seq: int  # its spans lie between this and `revision`
+    revision: int  # drawn from the same counter as `seq`, anew for each version of the row
+    start_ns: int
+    end_ns: int
+    heard_ns: int  # when its latest span arrived, by the collector's clock
+    ended: bool
+    unnamed: bool
+    by_session: bool
+    cost_nanos: int
+    tokens: int
+    memo: bytes  # what ingest needs to go on with the run
+
+
+Uses = list[tuple[object, ...]]  # for each model or tool, its name and then these figures
+_MODEL_USE = ["steps", "errors", "input_tokens", "output_tokens", "cost_nanos", "busy_ns"]
+_TOOL_USE = ["uses", "errors", "busy_ns"]
+
+_PLAIN_FIELDS = [name for name in Run.__struct_fields__ if name not in ("kill", "flags", *PEAK_COLUMNS)]
+_plain_values = attrgetter(*_PLAIN_FIELDS)
+_NO_KILL = (None,) * len(Kill.__struct_fields__)
+_unpack_flags = msgspec.json.Decoder(list[Flag]).decode
+
+
+def _use(figures: list[str]) -> pa.DataType:
+    return pa.list_(pa.struct([("name", pa.string()), *((figure, pa.int64()) for figure in figures)]))
+
+
+RUNS = pa.schema(
+    [
+        *_columns(Run, _PLAIN_FIELDS),
+        *((f"kill_{name}", kind) for name, kind in _columns(Kill, Kill.__struct_fields__)),
+        ("flags", pa.string()),
+        ("flagged_rules", pa.list_(pa.string())),
+        *((name, pa.int64()) for name in PEAK_COLUMNS),
+        ("model_use", _use(_MODEL_USE)),
+        ("tool_use", _use(_TOOL_USE)),
+        *_columns(Filing, Filing.__struct_fields__),
+    ]
+)
+_RUN_ROW = pa.struct(RUNS)
+RUN_COLUMNS = ", ".join(f'"{name}"' for name in RUNS.names if name in Run.__struct_fields__ or name.startswith("kill_"))
+
+RunRow = tuple[Any, ...]
+
+
+def run_row(run: Run, peaks: Sequence[int], models: Uses, tools: Uses, filing: Filing) -> RunRow:
+    return (
+        *_plain_values(run),
+        *(structs.astuple(run.kill) if run.kill else _NO_KILL),
+        msgspec.json.encode(run.flags),
+        [flag.rule for flag in run.flags],
+        *peaks,
+        models,
+        tools,
+        *structs.astuple(filing),
+    )
+
+
+def run_rows(rows: list[RunRow]) -> pa.RecordBatch:
+    return pa.RecordBatch.from_struct_array(pa.array(rows, _RUN_ROW))
+
+
+def runs_in(rows: pa.Table | pa.RecordBatch) -> list[Run]:
+    """`rows` has at least RUN_COLUMNS."""
+    return [_run(row) for row in rows.to_pylist()]
+
+
+def _run(row: dict[str, Any]) -> Run:
+    row["labels"] = dict(row["labels"])
+    row["flags"] = _unpack_flags(row["flags"])
+    if row["kill_rule"] is not None:
+        row["kill"] = Kill(*(row[f"kill_{name}"] for name in Kill.__struct_fields__))
+    return msgspec.convert(row, Run)

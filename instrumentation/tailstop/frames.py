@@ -1,0 +1,18 @@
+"""The collector's tables as Polars frames, for notebooks and scripts."""
+
+from typing import TYPE_CHECKING
+
+import msgspec
+
+from tailstop.client import Client
+
+if TYPE_CHECKING:
+    import polars
+
+
+def query(sql: str) -> "polars.DataFrame":
+    """The answer to one SELECT. It finds the collector as the commands do, and needs the `polars` package."""
+    import polars
+
+    body = msgspec.json.encode({"sql": sql, "format": "parquet"})
+    return polars.read_parquet(Client().request("POST", "sql", body).data)
