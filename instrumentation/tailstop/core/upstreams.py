@@ -12,7 +12,7 @@ RESERVED_NAMES = (NAMING_PREFIX, "healthz")
 
 class Upstream(Struct, kw_only=True, forbid_unknown_fields=True, omit_defaults=True):
     name: str
-    api: Literal["openai", "anthropic", "gemini", "mcp"]
+    api: Literal["openai", "anthropic", "gemini", "azure", "bedrock", "mcp"]
     url: str
     api_key_env: str | None = None
     api_key_header: str | None = None  # where the key goes, if not where the API usually has it

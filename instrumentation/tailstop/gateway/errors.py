@@ -1,0 +1,21 @@
+"""What the gateway itself answers."""
+
+import msgspec
+from aiohttp import web
+
+from tailstop.guard import Refusal
+
+
+def refused(refusal: Refusal) -> web.Response:
+    return web.Response(status=refusal.status, headers=refusal.headers, body=refusal.body)
+
+
+def failed(status: int, cause: str) -> web.Response:
+    """One body that the SDKs of all three providers read. Only trouble with the upstream is worth a retry."""
+    error = {"type": "tailstop_gateway_error", "code": status, "message": f"Tailstop gateway: {cause}"}
+    return web.Response(
+        status=status,
+        headers={} if status in (502, 504) else {"x-should-retry": "false"},
+        content_type="application/json",
+        body=msgspec.json.encode({"type": "error", "error": error}),
+    )

@@ -1,0 +1,99 @@
+"""Which run a request belongs to, from its path and headers."""
+
+import math
+from urllib.parse import unquote
+
+from multidict import MultiMapping
+
+from tailstop.access import Denied
+from tailstop.gateway.addresses import NAMES
+from tailstop.guard import Scope
+from tailstop.ledger import Agent, Ceilings, RunInfo
+from tailstop.trace_context import MAX_NAME_LENGTH, is_name, within_trace
+
+OWN_HEADERS = "x-tailstop-"
+OTHER_HEADERS = {"token", "call"}  # the second is from the SDK's guard to ours
+SESSION_HEADERS = ("x-claude-code-session-id", "session-id", "session_id")
+CEILINGS = {"max-usd": float, "max-tokens": int, "max-steps": int, "max-seconds": float}
+MAX_CEILING = 10**9
+MAX_LABELS = 32
+
+
+def scope_of(in_path: dict[str, str], headers: MultiMapping[str]) -> Scope:
+    """The path is set by whoever started the program, so it outranks the program's own headers."""
+    in_headers = _said_in(headers)
+    said = in_headers | in_path
+    session = said.get("session") or next(filter(None, map(headers.get, SESSION_HEADERS)), "")
+    worker, depth = _worker(headers, session)
+    agent = _name("agent", said.get("agent", "subagent" if worker else ""))
+    run = RunInfo(
+        id=_name("run", said.get("run", "")),
+        task=_name("task", said.get("task", "")),
+        session=_name("session", session) or None,
+        labels=_labels(in_headers.get("labels")) | _labels(in_path.get("labels")),
+        ceilings=Ceilings() if said.keys().isdisjoint(CEILINGS) else _lowest(in_path, in_headers),
+        lower_only=True,
+    )
+    agents = [Agent(agent, _name("worker", worker))] if agent else []
+    return Scope(run, agents, depth=depth, state=_name("state", said.get("state", "")))
+
+
+def traced_scope_of(in_path: dict[str, str], headers: MultiMapping[str]) -> Scope:
+    return within_trace(scope_of(in_path, headers), headers.get("traceparent"), headers.get("baggage"))
+
+
+def _said_in(headers: MultiMapping[str]) -> dict[str, str]:
+    said = {
+        lower.removeprefix(OWN_HEADERS): value
+        for name, value in headers.items()
+        if (lower := name.lower()).startswith(OWN_HEADERS)
+    }
+    for name in said.keys() - NAMES - OTHER_HEADERS:  # a misspelt ceiling must not pass for one
+        raise Denied(400, f"unknown header {OWN_HEADERS}{name}; the known ones end in {', '.join(sorted(NAMES))}")
+    return said
+
+
+def _worker(headers: MultiMapping[str], session: str) -> tuple[str, int]:
+    """A subagent of Claude Code or Codex, and its depth as far as the headers show it."""
+    if agent := headers.get("x-claude-code-agent-id"):
+        return agent, 2 if "x-claude-code-parent-agent-id" in headers else 1
+    thread = headers.get("thread-id")
+    return (thread, 1) if thread and thread != headers.get("session-id", session) else ("", 0)
+
+
+def _name(kind: str, text: str) -> str:
+    if not is_name(text):
+        raise Denied(400, f"the name of a {kind} must be printable UTF-8 of at most {MAX_NAME_LENGTH} characters")
+    return text
+
+
+def _labels(text: str | None) -> dict[str, str]:
+    if not text:
+        return {}
+    pairs = [pair.partition("=") for pair in text.split(",") if pair.strip()]
+    if len(pairs) > MAX_LABELS or not all(name.strip() and equals for name, equals, _ in pairs):
+        raise Denied(400, f"labels must look like team=blue,tier=free, and number at most {MAX_LABELS}")
+    labels = {_name("label", unquote(name.strip())): _name("label", unquote(value.strip())) for name, _, value in pairs}
+    if any(name.startswith("tailstop.") for name in labels):
+        raise Denied(400, 'labels that start with "tailstop." are Tailstop\'s own')
+    return labels
+
+
+def _lowest(*sources: dict[str, str]) -> Ceilings:
+    lowest = {
+        name.replace("-", "_"): min(figures)
+        for name in CEILINGS
+        if (figures := [_figure(name, said[name]) for said in sources if name in said])
+    }
+    return Ceilings(**lowest)  # type: ignore[arg-type]
+
+
+def _figure(name: str, text: str) -> float:
+    try:
+        figure: float = CEILINGS[name](text)
+    except ValueError:
+        figure = math.nan
+    if not 0 <= figure <= MAX_CEILING:
+        kind = "a whole number" if CEILINGS[name] is int else "a number"
+        raise Denied(400, f"{name} must be {kind} from 0 to {MAX_CEILING:,}, not {text[:40]!r}")
+    return figure

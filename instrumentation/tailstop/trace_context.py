@@ -1,0 +1,39 @@
+"""The run that a caller's W3C `traceparent` and `baggage` point to."""
+
+import re
+from urllib.parse import unquote_plus
+
+from msgspec import structs
+
+from tailstop.core import attributes
+from tailstop.guard import Scope
+from tailstop.ledger import Agent
+
+TRACEPARENT = re.compile(r"(?!ff)[0-9a-f]{2}-(?!0{32})([0-9a-f]{32})-([0-9a-f]{16})-[0-9a-f]{2}(-.*)?")
+MAX_NAME_LENGTH = 256
+
+
+def is_name(text: str) -> bool:
+    return len(text) <= MAX_NAME_LENGTH and text.isprintable()
+
+
+def within_trace(scope: Scope, traceparent: object, baggage: object) -> Scope:
+    """The scope in the caller's trace, which names the run if nothing else does. What is malformed is ignored."""
+    if isinstance(baggage, str):
+        scope = _with_baggage(scope, baggage)
+    if isinstance(traceparent, str) and (ids := TRACEPARENT.fullmatch(traceparent.strip().lower())):
+        run = scope.run if scope.run.id else structs.replace(scope.run, id=ids[1])
+        return structs.replace(scope, run=run, trace_id=ids[1], parent_id=ids[2])
+    return scope
+
+
+def _with_baggage(scope: Scope, baggage: str) -> Scope:
+    entries = (entry.partition(";")[0].partition("=") for entry in baggage.split(","))
+    carried = {key.strip(): name for key, _, value in entries if is_name(name := unquote_plus(value.strip()))}
+    run = structs.replace(
+        scope.run,
+        id=scope.run.id or carried.get(attributes.RUN_ID, ""),
+        task=scope.run.task or carried.get(attributes.TASK, ""),
+    )
+    agent = carried.get("gen_ai.agent.name")
+    return structs.replace(scope, run=run, agents=scope.agents or ([Agent(agent)] if agent else []))
