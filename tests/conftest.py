@@ -2,7 +2,12 @@ import os
 
 import pytest
 
-pytest_plugins = ["tests.support.collector", "tests.support.provider", "tests.support.receiver"]
+pytest_plugins = [
+    "tests.support.collector",
+    "tests.support.gateway",
+    "tests.support.provider",
+    "tests.support.receiver",
+]
 
 NO_TELEMETRY = {
     "OPENAI_AGENTS_DISABLE_TRACING": "1",

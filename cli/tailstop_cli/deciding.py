@@ -15,7 +15,8 @@ def decision_options(command: Any) -> Any:
 
 
 def ceiling_options(command: Any) -> Any:
-    for name, kind in reversed({"usd": float, "tokens": int, "steps": int, "seconds": float}.items()):
+    number, whole = click.FloatRange(0, 10**9), click.IntRange(0, 10**15)
+    for name, kind in {"seconds": number, "steps": whole, "tokens": whole, "usd": number}.items():
         command = click.option(f"--max-{name}", type=kind, metavar="N")(command)
     return command
 
@@ -31,8 +32,7 @@ def post_if_running(path: str, body: object) -> Any:
 
 
 def ask_ledger(operation: Any) -> Any:
-    from tailstop.ledger import open_ledger
-
     from tailstop.config_file import ConfigFile
+    from tailstop.ledger import open_ledger
 
     return open_ledger(ConfigFile()).do(operation)

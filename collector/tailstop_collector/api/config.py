@@ -1,4 +1,4 @@
-from typing import Annotated, Literal
+from typing import Annotated, Any, Literal
 
 from fastapi import APIRouter, Response
 from msgspec import Struct
@@ -30,7 +30,7 @@ class NewText(Draft):
 
 class Edit(Draft):
     section: Literal["rules", "budgets", "webhooks"]
-    entries: list[dict[str, object]] = []
+    entries: list[dict[str, Any]] = []
     remove: list[str] = []
 
 

@@ -2,10 +2,10 @@ from typing import Annotated
 
 from fastapi import APIRouter, Query, Response
 from msgspec import Meta, Struct
-from tailstop.ledger import Amount, Ceilings, GetRuns, Kill, Resume, ResumeRule, RunInfo
 
-from tailstop.core.events import NANOS_PER_USD
+from tailstop.core.budgets import Count, Number
 from tailstop.core.runs import Run
+from tailstop.ledger import Ceilings, GetRuns, Resume, ResumeRule
 from tailstop_collector.api.plumbing import Parts, answer, body_of, returns
 from tailstop_collector.api.runs import find
 
@@ -20,10 +20,11 @@ class Decision(Struct, forbid_unknown_fields=True):
 
 
 class Resumption(Decision):
-    max_usd: float | None = None
-    max_tokens: int | None = None
-    max_steps: int | None = None
-    max_seconds: float | None = None
+    max_usd: Number | None = None
+    max_tokens: Count | None = None
+    max_steps: Count | None = None
+    max_seconds: Number | None = None
+    max_tool_calls: Count | None = None
 
 
 class RuleResumption(Decision, kw_only=True):
@@ -34,13 +35,7 @@ class RuleResumption(Decision, kw_only=True):
 def kill(parts: Parts, run_id: str, body: Annotated[Decision, body_of(Decision)]) -> Response:
     """Refuse the run's next call and send `run.killed`."""
     parts.take_spooled()
-    run = find(parts, run_id)
-    spent = Amount(round(run.cost_usd * NANOS_PER_USD), run.input_tokens + run.output_tokens, run.steps, run.tool_calls)
-    info = RunInfo(run.id, run.task, run.session, run.labels)
-    reason = body.reason or f"killed by {body.by}"
-    known = {} if run.guarded else {"step": run.steps, "spent": spent}
-    parts.ledger.do(Kill(run_id, reason=reason, by=body.by, run=info, **known))
-    parts.ingest.sync_ledger()
+    parts.ingest.kill(run_id, body.by, body.reason or f"killed by {body.by}")
     return answer(find(parts, run_id))
 
 
@@ -49,7 +44,7 @@ def resume(parts: Parts, run_id: str, body: Annotated[Resumption, body_of(Resump
     """Lift the kill. A ceiling that was spent must be raised."""
     parts.take_spooled()
     find(parts, run_id)
-    ceilings = Ceilings(body.max_usd, body.max_tokens, body.max_steps, body.max_seconds)
+    ceilings = Ceilings(body.max_usd, body.max_tokens, body.max_steps, body.max_seconds, body.max_tool_calls)
     parts.ledger.do(Resume(run_id, by=body.by, reason=body.reason, ceilings=ceilings))
     parts.ingest.sync_ledger()
     return answer(find(parts, run_id))
