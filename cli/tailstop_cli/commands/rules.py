@@ -106,7 +106,8 @@ def _text(file: str | None) -> str | None:
 
 def _summary(report: dict[str, Any]) -> Iterator[str]:
     killed, successes = report["killed"], report["successes"]
-    yield f"Replayed {plural(report['runs'], 'run')} of {plural(report['steps'], 'step')}, which cost {money(report['cost_usd'])}."
+    replayed = f"{plural(report['runs'], 'run')} of {plural(report['steps'], 'step')}"
+    yield f"Replayed {replayed}, which cost {money(report['cost_usd'])}."
     yield f"Runs killed: {count(killed['runs'])}"
     share = percent(killed["successes"] / max(1, successes))
     yield f"Successful runs killed: {count(killed['successes'])} of {count(successes)} ({share})"

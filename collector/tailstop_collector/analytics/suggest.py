@@ -25,8 +25,7 @@ from tailstop_collector.store import Store
 PREFIX = "suggested-"  # entries with this name are replaced by the next suggestion
 FOLDS = 5
 MAX_RUNS = 50_000
-_CAUTIONS = (1, 0.8, 0.6, 0.4, 0.2, 0)
-_MARGIN = 0.8  # the cross-validated rate is itself uncertain, so it must stay this far inside the target
+_BOLDNESS = (0.5, 0.35, 0.2, 0.1, 0)  # half of the room is left for chance, since the rate is an upper bound
 
 
 class History(Struct):
@@ -74,9 +73,8 @@ Tried = list[tuple[Example, float | None]]  # each run, with what was saved if i
 def suggest(store: Store, text: str, selection: Selection, false_kills: float) -> Suggestion:
     """`text` is the configuration to add to. `false_kills` is a share of all successful runs, over all tasks."""
     config = parse(text)
-    old_rules, old_budgets = (
-        [e.name for e in part if e.name.startswith(PREFIX)] for part in (config.rules, config.budgets)
-    )
+    old_rules = [rule.name for rule in config.rules if rule.name.startswith(PREFIX)]
+    old_budgets = [budget.name for budget in config.budgets if budget.name.startswith(PREFIX)]
     own = structs.replace(
         config,
         rules=[rule for rule in config.rules if rule.name not in old_rules],
@@ -144,33 +142,30 @@ def _calibrated(histories: Mapping[str, History], rate: float) -> tuple[dict[str
     """The boldest thresholds whose way of learning kept to the rate on the runs that were held out."""
     held_out = {task: _folds(history.examples) for task, history in histories.items()}
     trainings = [
-        _options(
-            histories,
-            {
-                task: [e for other in folds if other is not folds[fold] for e in other]
-                for task, folds in held_out.items()
-            },
-        )
-        for fold in range(FOLDS)
+        _options(histories, {task: _all_but(fold, folds) for task, folds in held_out.items()}) for fold in range(FOLDS)
     ]
-    for caution in _CAUTIONS:
+    for boldness in _BOLDNESS:
         tried: dict[str, Tried] = defaultdict(list)
         for fold, training in enumerate(trainings):
-            learnt = learn(training, rate, caution)
+            learnt = learn(training, rate, boldness)
             for task, folds in held_out.items():
                 tried[task] += [(example, example.saved(learnt.get(task, {}))) for example in folds[fold]]
         good = [(example, saved) for pairs in tried.values() for example, saved in pairs if example.success]
         long = [pair for pair in good if pair[0].steps >= LONG_STEPS]
-        if _keeps_to(good, _MARGIN * rate) and _keeps_to(long, _MARGIN * LONG_RISK_TIMES * rate):
+        if _keeps_to(good, rate) and _keeps_to(long, LONG_RISK_TIMES * rate):
             break
     everything = _options(histories, {task: history.examples for task, history in histories.items()})
-    return learn(everything, rate, caution), tried
+    return learn(everything, rate, boldness), tried
 
 
 def _folds(examples: Sequence[Example]) -> list[list[Example]]:
     """Each has its share of the successes."""
     ordered = sorted(examples, key=lambda example: not example.success)
     return [ordered[fold::FOLDS] for fold in range(FOLDS)]
+
+
+def _all_but(fold: int, folds: list[list[Example]]) -> list[Example]:
+    return [example for index, examples in enumerate(folds) if index != fold for example in examples]
 
 
 def _options(histories: Mapping[str, History], examples: Mapping[str, Sequence[Example]]) -> dict[str, Options]:
@@ -231,7 +226,7 @@ def _advise(suggestion: Suggestion, advice: TaskAdvice, name: str, thresholds: T
 def _notes(histories: Mapping[str, History], overall: Score, rate: float) -> Iterator[str]:
     counts = {task: sum(example.success for example in history.examples) for task, history in histories.items()}
     if overall.successes * rate < 1:
-        yield f"Too little data to confirm a rate of {percent(rate)}: only {plural(overall.successes, 'successful run')}."
+        yield f"Too little data to confirm {percent(rate)}: only {plural(overall.successes, 'successful run')}."
     if few := [f"{task} ({count})" for task, count in counts.items() if 0 < count < MIN_RUNS]:
         yield f"Few successful runs, so these limits are rough; suggest again later: {', '.join(few)}."
     if none := [task for task, count in counts.items() if not count]:

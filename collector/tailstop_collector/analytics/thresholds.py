@@ -12,6 +12,7 @@ import numpy as np
 from msgspec import Struct
 from numpy.typing import NDArray
 
+from tailstop.core.budgets import BUILT_IN_BUDGETS
 from tailstop.core.loops import SIGNS
 
 Floats = NDArray[np.float64]
@@ -20,14 +21,20 @@ Thresholds = dict[str, float]  # a run is killed when a fact reaches its value
 LONG_STEPS = 20  # caps fall hardest on long runs, so their risk has a bound of its own
 LONG_RISK_TIMES = 3
 
-# Levels are a tenth apart. The numbers are how widely a fact's logarithm is taken to vary before runs show it.
+# How widely a fact's logarithm is taken to vary, until runs show it.
 _USUAL_SPREAD = {"steps": 0.5, "cost_usd": 0.9, "tokens": 0.9}
 _SIGN_SPREAD = 0.5
+_WIDTH = 1.7  # makes the expected false kills match those of held-out runs on public agent benchmarks
 _LEVELS_APART = 1.1
 _LOWEST_SIGN = 3
-_CEILING_TIMES = 1.5  # a ceiling that nothing speaks for is at least this far above every success
-_CEILING_RISK_SHARE = 0.1
 _LEAST_GAIN = 0.005  # of a task's wasted spend; less is not worth a line in the file
+
+# Every task gets ceilings. Where no failure calls for a lower one, it lies this many times above the largest success.
+_CEILING_LEAST_TIMES = 2
+_CEILING_MOST_TIMES = {"steps": 4, "cost_usd": 8, "tokens": 8}
+_CEILING_RISK_SHARE = 0.03
+# A ceiling replaces the backstop, so it goes above that only for runs that need it.
+_BACKSTOP = {"steps": BUILT_IN_BUDGETS[0].max_steps, "cost_usd": BUILT_IN_BUDGETS[0].max_usd}
 
 
 class Example(Struct):
@@ -78,8 +85,9 @@ class Options:
             return list(range(_LOWEST_SIGN, int(min(highest + 1, SIGNS[fact].kill_at))))
         if not peaks.any():
             return []
-        low, high = float(np.median(peaks[peaks > 0])), 30 * peaks.max()
-        levels = low * _LEVELS_APART ** np.arange(1, math.log(high / low, _LEVELS_APART))
+        most = min(_CEILING_MOST_TIMES[fact] * peaks.max(), _BACKSTOP.get(fact) or math.inf)
+        low, high = float(np.median(peaks[peaks > 0])), max(most, _CEILING_LEAST_TIMES * peaks.max())
+        levels = high / _LEVELS_APART ** np.arange(math.log(high / low, _LEVELS_APART) - 1)
         return sorted({float(f"{level:.2g}") if fact == "cost_usd" else math.ceil(level) for level in levels})
 
 
@@ -97,10 +105,11 @@ class _Plan:
 
     def _set_ceiling(self, fact: str, rate: float) -> None:
         options = self.options
-        least = _CEILING_TIMES * max(example.peak(fact) for example in options.good)
-        choices = [index for index, (name, level) in enumerate(options.choices) if name == fact and level > least]
+        least = _CEILING_LEAST_TIMES * max(example.peak(fact) for example in options.good)
+        choices = [index for index, (name, level) in enumerate(options.choices) if name == fact]
         if choices:
-            safe = (index for index in choices if options.risks[index].mean() <= _CEILING_RISK_SHARE * rate)
+            high = (index for index in choices if options.choices[index][1] >= least)
+            safe = (index for index in high if options.risks[index].mean() <= _CEILING_RISK_SHARE * rate)
             self.take(next(safe, choices[-1]))
 
     def take(self, index: int) -> None:
@@ -122,8 +131,8 @@ class _Plan:
         return float(worth.max()), int(worth.argmax())
 
 
-def learn(tasks: Mapping[str, Options], rate: float, caution: float) -> dict[str, Thresholds]:
-    """Spends `rate * caution` of all successes, in expectation, where that saves most.
+def learn(tasks: Mapping[str, Options], rate: float, boldness: float) -> dict[str, Thresholds]:
+    """Spends a share, `boldness`, of the false kills that the rate still allows, where that saves most.
 
     Half of the aim is the share of all wasted spend, and half the mean share over tasks, so that cheap tasks count too.
     """
@@ -133,9 +142,8 @@ def learn(tasks: Mapping[str, Options], rate: float, caution: float) -> dict[str
         for task, options in tasks.items()
         if options.choices
     }
-    share = rate * caution
-    room = sum(share * len(plan.risk) - plan.risk.sum() for plan in plans.values())
-    long_room = sum((LONG_RISK_TIMES * share - plan.risk) @ plan.options.long for plan in plans.values())
+    room = boldness * sum((rate - plan.risk).sum() for plan in plans.values())
+    long_room = boldness * sum((LONG_RISK_TIMES * rate - plan.risk) @ plan.options.long for plan in plans.values())
     best = {task: plan.best(room, max(0, long_room)) for task, plan in plans.items()}
     while best:
         task = max(best, key=best.__getitem__)
@@ -159,6 +167,6 @@ def _risks(fact: str, peaks: Floats, levels: Floats) -> Floats:
         logs = np.log(peaks[peaks > 0])
         seen = float(logs.var()) * len(logs) if len(logs) else 0
         spread = math.sqrt((seen + 3 * _USUAL_SPREAD[fact] ** 2) / (len(logs) + 3))
-    width = 0.8 * spread * len(peaks) ** (-1 / 3)
+    width = _WIDTH * spread * len(peaks) ** (-1 / 3)
     risks: Floats = np.minimum(1, peaks[None, :] / levels[:, None]) ** (1 / width)
     return risks
