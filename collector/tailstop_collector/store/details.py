@@ -90,6 +90,10 @@ class Details:
         with self._transaction():
             self._connection.execute("DELETE FROM frames WHERE seq > ?", [seq])
 
+    def try_writing(self) -> None:
+        with self._lock:
+            self._connection.execute("PRAGMA user_version = 0")
+
     def purge(self) -> None:
         """The write-ahead log still holds what was erased."""
         with self._lock:

@@ -164,7 +164,9 @@ class DuckDB:
                 )
                 self.execute(f"CREATE TABLE {table} ({', '.join(columns)})")
             self.execute(VIEWS)
-            self.execute(f"CREATE TABLE meta AS SELECT {FORMAT_VERSION} AS format, 0::BIGINT AS ledger_cursor")
+            self.execute(
+                f"CREATE TABLE meta AS SELECT {FORMAT_VERSION} AS format, 0::BIGINT AS ledger_cursor, 0 AS recoveries"
+            )
 
     @contextmanager
     def _reader(self) -> Iterator[duckdb.DuckDBPyConnection]:

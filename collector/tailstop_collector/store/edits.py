@@ -89,7 +89,9 @@ class Edits:
         """Raises while the store still cannot be written."""
         self._database.recover()
         self._drop_stray_details()
-        self.commit(Commit(ledger_cursor=self._store.value("SELECT ledger_cursor FROM meta")))
+        self._store.details.try_writing()
+        with self._database.transaction():
+            self._database.execute("UPDATE meta SET recoveries = recoveries + 1")
 
     def _last_stored(self) -> int:
         return self._store.value("SELECT max(seq) FROM spans")
