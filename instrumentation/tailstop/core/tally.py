@@ -3,10 +3,12 @@
 from msgspec import Struct
 
 from tailstop.core.events import ToolCall
+from tailstop.core.fingerprints import of_arguments
 
 TRANSCRIPT = "transcript"
 REMEMBERED_KEYS = 128
 REMEMBERED_CALLS = 64
+_NO_ARGUMENTS = of_arguments({})
 
 
 class Report(Struct, array_like=True, gc=False):
@@ -44,13 +46,19 @@ class Tally(Struct, array_like=True, gc=False):
         return True
 
     def _earlier(self, report: Report) -> Counted | None:
-        """Equal arguments only break ties, since a hook sees defaults and conversions that the model never wrote."""
-        alike = [
-            counted
-            for counted in self.awaited
-            if report.source not in counted.sources and same_tool(counted.tool, report.call.tool)
-        ]
-        return max(alike, key=lambda counted: counted.arguments == report.call.arguments, default=None)
+        """The name counts most, since a hook sees defaults and conversions that the model never wrote.
+
+        A function may also be named otherwise than the tool that it serves, and is then known by its arguments.
+        """
+        call = report.call
+        by_arguments = report.source == TRANSCRIPT and call.arguments not in (0, _NO_ARGUMENTS)
+
+        def likeness(counted: Counted) -> tuple[bool, bool]:
+            return same_tool(counted.tool, call.tool), counted.arguments == call.arguments
+
+        best = max((one for one in self.awaited if report.source not in one.sources), key=likeness, default=None)
+        named, equal = likeness(best) if best else (False, False)
+        return best if named or (equal and by_arguments) else None
 
 
 def same_tool(one: str, other: str) -> bool:

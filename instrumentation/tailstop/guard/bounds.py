@@ -95,7 +95,7 @@ def _media_tokens(block: Json) -> int:
     content = encode(block)
     if kinds & _IMAGES or b'"image/' in content:
         return IMAGE_TOKENS
-    if b'"text' in content:
+    if b'"type":"text"' in content or b'"text":' in content:
         return text_tokens(content)
     if len(content) < _INLINE_BYTES:
         return DOCUMENT_TOKENS

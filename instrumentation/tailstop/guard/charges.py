@@ -54,6 +54,8 @@ def charge_for(attempt: Attempt, reading: Reading | None) -> Charge:
         transient = attempt.status in (408, 429) or attempt.status >= 500
         return Charge("error" if transient else "rejected", Usage(), error=str(attempt.status))
     reply = reading.reply
+    if reply.pending and not attempt.stream:
+        return Charge("interrupted", _unanswered(attempt), True)
     whole = reply.ended or (bool(reply.finish_reason) and not attempt.broke and not attempt.left)
     if whole and reply.usage and (reply.usage.input_tokens or reply.usage.output_tokens):
         return Charge("error" if reply.error else "reported", reply.usage, error=reply.error, whole=True)
@@ -61,7 +63,7 @@ def charge_for(attempt: Attempt, reading: Reading | None) -> Charge:
         written = attempt.output_tokens if reply.at_limit and attempt.output_tokens else _written(reading)
         return Charge("missing", Usage(attempt.input_tokens, _within(attempt, written)), True, reply.error, True)
     if reading.splitter is None:
-        error = attempt.broke or ("unreadable_reply" if reading.size and not reply.pending else "")
+        error = attempt.broke or ("unreadable_reply" if reading.size else "")
         return Charge(ending if attempt.broke else "missing", _unanswered(attempt), True, error)
     written = _written(reading) + _unseen(attempt)
     known = reply.usage if reply.usage and reply.usage.input_tokens else Usage(attempt.input_tokens)

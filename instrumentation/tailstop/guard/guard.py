@@ -44,7 +44,7 @@ class Guard:
         except Exception:
             report_own_fault("reading a request")
             prompt = Prompt.unread(route, headers, body)
-        return prompt and Call(self.desk, self._background, prompt, scope)
+        return Call(self.desk, self._background, prompt, scope) if prompt else None
 
     def begin_tool(self, name: str, arguments: object, scope: Scope, call_id: str = "") -> Tool:
         return Tool(self.desk, name, arguments, scope, call_id)

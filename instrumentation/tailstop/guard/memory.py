@@ -71,6 +71,8 @@ class RunMemory(Struct):
     answered: Answered | None = None
     measured: dict[str, Measured] = field(default_factory=dict)  # by model
     context_tokens: int = 0
+    agents: set[tuple[str, str]] = field(default_factory=set)  # those that a gateway has seen start
+    state: str = ""
     unsaved: bool = False  # there has been a call since the last snapshot
     saved: str | None = None  # where that snapshot is
     advised: bool = False

@@ -11,6 +11,7 @@ from tailstop.ledger import Recalled
 from tailstop.providers.wire import Asked, Reply
 
 SILENT_SECONDS = 600
+ANSWERED = b"answered"  # so the same request is no retry, but the start of another conversation
 
 
 def keys_sought(scope: Scope, transcript: Transcript | None) -> list[int]:
@@ -25,11 +26,13 @@ def keys_sought(scope: Scope, transcript: Transcript | None) -> list[int]:
     return [*keys, key_of("failed", transcript.key)]
 
 
-def keys_left(transcript: Transcript, reply: Reply, failed: bool) -> list[int]:
+def notes_left(transcript: Transcript, reply: Reply, failed: bool) -> dict[int, bytes]:
     """What the next call, or a retry of this one, will seek."""
+    retry = key_of("failed", transcript.key)
     if failed:
-        return [key_of("failed", transcript.key)]
-    return [key_of(transcript.key, reply_key(reply.text, reply.asked)), *_call_keys(reply.asked), transcript.key]
+        return {retry: b""}
+    keys = [key_of(transcript.key, reply_key(reply.text, reply.asked)), *_call_keys(reply.asked), transcript.key]
+    return dict.fromkeys(keys, b"") | ({} if transcript.earlier else {retry: ANSWERED})
 
 
 def session_key(session: str) -> int:
@@ -48,6 +51,7 @@ def held_names(transcript: Transcript, reply: Reply) -> list[str]:
 
 def named(scope: Scope, found: Recalled | None) -> Scope:
     """After a silence the conversation goes on as a new run of its session, unless it was killed."""
+    found = None if found and found.value == ANSWERED else found
     session = scope.run.session or (found.session if found else None)
     if found and (found.killed or found.idle_seconds < SILENT_SECONDS):
         run_id = found.run_id

@@ -61,7 +61,7 @@ def remember(
     transcript, memory, step = prompt.transcript, plan.memory, settled.step
     notes = naming.session_note(scope)
     if scope.unnamed and prompt.wire.transcript_field:
-        notes |= dict.fromkeys(naming.keys_left(transcript, reply, step.failed), b"")
+        notes |= naming.notes_left(transcript, reply, step.failed)
     measured = None
     if settled.outcome == "reported" and not (prompt.request.continues or prompt.request.cache):
         measured = memory.measured[prompt.model] = structs.replace(plan.size, tokens=step.context_tokens)

@@ -1,27 +1,24 @@
 """A model call's way through the ledger: held before it is sent, and settled to what it used."""
 
 import time
-from urllib.parse import quote, unquote
-
-from msgspec import structs
+from urllib.parse import quote
 
 from tailstop import ledger
 from tailstop.core.events import NS_PER_SECOND
 from tailstop.core.wording import count
-from tailstop.export import new_trace_id
 from tailstop.faults import report_own_fault
 from tailstop.guard import rejections, spans
+from tailstop.guard.admission import Admission
 from tailstop.guard.answers import CALL_HEADER, Go, Refusal, Wait
 from tailstop.guard.charges import Attempt, charge_for
 from tailstop.guard.desk import Desk
-from tailstop.guard.plan import NeedsBlocker, Plan, plan_call
+from tailstop.guard.plan import Plan
 from tailstop.guard.prompt import Prompt
 from tailstop.guard.scope import Scope
 from tailstop.guard.settling import Settlement, flat_settlement, remember, settlement_of
 from tailstop.providers.reading import Reading
 from tailstop.providers.wire import Reply
 
-ESCALATION = "escalation"
 FRAMING_EVENTS = 64  # of a stream, that carry no token
 
 
@@ -38,28 +35,20 @@ class GuardedStep:
         self.asked_for_usage = False
         self.relayed = False  # an earlier guard admitted this request, and writes its span
         self._desk, self._prompt = desk, prompt
-        self._operation: ledger.Admit | None = None  # while it waits
-        self._advice = ""
+        self._admission: Admission | None = None  # while it waits
 
     def admit(self) -> Go | Wait | Refusal:
-        if self.open:
-            return self._go()
-        self.again = False
-        if self._operation is None:
-            self.scope = self._desk.place(self.scope, self._prompt.transcript)
-        try:
-            answer = self._hold()
-        except NeedsBlocker as needs:
-            reason = f"{needs} is for escalations, and this call gives no blocker"
-            return Refusal(run_id=self.scope.run.id, rule=ESCALATION, reason=reason, killed=False)
-        if isinstance(answer, ledger.Wait):
-            return Wait(answer.seconds)
-        assert self._operation
-        self._call_id, self._operation = self._operation.call_id, None
-        self._emit_tool_calls(answer.repeated)
-        if isinstance(answer, ledger.Refused):
-            return self._desk.refusal(self.scope, answer.stop)
-        self._begin(answer)
+        if not self.open:
+            self.again = False
+            self._admission = admission = self._admission or Admission(self._desk, self._prompt, self.scope)
+            answer = admission.ask()
+            self.scope = admission.scope
+            if isinstance(answer, Wait):
+                return answer
+            self._admission = None
+            if isinstance(answer, Refusal):
+                return answer
+            self._begin(admission, answer)
         return self._go()
 
     def cut_short(self, reply: Reply) -> bool:
@@ -127,68 +116,20 @@ class GuardedStep:
         )
         standing = self._desk.ledger.do(operation)
         self.again = standing.retry
-        if self.relayed:
-            writes_span = cut_short and attempt.unseen  # the earlier guard never sees this reply
-        else:
-            writes_span = standing.counted or not attempt.refused_upstream
-        if writes_span:
+        withheld = cut_short and attempt.unseen  # so the earlier guard never learns what it cost
+        if withheld if self.relayed else standing.counted or not attempt.refused_upstream:
             self._emit(reply, settled)
         if cut_short and standing.stop:
             return self._desk.refusal(scope, standing.stop)
         return None
 
-    def _hold(self) -> ledger.Admitted | ledger.Wait | ledger.Refused:
-        if self._operation is None:
-            run_id, _, call_id = self._prompt.headers.get(CALL_HEADER, "").partition("/")
-            self._plan((unquote(run_id), call_id) if call_id else None, bare=bool(call_id))
-        answer = self._ask()
-        if isinstance(answer, ledger.Admitted) and self._bare:
-            self.relayed = answer.took_over is not None
-            if answer.took_over:
-                self.scope = structs.replace(self.scope, run=answer.took_over)
-            else:  # the header was false, or of another ledger, so this guard does the whole job under a new hold
-                assert self._operation
-                self._advice = _advice(answer)
-                self._plan((self.scope.run.id, self._operation.call_id))
-                answer = self._ask()
-        if isinstance(answer, ledger.Refused) and answer.stop.rule == ESCALATION and self.plan.allowance:
-            self._emit_tool_calls(answer.repeated)
-            self._plan(may_escalate=False)
-            self.plan.actions.append(f"route: not escalated, since {answer.stop.reason}")
-            answer = self._ask()
-        return answer
-
-    def _plan(self, takes_over: tuple[str, str] | None = None, bare: bool = False, may_escalate: bool = True) -> None:
-        self._bare, prompt, scope = bare, self._prompt, self.scope
-        self.plan = plan = plan_call(self._desk, prompt, scope, bare, may_escalate)
-        self._operation = ledger.Admit(
-            scope.run,
-            new_trace_id(),
-            plan.cost,
-            scope.agents,
-            reports=[seen.report for seen in plan.tool_calls],
-            takes_over=takes_over,
-            takes_advice=prompt.editable and prompt.transcript.takes_advice,
-        )
-        if stronger := plan.allowance:
-            ceilings = ledger.Ceilings(max_usd=stronger.max_usd, max_steps=stronger.max_calls)
-            self._operation.allowance = ledger.Allowance(ESCALATION, ceilings)
-
-    def _ask(self) -> ledger.Admitted | ledger.Wait | ledger.Refused:
-        assert self._operation
-        return self._desk.ledger.do(self._operation)
-
-    def _begin(self, admitted: ledger.Admitted) -> None:
+    def _begin(self, admission: Admission, admitted: ledger.Admitted) -> None:
+        self.plan, self._call_id, self._advice = admission.plan, admission.call_id, admission.advice
         self.admitted, self.open, self.limit, self._start_ns = admitted, True, admitted.output_limit, time.time_ns()
         self.deadline = None if admitted.seconds_left is None else time.monotonic() + admitted.seconds_left
-        self._advice = _advice(admitted) or self._advice
-        memory, actions = self.plan.memory, self.plan.actions
-        memory.unsaved = True
-        memory.advised |= bool(self._advice)
-        if admitted.nudge:
-            actions.append(f"nudge: {admitted.nudge}")
-        if admitted.pressure:
-            actions.append(f"pressure: {admitted.pressure}")
+        self.relayed = admission.relayed
+        self.plan.memory.unsaved = True
+        self.plan.memory.advised |= bool(self._advice)
 
     def _go(self) -> Go:
         prompt = self._prompt
@@ -202,14 +143,6 @@ class GuardedStep:
         self.plan.quirks.old_limit_field = not self._prompt.route.own_host
         self._desk.quirks.put((self._prompt.route.host, self._prompt.model), self.plan.quirks)
 
-    def _emit_tool_calls(self, repeated: list[int]) -> None:
-        for position, seen in enumerate(self.plan.tool_calls):
-            if position not in repeated:
-                span = spans.tool_span(self.scope, self._desk.name, seen.report.call, seen.call.id)
-                if self._desk.config_file.current().capture_content:
-                    span.attributes |= spans.tool_content(seen.call.arguments, seen.result.text)
-                self._desk.emit(span)
-
     def _emit(self, reply: Reply, settled: Settlement) -> None:
         actions = self.plan.actions
         if self.limit is not None:
@@ -218,7 +151,3 @@ class GuardedStep:
         if self._desk.config_file.current().capture_content:
             span.attributes |= spans.step_content(self._prompt.transcript.tail, reply)
         self._desk.emit(span)
-
-
-def _advice(admitted: ledger.Admitted) -> str:
-    return "\n\n".join(text for text in (admitted.nudge, admitted.pressure) if text)

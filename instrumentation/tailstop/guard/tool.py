@@ -14,6 +14,8 @@ from tailstop.guard.desk import Desk
 from tailstop.guard.scope import Scope
 from tailstop.guard.transcript import key_of
 
+CLOCK_SLACK_SECONDS = 0.1  # a deadline of the run that is this near is the one that we have reached
+
 
 class Tool:
     def __init__(self, desk: Desk, name: str, arguments: object, scope: Scope, call_id: str = "") -> None:
@@ -33,6 +35,7 @@ class Tool:
             tokens, nanos = self._weigh(self.arguments)
             cost, advise = ledger.CallCost(tokens, nanos), self._desk.name == "mcp"
             operation = ledger.Admit(scope.run, self._id, cost, scope.agents, self.name, takes_advice=advise)
+            operation.source = self._desk.name
             answer = self._desk.ledger.do(operation)
         except Exception:
             report_own_fault("admitting a tool call")
@@ -50,17 +53,22 @@ class Tool:
         return None if self._deadline is None else max(self._deadline - time.monotonic(), 0)
 
     def check(self) -> Refusal | None:
-        """Why the tool must be stopped. `finish` is still to be called."""
+        """Why the tool must be stopped. Call `finish` all the same."""
         if not self._start_ns:
             return None
         refusal, run_seconds = self._desk.standing(self.scope)
-        if refusal is None and self.seconds_left() == 0 and (run_seconds is None or run_seconds > 0.1):
-            reason = f"{self.name} has used up the seconds that its budget allows"
-            return Refusal(run_id=self.scope.run.id, rule="max_seconds", reason=reason, killed=False)
-        return refusal
+        if refusal or self.seconds_left() != 0 or (run_seconds is not None and run_seconds < CLOCK_SLACK_SECONDS):
+            return refusal
+        reason = f"{self.name} has used up the seconds that its budget allows"
+        overdue = Refusal(run_id=self.scope.run.id, rule="max_seconds", reason=reason, killed=False)
+        return self._end(reason, True) or overdue
 
     def finish(self, result: object, failed: bool = False) -> Refusal | None:
         """A refusal if the run is now killed."""
+        refusal = self._end(result, failed)
+        return refusal if refusal and refusal.killed else None
+
+    def _end(self, result: object, failed: bool) -> Refusal | None:
         start_ns, self._start_ns = self._start_ns, 0
         if not start_ns:
             return None
@@ -69,7 +77,7 @@ class Tool:
         except Exception:
             report_own_fault("settling a tool call")
             return None
-        return self._desk.refusal(self.scope, stop) if stop and stop.killed else None
+        return self._desk.refusal(self.scope, stop) if stop else None
 
     def _settle(self, start_ns: int, result: object, failed: bool) -> ledger.Stop | None:
         scope, desk = self.scope, self._desk
@@ -90,5 +98,5 @@ class Tool:
 
     def _weigh(self, *texts: object) -> tuple[int, int]:
         """Tokens and nanodollars. Only the MCP guard counts tokens, as elsewhere they are in the next prompt."""
-        tokens = estimate_tokens(sum(len(str(text)) for text in texts)) if self._desk.name == "mcp" else 0
-        return tokens, 0
+        tokens = estimate_tokens(sum(len(str(text)) for text in texts))
+        return tokens if self._desk.name == "mcp" else 0, self._desk.prices.tool_cost(self.name, tokens)

@@ -32,6 +32,7 @@ class Reading:
         self.splitter = ServerSentEvents() if "event-stream" in kind else AwsEvents() if "eventstream" in kind else None
         self.readable = encoding in READABLE_ENCODINGS and not kind.startswith(("audio/", "image/", "video/"))
         self.hides_usage = hide_usage and self.readable and self.splitter is not None
+        self._was_mid_event = False
         self._inflater = zlib.decompressobj(_ANY_HEADER) if encoding in ("gzip", "deflate") else None
         compress = self._inflater and self.hides_usage
         self._deflater = zlib.compressobj(wbits=_GZIP if encoding == "gzip" else zlib.MAX_WBITS) if compress else None
@@ -45,6 +46,7 @@ class Reading:
             self.chunks.append(plain)
             self.readable = self.size <= LARGEST_BODY_BYTES
             return chunk
+        self._was_mid_event = bool(self.splitter.unread)
         shown = self._read(self.splitter.split(plain))
         return self._deflated(shown, zlib.Z_SYNC_FLUSH) if self.hides_usage else chunk
 
@@ -60,12 +62,10 @@ class Reading:
         return shown if self.hides_usage else b""
 
     def last_words(self, event: bytes) -> bytes:
-        """An event of ours as the caller can read it after what it has been given. Empty if it cannot."""
-        if self.splitter is None or not self.readable or (self._inflater and not self._deflater):
+        """An event of ours, or nothing where the caller could not read it, with or without the last chunk."""
+        if self.splitter is None or not self.readable or self._inflater:
             return b""
-        if self.splitter.unread and not self.hides_usage:
-            return b""
-        return self._deflated(event, zlib.Z_SYNC_FLUSH)
+        return event if self.hides_usage or not (self.splitter.unread or self._was_mid_event) else b""
 
     @property
     def body(self) -> bytes:

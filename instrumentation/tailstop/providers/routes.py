@@ -37,7 +37,7 @@ _METERED: list[tuple[str, Format, str]] = [
     (r"/embeddings", Embeddings(), OPENAI),
     (r"/completions", TextCompletion(), OPENAI),
     (r"/v1/messages", AnthropicMessages(), ANTHROPIC),
-    (r"/anthropic/models/[^/]+:(stream)?rawPredict", AnthropicMessages(), ANTHROPIC),
+    (r"/anthropic/models/(?!count-tokens)[^/]+:(stream)?rawPredict", AnthropicMessages(), ANTHROPIC),
     (r":(stream)?generateContent", Gemini(), GEMINI),
     (r":(embedContent|batchEmbedContents)|/models/[^/]*embedding[^/]*:predict", Embeddings(), GEMINI),
     (r"/v1(alpha|beta1?)/(.+/)?interactions", Plain(), GEMINI),
@@ -63,7 +63,7 @@ _FREE = (
     r"|/(files|uploads|conversations|assistants|threads|skills)(/[^/]+(/(items|messages|parts|complete))?)?"
     r"|/chat/completions/[^/]+|/api/event_logging/batch|/oauth/token"
 )
-_STORED = re.compile(r"/responses/(resp_[^/]+?)(/cancel)?$")
+_STORED = re.compile(r"/responses/([^/]+)(/cancel)?$")
 _MODEL = re.compile(r"/models/([^/]+):\w+$|/deployments/([^/]+)/|/model/(.+)/(?:converse|invoke)[\w-]*$")
 _MODEL_IN_URL = re.compile(r"(/models/)[^/?]+(?=:|%3A)|(/deployments/|/model/)[^/?]+", re.IGNORECASE)
 
@@ -93,11 +93,12 @@ def find_route(method: str, url: str, api: str = "") -> Route | None:
     def route(wire: Format, family: str, operation: str = "", usd: float = 0, fetches: str = "") -> Route:
         provider = own or (AZURE if "/openai/deployments/" in path else family)
         certain = bool(known or model or usd) or isinstance(wire, OpenAIChat)
-        return Route(wire, provider, family, operation or wire.operation, host, certain, bool(own), model, usd, fetches)
+        operation = operation or wire.operation
+        return Route(wire, provider, family, operation, host, certain, bool(own), model, usd, fetches)
 
-    if (stored := _STORED.search(path)) and method in ("GET", "POST"):
+    if (stored := _STORED.search(path)) and method == ("POST" if stored[2] else "GET"):
         return route(RESPONSES, OPENAI, fetches=stored[1])
-    if method != "POST" or _ends(_FREE, path):
+    if method != "POST":
         return None
     for ending, wire, family in _METERED:
         if _ends(ending, path):
@@ -105,7 +106,7 @@ def find_route(method: str, url: str, api: str = "") -> Route | None:
     for ending, operation, usd in _FLAT + _FLAT_AT_PROVIDERS if known else _FLAT:
         if _ends(ending, path):
             return route(OPAQUE, known or (BEDROCK if operation == "invoke" else OPENAI), operation, usd)
-    return route(OPAQUE, known, "other", OTHER_ROUTE_USD) if known else None
+    return route(OPAQUE, known, "other", OTHER_ROUTE_USD) if known and not _ends(_FREE, path) else None
 
 
 def with_model(url: str, model: str) -> str:
