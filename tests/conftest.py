@@ -5,6 +5,7 @@ import pytest
 pytest_plugins = [
     "tests.support.collector",
     "tests.support.gateway",
+    "tests.support.postgres",
     "tests.support.provider",
     "tests.support.receiver",
 ]

@@ -139,7 +139,7 @@ def _budget(cells: dict[str, str], mark: str) -> Budget:
         raise ValueError(f"{ID} is empty")
     if "\ufffd" in deliverable:
         raise ValueError(f'{ID} "{deliverable}" is not UTF-8 text; save the sheet as "CSV UTF-8"')
-    if len(deliverable) > 200 or not deliverable.isprintable() or deliverable == BACKSTOP:
+    if len(deliverable) > 200 or re.search(r"[\x00-\x1f\x7f]", deliverable) or deliverable == BACKSTOP:
         raise ValueError(f"{ID} {deliverable[:40]!r} cannot name a budget")
     calls, tokens, usd = (_number(column, cells[column], mark) for column in (CALLS, TOKENS, USD))
     if usd is None:

@@ -11,7 +11,7 @@ from tailstop.core.tally import Report, same_tool
 from tailstop.ledger import alerts, holds
 from tailstop.ledger.answers import Admitted, Agent, Allowance, Refused, RunInfo, Standing, Stop, Wait
 from tailstop.ledger.covers import Cover, call_covers
-from tailstop.ledger.kills import hit
+from tailstop.ledger.kills import hit, overspent
 from tailstop.ledger.records import LEASE_NS, Hold, RunRecord
 from tailstop.ledger.room import Blocked, Busy, Fits, fit, pressure
 from tailstop.ledger.runs import enter, gate, judge_clock, kill_in, see, standing, too_many
@@ -58,7 +58,7 @@ class Admit(Operation[Admitted | Wait | Refused]):
                 return wait
             stop = Stop(info.id, "busy", wait.reason, run.account.steps)
         repeated = self._fold(tx, run, loaded, with_marks=stop is None)
-        stop = stop or kill_in(chain)
+        stop = stop or kill_in(chain) or (overspent(tx, run, covers) if self.reports else None)
         if not stop and isinstance(room, Blocked):
             stop = hit(tx, run, room.cover, room.measure, room.detail)
         if stop:
@@ -106,7 +106,7 @@ class Admit(Operation[Admitted | Wait | Refused]):
         for position, report in enumerate(self.reports):
             if run.tally.counts(report):
                 see(tx, run, report.call)
-                _charge_unseen(tx, report.call, [cover for cover in covers if cover.tool == report.call.tool])
+                _charge_unseen(tx, run, report.call, covers)
             else:
                 repeated.append(position)
         for mark in self.marks if with_marks else ():
@@ -133,11 +133,16 @@ class Admit(Operation[Admitted | Wait | Refused]):
         return answer
 
 
-def _charge_unseen(tx: Transaction, call: ToolCall, covers: list[Cover]) -> None:
+def _charge_unseen(tx: Transaction, run: RunRecord, call: ToolCall, covers: list[Cover]) -> None:
     """A tool that shows only in the transcript has run already, so its budget can alert but not refuse."""
-    for account in {id(cover.account): cover.account for cover in covers}.values():
-        account.add(Amount(tool_calls=1, time_ns=min(max(call.end_ns - call.start_ns, 0), LARGEST)))
-    alerts.watch(tx, covers, after_the_fact=True)
+    accounts = {id(cover.account): cover.account for cover in covers if cover.tool in (None, call.tool)}
+    accounts[id(run.account)] = run.account
+    for account in accounts.values():
+        account.tool_calls += 1
+    if own := [cover for cover in covers if cover.tool == call.tool]:
+        for account in {id(cover.account): cover.account for cover in own}.values():
+            account.time_ns += min(max(call.end_ns - call.start_ns, 0), LARGEST)
+        alerts.watch(tx, own, after_the_fact=True)
 
 
 def _inherit(hold: Hold, earlier: Hold, run: RunRecord) -> None:

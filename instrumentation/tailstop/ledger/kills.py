@@ -75,6 +75,22 @@ def hit(tx: Transaction, run: RunRecord, cover: Cover, measure: Measure, detail:
     return Stop(run.info.id, cover.limit.name, reason, run.account.steps, ceiling=True)
 
 
+def overspent(tx: Transaction, run: RunRecord, covers: list[Cover]) -> Stop | None:
+    """A call can cost more than its request showed, and a tool can run unasked or for too long."""
+    for cover in covers:
+        limit, account = cover.limit, cover.account
+        if cover.kills and limit.stops:
+            if account.nanos > limit.nanos:
+                return hit(tx, run, cover, "nanos")
+            if account.tokens > limit.tokens:
+                return hit(tx, run, cover, "tokens")
+            if account.tool_calls > limit.tool_calls:
+                return hit(tx, run, cover, "tool_calls")
+        elif cover.tool is not None and limit.stops and account.time_ns >= limit.time_ns:
+            return hit(tx, run, cover, "time_ns")
+    return None
+
+
 def obey(tx: Transaction, run: RunRecord, verdicts: Sequence[Verdict], worker: str) -> None:
     for verdict in verdicts:
         run.history.looped |= verdict.loop and not verdict.shadow

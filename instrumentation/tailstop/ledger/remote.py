@@ -43,7 +43,7 @@ def answer(engine: Engine, body: bytes, admin: bool) -> bytes:
         if not admin and not operation.for_agents:
             raise NotAllowed(f"{type(operation).__name__} needs the admin's token")
         return encode((engine.apply(operation, request.config),))
-    except msgspec.DecodeError as error:
+    except (msgspec.DecodeError, RecursionError) as error:
         return encode((None, f"the ledger cannot read this request: {error}"))
     except TailstopError as error:
         return encode((None, str(error), type(error).__name__))

@@ -45,7 +45,7 @@ class Room(Struct, gc=False):
     def narrow(self, cover: Cover, measure: Measure, left: int, held: int, fixed: int, rate: float) -> None:
         alone = affordable(left, fixed, rate)
         now = affordable(left - held, fixed, rate) if held else alone
-        if alone < self.alone:
+        if alone < self.alone or self.tightest is None:
             self.alone, self.tightest, self.measure = alone, cover, measure
         if now < self.now:
             self.now, self.fullest = now, cover

@@ -10,7 +10,7 @@ from tailstop.ledger import alerts, holds, memory
 from tailstop.ledger.admitting import Admit
 from tailstop.ledger.answers import Admitted, Standing, Stop
 from tailstop.ledger.covers import Cover, call_covers
-from tailstop.ledger.kills import hit, kill
+from tailstop.ledger.kills import hit, kill, overspent
 from tailstop.ledger.records import LEASE_NS, Hold, RunRecord
 from tailstop.ledger.runs import enter, see, standing
 from tailstop.ledger.transaction import Operation, Transaction
@@ -45,7 +45,7 @@ class Settle(Operation[Standing]):
             result = standing(tx, chain, call_covers(tx, chain))
             result.counted = False
             return result
-        at_ns = hold.at_ns if self.cut_short or tx.settings.alerts else None
+        at_ns = hold.at_ns if self.cut_short or tx.settings.alerts or hold.tool is not None else None
         covers = call_covers(tx, chain, hold.agents, _listed(hold.tool), None, at_ns)
         counted = self._is_first_report(run) or not hold.expires_ns
         if counted:
@@ -56,7 +56,7 @@ class Settle(Operation[Standing]):
             holds.cancel(tx, run, self.call_id)
         retry = self.cut_short and self.can_retry and hold.partial and not run.history.long_replies
         run.history.long_replies |= retry
-        stop = self._cut(tx, run, hold, covers) if self.cut_short and not retry else _overspent(tx, run, covers)
+        stop = self._cut(tx, run, hold, covers) if self.cut_short and not retry else overspent(tx, run, covers)
         if tx.settings.alerts:
             alerts.watch(tx, covers)
         if self.remember:
@@ -131,14 +131,3 @@ class Settle(Operation[Standing]):
 
 def _listed(tool: str | None) -> list[str]:
     return [] if tool is None else [tool]
-
-
-def _overspent(tx: Transaction, run: RunRecord, covers: list[Cover]) -> Stop | None:
-    """A call can cost more than its request showed. The kill then cuts the calls still in flight."""
-    for cover in covers:
-        if cover.kills and cover.limit.stops:
-            if cover.account.nanos > cover.limit.nanos:
-                return hit(tx, run, cover, "nanos")
-            if cover.account.tokens > cover.limit.tokens:
-                return hit(tx, run, cover, "tokens")
-    return None
