@@ -184,7 +184,7 @@ class TestAdvice:
         else:
             nudge = json.dumps(after.pop())
             assert json.loads(nudge)["role"] == "user"
-        assert after == before and "same arguments" in nudge
+        assert after == before and "`refund`" in nudge
         assert any(action.startswith("nudge: ") for step in agent.steps for action in step.get("tailstop.actions", ()))
         assert len(sent) <= 15
 

@@ -63,6 +63,7 @@ class Admission:
 
     def _prepare(self, takes_over: tuple[str, str] | None, bare: bool = False, may_escalate: bool = True) -> None:
         prompt, scope = self._prompt, self.scope
+        prompt.unshape()
         self.plan = plan = plan_call(self._desk, prompt, scope, bare, may_escalate)
         self._bare, self.call_id = bare, new_trace_id()
         self._operation = operation = ledger.Admit(scope.run, self.call_id, plan.cost, scope.agents)
@@ -98,7 +99,7 @@ class Admission:
         for position, seen in enumerate(self.plan.tool_calls):
             if position not in answer.repeated:
                 span = spans.tool_span(scope, desk.name, seen.report.call, seen.call.id)
-                if desk.config_file.current().capture_content:
+                if desk.config.capture_content:
                     span.attributes |= spans.tool_content(seen.call.arguments, seen.result.text)
                 desk.emit(span)
         for mark in self._operation.marks:

@@ -41,11 +41,15 @@ class Refusal(Struct, kw_only=True):
     body: bytes = b""
     event: bytes = b""  # ends a stream that has already begun
 
+    @property
+    def message(self) -> str:
+        stopped = f"stopped run {self.run_id}" if self.killed else "refused this call"
+        return f"Tailstop {stopped} ({self.rule}): {self.reason}"
+
 
 def in_words_of(family: str, refusal: Refusal, wire: Format | None = None) -> Refusal:
     """Fills in the provider's own error."""
-    stopped = f"stopped run {refusal.run_id}" if refusal.killed else "refused this call"
-    error = provider_error(family, f"Tailstop {stopped} ({refusal.rule}): {refusal.reason}", wire)
+    error = provider_error(family, refusal.message, wire)
     fields = {
         "run": refusal.run_id,
         "rule": refusal.rule,

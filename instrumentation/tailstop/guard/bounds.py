@@ -2,7 +2,6 @@
 
 import re
 import string
-from collections import Counter
 
 from msgspec import Raw
 
@@ -23,6 +22,7 @@ SERVER_SEARCHES = 5
 OUTPUT_MOST_TOKENS = 128_000
 UNLIMITED_OUTPUT_TOKENS = 16_000  # for a request that has no limit and can be given none
 
+MOSTLY = 0.9  # with this much of the last request kept, a fresh guess is not worth its time
 _SAMPLE_BYTES = 2048
 _PROSE = (string.ascii_lowercase + " ").encode()
 _IMAGES = {"image", "image_url", "input_image", "computer_screenshot"}
@@ -42,32 +42,42 @@ def text_tokens(text: bytes) -> int:
 
 def measure(request: Request, digests: list[int], last: Measured | None) -> Measured:
     """`tokens` is the bound. What the last request also had weighs at most what that whole request did."""
-    pieces = pieces_of(request)
-    other_bytes = max(len(request.body) - sum(map(len, pieces)), 0)
+    pieces, size = pieces_of(request), len(request.body)
+    other_bytes = max(size - sum(map(len, pieces)), 0)
     if last is None:
         guessed = _guess(pieces) + _framing(request, other_bytes)
-        return Measured(digests, other_bytes, guessed, guessed)
-    if digests[: len(last.digests)] == last.digests:
-        added = _guess(pieces[len(last.digests) :]) + max(other_bytes - last.other_bytes, 0)
-        return Measured(digests, other_bytes, last.tokens + added + FRAMING_TOKENS, last.guessed + added)
-    guessed = _guess(pieces) + _framing(request, other_bytes)
-    added = _guess(_new(pieces, digests, last.digests)) + max(other_bytes - last.other_bytes, 0)
+        return Measured(digests, size, other_bytes, guessed, guessed)
+    new, old = _divide(pieces, digests, last.digests)
+    of_new = _guess(new)
+    bound = last.tokens + of_new + max(other_bytes - last.other_bytes, 0) + FRAMING_TOKENS
+    if request.tools and digests[0] != last.digests[0]:
+        bound += TOOL_PROMPT_TOKENS
+    kept = (size - sum(map(len, new))) / (last.size or 1)
+    if kept >= MOSTLY:
+        return Measured(digests, size, other_bytes, bound, int(last.guessed * min(kept, 1)) + of_new)
+    guessed = of_new + _guess(old) + _framing(request, other_bytes)
     unexplained = max(last.tokens - last.guessed, 0)
-    return Measured(digests, other_bytes, min(guessed + unexplained, last.tokens + added + FRAMING_TOKENS), guessed)
+    return Measured(digests, size, other_bytes, min(bound, guessed + unexplained), guessed)
 
 
 def _framing(request: Request, other_bytes: int) -> int:
     return other_bytes + FRAMING_TOKENS + (TOOL_PROMPT_TOKENS if request.tools else 0)
 
 
-def _new(pieces: list[Raw], digests: list[int], earlier: list[int]) -> list[Raw]:
-    unmatched, new = Counter(earlier), []
+def _divide(pieces: list[Raw], digests: list[int], earlier: list[int]) -> tuple[list[Raw], list[Raw]]:
+    """Those that the earlier request lacked, and the others."""
+    for shared in len(earlier), len(earlier) - 1:  # it was continued, or only its question has changed
+        if digests[:shared] == earlier[:shared]:
+            return pieces[shared:], pieces[:shared]
+    unmatched = set(earlier)
+    new, old = [], []
     for piece, digest in zip(pieces, digests, strict=True):
-        if unmatched.get(digest):
-            unmatched[digest] -= 1
+        if digest in unmatched:
+            unmatched.remove(digest)
+            old.append(piece)
         else:
             new.append(piece)
-    return new
+    return new, old
 
 
 def _guess(pieces: list[Raw]) -> int:

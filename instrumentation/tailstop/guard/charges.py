@@ -11,6 +11,7 @@ from tailstop.providers.reading import Reading
 UNSEEN_TOKENS = 256  # written by the provider and still on their way
 UNSEEN_TOKENS_PER_SECOND = 100  # a model that reasons shows nothing meanwhile
 UNANSWERED_TOKENS = 4096  # for a request with no output limit
+MOST_TOKENS = 10**9  # no real call comes near it
 MAYBE_BILLED = (504, 524)  # a proxy stopped waiting, and the model may have gone on
 
 Outcome = Literal["reported", "missing", "interrupted", "error", "rejected"]
@@ -54,6 +55,8 @@ def charge_for(attempt: Attempt, reading: Reading | None) -> Charge:
         transient = attempt.status in (408, 429) or attempt.status >= 500
         return Charge("error" if transient else "rejected", Usage(), error=str(attempt.status))
     reply = reading.reply
+    if reply.usage and not _plausible(reply.context_tokens, *structs.astuple(reply.usage)):
+        reply.usage, reply.context_tokens = None, 0
     if reply.pending and not attempt.stream:
         return Charge("interrupted", _unanswered(attempt), True)
     whole = reply.ended or (bool(reply.finish_reason) and not attempt.broke and not attempt.left)
@@ -70,6 +73,10 @@ def charge_for(attempt: Attempt, reading: Reading | None) -> Charge:
     usage = structs.replace(known, output_tokens=max(known.output_tokens, _within(attempt, written)))
     error = reply.error or attempt.broke
     return Charge("error" if reply.error else ending if error else "interrupted", usage, True, error)
+
+
+def _plausible(*counts: int) -> bool:
+    return min(counts) >= 0 and max(counts) < MOST_TOKENS
 
 
 def _unseen(attempt: Attempt) -> int:

@@ -1,5 +1,6 @@
 """What the calls of one guard share: the ledger, the configuration, and what it remembers of their runs."""
 
+import os
 import threading
 from collections.abc import Callable
 from datetime import UTC, datetime
@@ -34,16 +35,17 @@ class Desk:
         self.held: Recent[str, Held] = Recent(20_000)
         self.quirks: Recent[tuple[str, str], Quirks] = Recent(1000)  # by host and model
         self.lean = Lean()
-        self._priced = Config(), Prices()
+        self.config, self.prices = Config(), Prices()  # as of the latest call
+        self._snapshots = snapshots.folder(None)
+        self._placed: tuple[Scope, Scope, int] | None = None  # the latest, and the process that placed it
 
-    @property
-    def prices(self) -> Prices:
-        if (config := self.config_file.current()) is not self._priced[0]:
-            self._priced = config, Prices(config.prices)
-        return self._priced[1]
+    def refresh(self) -> None:
+        if (config := self.config_file.current()) is not self.config:
+            self._snapshots = snapshots.folder(config.snapshots)
+            self.prices, self.config, self._placed = Prices(config.prices), config, None
 
     def policy(self, scope: Scope) -> Policy | None:
-        policies = self.config_file.current().policies
+        policies = self.config.policies
         return policy_for(policies, scope.run.task, scope.run.labels, scope.policy) if policies else scope.policy
 
     def delegation(self, scope: Scope) -> dict[str, int]:
@@ -65,19 +67,24 @@ class Desk:
         return msgpack.decode(noted.value, type=Held) if noted and noted.value else None
 
     def place(self, scope: Scope, transcript: Transcript | None = None) -> Scope:
-        """The scope with a run, and with the place where that run's snapshot would go."""
+        """The scope with a run, and with what a kill's webhook says of that run. Each call begins here."""
+        self.refresh()
+        if (placed := self._placed) and placed[0] is scope and placed[2] == os.getpid():
+            return placed[1]
         if not scope.run.id:
             keys = naming.keys_sought(scope, transcript)
-            scope = naming.named(scope, self.ledger.do(Recall(keys)) if keys else None)
-        if scope.run.snapshot:
-            return scope
-        run = structs.replace(scope.run, snapshot=self.snapshot_location(scope.run.id))
+            return self._described(naming.named(scope, self.ledger.do(Recall(keys)) if keys else None))
+        self._placed = placed = scope, self._described(scope), os.getpid()
+        return placed[1]
+
+    def snapshot_location(self, run_id: str) -> str:
+        return snapshots.location(self._snapshots, run_id)
+
+    def _described(self, scope: Scope) -> Scope:
+        run = structs.replace(scope.run, snapshot=scope.run.snapshot or self.snapshot_location(scope.run.id))
         if self.name == "sdk":  # a proxy is not the process to stop
             run.resource = run.resource or resource()
         return structs.replace(scope, run=run)
-
-    def snapshot_location(self, run_id: str) -> str:
-        return snapshots.location(self.config_file.current().snapshots, run_id)
 
     def ask(
         self, scope: Scope, doing: str, operation: Callable[[], Start | End | Observe | Check]
@@ -108,7 +115,7 @@ class Desk:
         """As when the ledger is out of reach: a call under a user's ceiling is refused, and others go on."""
         ceilings = [scope.run.ceilings, *(agent.ceilings for agent in scope.agents)]
         unlimited = all(one == Ceilings() for one in ceilings) and not scope.run.parent_id
-        if unlimited and not self.config_file.current().budgets:
+        if unlimited and not self.config.budgets:
             return None
         reason = "Tailstop could not check this call against its ceiling; its log has the cause"
         return Refusal(run_id=scope.run.id, rule="fault", reason=reason, killed=False)

@@ -74,8 +74,10 @@ class Guard:
         mark = Mark(now, now, kind, scope.agent, scope.worker, scope.depth, name, value)
 
         def observe() -> Observe:
-            at_most = self.desk.delegation(scope) if kind in ("agent", "handoff") else {}
-            return Observe(self.desk.place(scope).run, [mark], agents=scope.agents, at_most=at_most)
+            run = self.desk.place(scope).run
+            return Observe(
+                run, [mark], scope.agents, self.desk.delegation(scope) if kind in ("agent", "handoff") else {}
+            )
 
         refusal, _ = self.desk.ask(scope, "recording a run's structure", observe)
         self.emit(mark_span(scope, self.name, mark, refusal.reason if refusal and not refusal.killed else ""))

@@ -42,7 +42,8 @@ class Measured(Struct, gc=False):
     """A request, and what the provider said that it weighed."""
 
     digests: list[int]
-    other_bytes: int
+    size: int  # in bytes
+    other_bytes: int  # outside its messages, tools and system prompt
     tokens: int
     guessed: int  # what we would have said without knowing
     model: str = ""

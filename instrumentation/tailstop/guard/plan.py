@@ -70,17 +70,19 @@ def _dearest_tier(asked: str) -> str:
 def _shape(
     desk: Desk, prompt: Prompt, scope: Scope, policy: Policy | None, memory: RunMemory, may_escalate: bool
 ) -> tuple[list[str], Escalation | None]:
-    prompt.unshape()
     if policy is None and not memory.unsigned_messages:
         return [], None
     if not prompt.editable:
-        return ["policy: not applied, since the request is signed"], None
+        return ["policy: not applied, since the request is signed or unreadable"], None
     fields: Json = read_fields(prompt.request.body)
     actions = []
     choice = shaping.Choice(prompt.model)
     if policy:
         state = policy.state_of(scope.state)
-        actions = shaping.shape(fields, prompt.wire, prompt.request, policy, state, desk.lean)
+        try:
+            actions = shaping.shape(fields, prompt.wire, prompt.request, policy, state, desk.lean)
+        except (AttributeError, KeyError, TypeError, ValueError):  # the provider will say what is wrong with it
+            return ["policy: not applied, since the request's tools or messages are malformed"], None
         if policy.routing:
             choice = _route(desk, policy.routing, prompt.model, state, scope, may_escalate)
     if choice.model != prompt.model or choice.allowance:

@@ -17,6 +17,8 @@ from tailstop.providers.reading import READABLE_ENCODINGS, inflate
 from tailstop.providers.routes import OPAQUE, RESPONSES, Route
 from tailstop.providers.wire import Request
 
+MOST_CHOICES = 10_000
+LARGEST_LIMIT = 1_000_000
 COMPRESSION_RATIO = 4  # assumed of a body that we cannot unpack
 
 
@@ -64,10 +66,9 @@ class Prompt:
 
     def cost(self, tariff: Tariff, input_tokens: int, quirks: Quirks) -> CallCost:
         request = self.request
+        choices = min(max(request.choices, 1), MOST_CHOICES)
         if self.route.flat_usd:
-            return CallCost(
-                input_nanos=0 if tariff.free else round(self.route.flat_usd * request.choices * NANOS_PER_USD)
-            )
+            return CallCost(input_nanos=0 if tariff.free else round(self.route.flat_usd * choices * NANOS_PER_USD))
         if not self.readable and self.headers.get("content-encoding"):
             input_tokens *= COMPRESSION_RATIO
         if request.server_tools:
@@ -79,15 +80,17 @@ class Prompt:
         can_limit = self.editable and self.wire.can_limit
         if not can_limit:
             most = min(most, bounds.UNLIMITED_OUTPUT_TOKENS)
-        limit = request.output_limit if (request.output_limit or 0) >= 0 else None  # local servers take -1 for none
+        limit = request.output_limit
+        if limit is not None and not 0 <= limit <= LARGEST_LIMIT:  # local servers take either for "no limit"
+            limit = None
         return CallCost(
             input_tokens=input_tokens,
             input_nanos=round(input_tokens * max(rates.input, written) + fees),
             output_rate=max(rates.output, rates.reasoning),
             output_limit=limit,
             output_most=max(most, limit or 0) if self.wire.writes else 0,
-            choices=max(request.choices, 1),
-            least_output=request.least_output,
+            choices=choices,
+            least_output=min(max(request.least_output, 1), LARGEST_LIMIT),
             can_limit=can_limit,
         )
 

@@ -21,12 +21,12 @@ class Seen(Struct, gc=False):
 
 def tool_calls_in(transcript: Transcript, scope: Scope, last: Answered | None, held: Held | None) -> list[Seen]:
     """`last` is the exchange that came before this request, as well as we know it."""
+    if not transcript.results:
+        return []
     if last:
         transcript.widen(last.digests)
     earlier = held.asked if held else []
     pairs = transcript.tool_calls([Asked(call_id, name, None) for call_id, name, _ in earlier])
-    if not pairs:
-        return []
     now = time.time_ns()
     start_ns = min(last.end_ns, now) if last else now
     # Through a sliding window a stuck agent sends one request for ever. Only the reply between tells it from a retry.

@@ -3,7 +3,6 @@
 import os
 import re
 import tempfile
-from functools import lru_cache
 from pathlib import Path
 
 import msgspec
@@ -15,16 +14,17 @@ from tailstop.home import home
 from tailstop.providers.bodies import Json, encode
 
 S3 = "s3://"
+_UNSAFE = re.compile(r"[^a-z0-9_-]")
 
 
-def location(setting: str | None, run_id: str) -> str:
-    return f"{_folder(setting)}/{_file_name(run_id)}"
+def location(folder: str, run_id: str) -> str:
+    return f"{folder}/{_file_name(run_id)}"
 
 
 def save(where: str, run_id: str, snapshot: Json) -> str | None:
     """Where it went. When the configured place fails, the home is better than losing it."""
     data = msgspec.json.format(encode(scrub(snapshot)))
-    for place in dict.fromkeys([where, location(None, run_id)]):
+    for place in dict.fromkeys([where, location(folder(None), run_id)]):
         try:
             (_upload if place.startswith(S3) else _write)(place, data)
         except Exception as error:
@@ -34,16 +34,15 @@ def save(where: str, run_id: str, snapshot: Json) -> str | None:
     return None
 
 
-def _folder(setting: str | None) -> str:
+def folder(setting: str | None) -> str:
     if setting and setting.startswith(S3):
         return setting.rstrip("/")
     return str((Path(setting).expanduser() if setting else home() / "snapshots").absolute())
 
 
-@lru_cache(1024)
 def _file_name(run_id: str) -> str:
     """An id is any text, so one that is not a plain name in every file system gets a hash to stay distinct."""
-    plain = re.sub(r"[^a-z0-9_-]", "_", run_id.lower())[:100]
+    plain = _UNSAFE.sub("_", run_id.lower())[:100]
     return f"{plain}.json" if plain == run_id else f"{plain}-{key_of(run_id):016x}.json"
 
 

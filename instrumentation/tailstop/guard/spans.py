@@ -58,23 +58,24 @@ def step_span(scope: Scope, guard: str, route: Route, settled: Settlement, reply
         keys.COST_NANOS: step.cost_nanos,
         keys.CONTEXT_TOKENS: step.context_tokens,
     }
-    if_any = {
-        "gen_ai.response.model": reply.model,
-        "gen_ai.response.id": reply.id,
-        "gen_ai.response.finish_reasons": reply.finish_reason and [reply.finish_reason],
-        "gen_ai.usage.cache_read.input_tokens": usage.cache_read_tokens,
-        "gen_ai.usage.cache_write.input_tokens": usage.cache_write_tokens,
-        "gen_ai.usage.reasoning.output_tokens": usage.reasoning_tokens,
-        "error.type": error,
-        keys.ESTIMATED: step.estimated,
-        keys.BLANK: step.blank,
-        keys.TOOLS_ASKED: step.tools_asked,
-        keys.COMPACTION: step.compaction,
-        keys.USER_MESSAGE: step.user_message,
-        keys.REPLY: step.reply,
-        keys.ACTIONS: actions,
-    }
-    attributes |= {key: value for key, value in if_any.items() if value}
+    for key, value in (
+        ("gen_ai.response.model", reply.model),
+        ("gen_ai.response.id", reply.id),
+        ("gen_ai.response.finish_reasons", reply.finish_reason and [reply.finish_reason]),
+        ("gen_ai.usage.cache_read.input_tokens", usage.cache_read_tokens),
+        ("gen_ai.usage.cache_write.input_tokens", usage.cache_write_tokens),
+        ("gen_ai.usage.reasoning.output_tokens", usage.reasoning_tokens),
+        ("error.type", error),
+        (keys.ESTIMATED, step.estimated),
+        (keys.BLANK, step.blank),
+        (keys.TOOLS_ASKED, step.tools_asked),
+        (keys.COMPACTION, step.compaction),
+        (keys.USER_MESSAGE, step.user_message),
+        (keys.REPLY, step.reply),
+        (keys.ACTIONS, actions),
+    ):
+        if value:
+            attributes[key] = value
     return _span(f"{route.operation} {step.model}".strip(), scope, step, attributes, error, client=True)
 
 

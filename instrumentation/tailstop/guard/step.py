@@ -148,6 +148,6 @@ class GuardedStep:
         if self.limit is not None:
             actions = [*actions, f"limit: at most {count(self.limit)} output tokens"]
         span = spans.step_span(self.scope, self._desk.name, self._prompt.route, settled, reply, actions)
-        if self._desk.config_file.current().capture_content:
+        if self._desk.config.capture_content:
             span.attributes |= spans.step_content(self._prompt.transcript.tail, reply)
         self._desk.emit(span)

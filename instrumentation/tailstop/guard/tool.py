@@ -91,7 +91,7 @@ class Tool:
         )
         if standing.counted:
             span = spans.tool_span(scope, desk.name, call, self.call_id, self.actions)
-            if desk.config_file.current().capture_content:
+            if desk.config.capture_content:
                 span.attributes |= spans.tool_content(self.arguments, result)
             desk.emit(span)
         return standing.stop

@@ -42,7 +42,9 @@ def _unmarked(piece: Raw) -> bytes:
 
 def reply_key(text: str, asked: list[Asked]) -> int:
     """Equal for a reply and for the copy of it that a client puts into its next request."""
-    return key_of(text.strip(), [(call.id, call.name) for call in asked])
+    for call in asked:
+        text = f"{text.strip()}\0{call.id}\0{call.name}"
+    return xxh3_64_intdigest(text.strip().encode(errors="replace")) >> 1
 
 
 class Transcript:
@@ -54,16 +56,21 @@ class Transcript:
         self.tail: list[Message] = []  # the last reply, and all that follows it
         if wire.transcript_field:
             self._read_to_last_reply()
-        replied = [message for message in self.tail if message.role == "assistant"]
-        self.asked = [call for message in replied for call in message.asked]
-        self.reply = reply_key("".join(message.text for message in replied), self.asked) if replied else 0
+        self.asked: list[Asked] = []
+        self.results: list[Result] = []
+        text = ""
+        for message in self.tail:
+            self.asked += message.asked
+            self.results += message.results
+            text += message.text if message.role == "assistant" else ""
+        replied = bool(self.tail) and self.tail[0].role == "assistant"
+        self.reply = reply_key(text, self.asked) if replied else 0
         self.earlier = chain(self.digests[: len(self.digests) - len(self.tail)]) if replied else 0
 
     @property
     def takes_advice(self) -> bool:
         """Nothing may follow a reply that the model is to continue, or come between a call and its result."""
-        answered = sum(len(message.results) for message in self.tail)
-        return bool(self.tail) and self.tail[-1].role in ("user", "tool") and answered >= len(self.asked)
+        return bool(self.tail) and self.tail[-1].role in ("user", "tool") and len(self.results) >= len(self.asked)
 
     @property
     def user_message(self) -> int:
@@ -79,12 +86,13 @@ class Transcript:
             end = len(self.request.messages) - len(self.tail)
             between = [self._message(raw) for raw in self.request.messages[end - unread : end]]
             self.asked = [call for message in between for call in message.asked] + self.asked
+            self.results = [result for message in between for result in message.results] + self.results
             self.tail = between + self.tail
 
     def tool_calls(self, asked_earlier: Sequence[Asked] = ()) -> list[tuple[Asked, Result]]:
         """A result finds its call by id, or else by name and order."""
         waiting, pairs = [*asked_earlier, *self.asked], []
-        for result in (result for message in self.tail for result in message.results):
+        for result in self.results:
             alike = (call for call in waiting if (call.id == result.id if result.id else call.name == result.name))
             if call := next(alike, None):
                 waiting.remove(call)

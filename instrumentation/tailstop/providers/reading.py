@@ -2,7 +2,6 @@
 
 import zlib
 from collections.abc import Mapping
-from contextlib import suppress
 
 from tailstop.providers.streams import AwsEvents, Event, ServerSentEvents
 from tailstop.providers.wire import Format, Reply
@@ -54,8 +53,10 @@ class Reading:
         """Reads what is left, and gives the bytes that the caller has yet to see. Once is enough; more is harmless."""
         if self.splitter is None:
             if self.chunks and not self.reply.ended:
-                with suppress(ValueError):
+                try:
                     self.wire.read_reply(self.reply, self.body)
+                except ValueError:
+                    return b""
             return b""
         shown = self._deflated(self._read(self.splitter.end()), zlib.Z_FINISH)
         self._deflater = None
