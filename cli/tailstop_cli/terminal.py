@@ -32,4 +32,6 @@ def print_table(headings: Sequence[str], rows: Iterable[Sequence[Any]]) -> None:
     console = Console()
     if not console.is_terminal:
         console.width = 1000  # a pipe gets one line a row
-    console.print(table)
+    with console.capture() as printed:
+        console.print(table)
+    click.echo("\n".join(line.rstrip() for line in printed.get().splitlines()))

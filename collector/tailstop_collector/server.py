@@ -1,5 +1,6 @@
 """The collector as a process."""
 
+import gc
 import logging
 import os
 import signal
@@ -52,7 +53,14 @@ def serve(host: str, port: int, grpc_port: int, gateway_url: str | None, dashboa
             timeout_keep_alive=KEEP_ALIVE_SECONDS,
             timeout_graceful_shutdown=DRAIN_SECONDS,
         )
+        _tune_interpreter()
         uvicorn.Server(settings).run([listener])
+
+
+def _tune_interpreter() -> None:
+    gc.freeze()
+    gc.set_threshold(50_000, 20, 100)  # ingest makes many objects and few cycles
+    sys.setswitchinterval(0.001)  # under load, each return from DuckDB waits this long for the interpreter
 
 
 def _knows(access: Access, token: str) -> bool:

@@ -12,7 +12,7 @@ from tailstop_cli.terminal import printable
 @config_option
 def command(run_id: str, by: str, reason: str) -> None:
     """Kill a run: its next call is refused, until someone resumes it."""
-    reason = reason or f"killed by {by}"
+    reason = reason or "killed by hand"
     if run := post_if_running(run_path(run_id, "kill"), {"by": by, "reason": reason}):
         enforced = run["kill"]["enforced"]
     else:

@@ -42,6 +42,7 @@ class Supervisor:
     def __init__(self, runtime: Runtime, say: Callable[[str], None] = tell) -> None:
         self._runtime, self._say = runtime, say
         self._asked_to_end = 0
+        self._program: subprocess.Popen[bytes] | None = None
 
     def run(self, command: list[str], info: RunInfo) -> int:
         """The status to exit with."""
@@ -63,7 +64,8 @@ class Supervisor:
         try:
             variables = routing.environment(entry.scope)
             variables[MARK_VARIABLE] = f"{variables.get(MARK_VARIABLE, '')} {tree.mark}".strip()
-            status = self._watch(command, variables, entry, tree, watchdog)
+            with _terminal_restored(), self._signals():
+                status = self._watch(self._start(command, variables), entry, tree, watchdog)
         finally:
             kill = entry.end(f"exit status {status}" if status else None, abandon_holds=not tree.follow())
             watchdog.dismiss()
@@ -71,29 +73,26 @@ class Supervisor:
         self._report(info, status, kill)
         return KILLED_STATUS if kill else status
 
-    def _watch(
-        self, command: list[str], variables: dict[str, str], entry: Entry, tree: Tree, watchdog: Watchdog
-    ) -> int:
-        with _terminal_restored():
-            try:
-                program = subprocess.Popen(command, env=variables, close_fds=False)
-            except OSError as error:
-                raise TailstopError(f"cannot start {command[0]}: {error.strerror}") from error
-            tree.add(program.pid)
-            with self._signals(program):
-                followed = 0.0
-                while not (killed := self._is_killed(entry)) and not self._asked_to_end:
-                    if program.poll() is not None:
-                        break
-                    if time.monotonic() - followed > FOLLOW_SECONDS:
-                        watchdog.watch(member.pid for member in tree.follow())
-                        followed = time.monotonic()
-                    _wait(program, POLL_SECONDS)
-                if killed:
-                    _wait(program, WIND_UP_SECONDS)
-                if killed or self._asked_to_end:
-                    tree.end()
-            status = program.wait()
+    def _start(self, command: list[str], variables: dict[str, str]) -> subprocess.Popen[bytes]:
+        try:
+            self._program = subprocess.Popen(command, env=variables, close_fds=False)
+        except OSError as error:
+            raise TailstopError(f"cannot start {command[0]}: {error.strerror}") from error
+        return self._program
+
+    def _watch(self, program: subprocess.Popen[bytes], entry: Entry, tree: Tree, watchdog: Watchdog) -> int:
+        tree.add(program.pid)
+        followed = 0.0
+        while not (killed := self._is_killed(entry)) and not self._asked_to_end and program.poll() is None:
+            if time.monotonic() - followed > FOLLOW_SECONDS:
+                watchdog.watch(member.pid for member in tree.follow())
+                followed = time.monotonic()
+            _wait(program, POLL_SECONDS)
+        if killed:
+            _wait(program, WIND_UP_SECONDS)
+        if killed or self._asked_to_end:
+            tree.end()
+        status = program.wait()
         return 128 - status if status < 0 else status
 
     def _is_killed(self, entry: Entry) -> bool:
@@ -101,13 +100,13 @@ class Supervisor:
         return refusal is not None and refusal.killed
 
     @contextlib.contextmanager
-    def _signals(self, program: subprocess.Popen[bytes]) -> Iterator[None]:
+    def _signals(self) -> Iterator[None]:
         def end(number: int, _: object) -> None:
             self._asked_to_end = number
 
         def interrupt(number: int, _: object) -> None:
-            if not _in_foreground():  # else the terminal has sent it to the program too
-                program.send_signal(number)
+            if self._program and not _in_foreground():  # else the terminal has sent it to the program too
+                self._program.send_signal(number)
 
         wanted = {"SIGTERM": end, "SIGHUP": end, "SIGINT": interrupt, "SIGQUIT": interrupt}
         before = {

@@ -26,10 +26,10 @@ class Tree:
         for process in psutil.process_iter():
             with contextlib.suppress(psutil.Error):
                 family.setdefault(process.ppid(), []).append(process)
-        members = [process for process in self._known if _is_alive(process)]
+        members = [process for process in self._known if is_alive(process)]
         self._known = set(members)
         for member in members:
-            children = [child for child in family.get(member.pid, []) if child not in self._known and _is_alive(child)]
+            children = [child for child in family.get(member.pid, []) if child not in self._known and is_alive(child)]
             self._known.update(children)
             members.extend(children)
         return members
@@ -54,7 +54,7 @@ class Tree:
         return bool(members)
 
 
-def _is_alive(process: psutil.Process) -> bool:
+def is_alive(process: psutil.Process) -> bool:
     try:
         return process.is_running() and process.status() != psutil.STATUS_ZOMBIE
     except psutil.Error:

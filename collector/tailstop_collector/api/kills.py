@@ -35,7 +35,7 @@ class RuleResumption(Decision, kw_only=True):
 def kill(parts: Parts, run_id: str, body: Annotated[Decision, body_of(Decision)]) -> Response:
     """Refuse the run's next call and send `run.killed`."""
     parts.take_spooled()
-    parts.ingest.kill(run_id, body.by, body.reason or f"killed by {body.by}")
+    parts.ingest.kill(run_id, body.by, body.reason or "killed by hand")
     return answer(find(parts, run_id))
 
 

@@ -1,0 +1,59 @@
+import json
+
+import pytest
+from click.testing import CliRunner
+
+from tailstop_cli.main import main
+from tests.support.agent_spans import run_spans, send
+from tests.support.collector import Collector
+from tests.support.commands import tailstop
+
+HOSTILE_TASK = "[bold]x[/bold]\x1b[2J"
+
+
+@pytest.fixture(scope="module")
+def filled(tmp_path_factory):
+    with Collector(tmp_path_factory.mktemp("home")) as collector:
+        loops = [run_spans(f"stuck-{number}", 12, loop=True, ended=False) for number in range(2)]
+        send(collector, run_spans("sound", 3), run_spans("odd", 1, task=HOSTILE_TASK, ended=False), *loops)
+        yield collector
+
+
+@pytest.fixture
+def ask(filled, monkeypatch):
+    monkeypatch.setenv("TAILSTOP_HOME", str(filled.home))
+    return lambda *arguments: CliRunner().invoke(main, arguments, catch_exceptions=False).output
+
+
+def test_runs_show_and_report_give_tables_and_json(ask):
+    assert "kill requested (loop)" in ask("runs", "--where", "steps > 10")
+    assert json.loads(ask("runs", "--order=-steps", "--limit=1", "--json"))["runs"][0]["steps"] == 12
+    assert "`read` with the same arguments and result" in ask("show", "stuck-0")
+    assert len(json.loads(ask("show", "sound", "--json"))["trajectory"]) == 7
+    assert ask("report", "--task=job").splitlines()[1].split()[:6] == ["(all)", "3", "12", "12", "12", "12"]
+    assert json.loads(ask("report", "--json"))["loop_rate"] == 0.5
+    assert ask("show", "nobody") == 'Error: there is no run "nobody"\n'
+
+
+def test_text_from_traces_reaches_the_terminal_as_text(ask):
+    for printed in (ask("runs"), ask("report"), ask("show", "odd")):
+        assert r"[bold]x[/bold]\x1b[2J" in printed
+
+
+def test_kills_are_made_and_lifted_by_run_and_by_rule(ask, filled):
+    assert "only the webhook can stop it" in ask("kill", "odd", "--by=ops", "--reason=too slow")
+    assert ask("resume", "odd", "--by=ops", "--reason=my mistake") == "Resumed odd.\n"
+    (resumed,) = filled.get("ceilings", id="odd")["odd"]["resumes"]
+    assert (resumed["by"], resumed["reason"]) == ("ops", "my mistake")
+    assert ask("resume", "--rule=loop") == "Resumed 2 runs.\n"
+    assert filled.get("runs", status="killed")["total"] == 0
+
+
+def test_kill_and_resume_need_no_collector(home):
+    start = ("run", "--id=job", "--max-usd=1", "--", "true")
+    assert tailstop(*start).returncode == 0
+    assert "tailstop up" in tailstop("runs").stderr
+    assert tailstop("kill", "job").returncode == 0
+    assert tailstop(*start).returncode == 3
+    assert tailstop("resume", "job").returncode == 0
+    assert tailstop(*start).returncode == 0
