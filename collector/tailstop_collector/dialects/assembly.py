@@ -178,7 +178,7 @@ class Assembly:
             node = self._order[earlier]
             if node.record.kind == "step" and node.record.counted and self._lane(node, lanes) == lane:
                 asked, start_ns = (node.told_by or node.record).asked, min(node.record.end_ns, step.start_ns)
-                results = answers if len(answers) == len(asked) else (0,) * len(asked)
+                results = answers[len(answers) - len(asked) :] if len(answers) >= len(asked) else (0,) * len(asked)
                 for (tool, arguments), result in zip(asked, results, strict=True):
                     self.events.append(ToolCall(start_ns, step.start_ns, *lane, tool, arguments, result))
                 return

@@ -1,6 +1,7 @@
 """Fills in the record of a model call or a tool call that another library reported."""
 
 import re
+from functools import lru_cache
 from typing import Any
 
 from tailstop.core import fingerprints
@@ -21,6 +22,7 @@ _MAX_CALLS = 64  # of one reply, kept by name
 _MAX_NANOS = 10**15
 _INTERRUPTED = re.compile("timeout|timed out|cancel|abort|interrupt|GeneratorExit", re.IGNORECASE)
 _RESPONSE_ID = re.compile(r'"id": ?"((?:chatcmpl-|msg_|resp_)[\w-]{4,100})"')
+_of_short_arguments = lru_cache(1024)(fingerprints.of_arguments)
 
 
 def read_step(record: Record, attributes: Attributes, plan: Plan, prices: Prices) -> None:
@@ -41,10 +43,11 @@ def read_cost(record: Record, attributes: Attributes, plan: Plan, prices: Prices
     tier = first_name(attributes, keys.service_tier) if keys.service_tier else ""
     speed = first_name(attributes, keys.speed) if keys.speed else ""
     answered = first_name(attributes, keys.model) if keys.model else ""
+    requested = first_name(attributes, keys.requested_model)
     if plan.plain_usage:
         used = Usage(first_count(attributes, keys.input), first_count(attributes, keys.output))
     else:
-        used = usage.counted(attributes, keys)
+        used = usage.counted(attributes, keys, answered or requested)
     record.context_tokens = used.input_tokens
     if whole or keys.usage:
         objects = [attributes[key] for key in keys.usage]
@@ -59,7 +62,7 @@ def read_cost(record: Record, attributes: Attributes, plan: Plan, prices: Prices
     if not used.input_tokens and record.kind == "step":
         _estimate(record, used, attributes, plan)
     provider = first_name(attributes, keys.provider)
-    record.model = prices.priced_name(first_name(attributes, keys.requested_model), answered, provider)
+    record.model = prices.priced_name(requested, answered, provider)
     record.input_tokens, record.output_tokens = used.input_tokens, used.output_tokens
     record.cache_read_tokens, record.cache_write_tokens = used.cache_read_tokens, used.cache_write_tokens
     if used.input_tokens or used.output_tokens:
@@ -76,7 +79,7 @@ def read_tool(record: Record, attributes: Attributes, plan: Plan, prices: Prices
     if failed or record.failed:
         record.failed = True
         result = result or attributes.get(STATUS_MESSAGE)
-    record.arguments = fingerprints.of_arguments(arguments)
+    record.arguments = _of_arguments(arguments)
     record.result = fingerprints.of_result(result, record.failed)
     if prices.has_tools:
         tokens = estimate_tokens(_characters(attributes, keys.arguments + keys.result, []))
@@ -85,34 +88,39 @@ def read_tool(record: Record, attributes: Attributes, plan: Plan, prices: Prices
 
 def _detail(used: Usage) -> tuple[int, ...]:
     cached = used.cache_read_tokens + used.cache_write_tokens
-    return used.input_tokens, cached, used.cache_write_1h_tokens, used.web_searches
+    return used.input_tokens, cached, used.cache_write_1h_tokens, used.web_searches, used.output_tokens
 
 
 def _read_reply(record: Record, attributes: Attributes, plan: Plan) -> Any:
     """Gives the provider's whole reply, if the span has it."""
-    whole = None
-    sources = [list(messages.numbered_from_last(attributes, plan.numbered_reply))[::-1]] if plan.numbered_reply else []
+    whole, readings = None, []
+    if plan.numbered_reply:
+        readings.append(messages.said_in(list(messages.numbered_from_last(attributes, plan.numbered_reply))[::-1]))
     for key in plan.keys.reply:
-        sources.append(reply := parsed(value := attributes[key]))
-        if type(reply) is dict:
-            whole = reply
+        if (said := messages.said_in_parts(value := attributes[key])) is None:
+            said = messages.said_in(reply := parsed(value))
+            said.unclear |= reply is None
+            whole = reply if type(reply) is dict else whole
             if not record.response_id and type(value) is str and (found := _RESPONSE_ID.search(value)):
                 record.response_id = found[1]
-    unclear = False
-    for source in sources:
-        said = messages.said_in(source)
+        readings.append(said)
+    for said in readings:
         if said.calls:
             record.tools_asked = len(said.calls)
-            record.asked = tuple(
-                [(name_of(name), fingerprints.of_arguments(arguments)) for name, arguments in said.calls[:_MAX_CALLS]]
-            )
-        if said.texts:
-            record.reply = fingerprints.of_text("".join(said.texts))
-        if said.calls or said.texts:
+            record.asked = tuple([(name_of(name), _of_arguments(given)) for name, given in said.calls[:_MAX_CALLS]])
+        if text := "".join(said.texts):
+            record.reply = fingerprints.of_text(text)
+        if said.calls or text.strip():
             return whole
-        unclear |= said.unclear or source is None
-    record.blank = not unclear and not record.failed
+    record.blank = not record.failed and not any(said.unclear for said in readings)
     return whole
+
+
+def _of_arguments(arguments: Any) -> int:
+    """A call's arguments come twice, in the reply and in the tool's span."""
+    if type(arguments) is str and len(arguments) < 500:
+        return _of_short_arguments(arguments)
+    return fingerprints.of_arguments(arguments)
 
 
 def _read_prompt(record: Record, attributes: Attributes, plan: Plan) -> None:
@@ -121,7 +129,7 @@ def _read_prompt(record: Record, attributes: Attributes, plan: Plan) -> None:
     else:
         tail = messages.since_last_reply(messages.from_last(attributes[plan.keys.prompt[0]]))
     record.user_message = fingerprints.of_text("".join(tail.texts))
-    record.answers = tuple(map(fingerprints.of_result, tail.results[:_MAX_CALLS]))
+    record.answers = tuple(map(fingerprints.of_result, tail.results[-_MAX_CALLS:]))
 
 
 def _estimate(record: Record, used: Usage, attributes: Attributes, plan: Plan) -> None:

@@ -1,4 +1,4 @@
-"""Which of the spans that may report one call counts. Everything here is a function of the spans, not of their order."""
+"""Which of the spans that may report one call counts. The order in which they came plays no part."""
 
 from collections.abc import Iterable
 
@@ -84,28 +84,33 @@ def settle(group: Iterable[Node], links: dict[Node, list[Node]]) -> None:
 
 
 def _sums_up(node: Node, linked: list[Node]) -> bool:
-    """A span around several calls is none itself, unless it alone knows their usage."""
-    inner = [other.record for other in linked if other.above is node]
+    """A span whose counts are not those of a call inside it holds their totals, or only the last one's."""
     record = node.record
-    if record.guard or record.kind != "step" or not inner:
+    if record.guard or not record.metered:
         return False
-    if metered := [one for one in inner if one.metered and not one.failed]:
-        return record.metered and not all(_same_counts(record, one) for one in metered)
-    return False
+    inner = (other.record for other in linked if other.above is node)
+    return any(one.metered and not one.failed and not _same_counts(record, one) for one in inner)
 
 
 def _fits(node: Node, other: Node, call: list[Node]) -> bool:
+    """Whether `node` tells of the call that `other` is a part of."""
     record = node.record
     if record.guard and any(member.record.guard for member in call):
         return False
-    if node.above is other or other.above is node:
-        inner = node if node.above is other else other
-        failed_try = (
-            inner.record.failed and not (inner.above and inner.above.record.failed) and not inner.record.metered
-        )
-        siblings = node.above is other and any(member.above is other for member in call)
-        return not failed_try and not siblings
-    return same_response(record, other.record) or all(member.record.library != record.library for member in call)
+    if node.above is other:
+        return not _failed_try(node, other) and not any(member.above is other for member in call)
+    if other.above is node:
+        return not _failed_try(other, node)
+    rivals = (member for member in call if member.record.library == record.library and not _nested(node, member))
+    return same_response(record, other.record) or not any(rivals)
+
+
+def _failed_try(inner: Node, outer: Node) -> bool:
+    return inner.record.failed and not (outer.record.failed or inner.record.metered) and inner.record.kind == "step"
+
+
+def _nested(node: Node, other: Node) -> bool:
+    return node.above is other or other.above is node
 
 
 def _merit(node: Node) -> tuple[object, ...]:
@@ -120,7 +125,7 @@ def _merit(node: Node) -> tuple[object, ...]:
 
 def _distance(node: Node, other: Node) -> tuple[object, ...]:
     one, two = node.record, other.record
-    related = node.above is other or other.above is node or same_response(one, two)
+    related = _nested(node, other) or same_response(one, two)
     apart_ns = abs(one.start_ns - two.start_ns) + abs(one.end_ns - two.end_ns)
     return not related, abs(one.output_tokens - two.output_tokens), apart_ns, other.place
 
@@ -136,11 +141,12 @@ def _overlap(one: Record, other: Record) -> int:
 
 def _same_counts(one: Record, other: Record) -> bool:
     """A library may leave out the cache or the thoughts, or count a stream's output one too high."""
-    fresh = (each.input_tokens - each.cache_read_tokens - each.cache_write_tokens for each in (other, one))
-    inputs = (
-        one.input_tokens == other.input_tokens or one.input_tokens == next(fresh) or other.input_tokens == next(fresh)
-    )
+    inputs = one.input_tokens in (other.input_tokens, _fresh(other)) or other.input_tokens == _fresh(one)
     return inputs and (abs(one.output_tokens - other.output_tokens) <= 1 or one.estimated != other.estimated)
+
+
+def _fresh(step: Record) -> int:
+    return step.input_tokens - step.cache_read_tokens - step.cache_write_tokens
 
 
 def _same_tool(one: Record, other: Record) -> bool:

@@ -36,7 +36,7 @@ def read_guarded(record: Record, attributes: Attributes, plan: Plan) -> None:
     record.cost_nanos, record.estimated = min(_number(get(own.COST_NANOS)), _MAX_NANOS), bool(get(own.ESTIMATED))
     if isinstance(actions := get(own.ACTIONS), list):
         record.actions = tuple(map(name_of, actions[:_MAX_ACTIONS]))
-    if (mark := name_of(get(own.MARK))) in _MARKS:
+    if (mark := get(own.MARK)) in _MARKS and mark:
         record.kind, record.mark = "mark", mark
         record.mark_name, record.mark_value = name_of(get(own.MARK_NAME)), _number(get(own.MARK_VALUE))
     elif get(OPERATION) == "execute_tool":

@@ -25,6 +25,19 @@ _HOLDERS = (
 )
 _MODEL_ROLES = ("assistant", "model", "ai", "tool-call")
 
+
+class _Part(Struct, gc=False):
+    type: str
+    content: str | None = None
+    name: str = ""
+    arguments: Any = None
+
+
+class _Message(Struct, gc=False):
+    parts: list[_Part]
+
+
+_with_parts = msgspec.json.Decoder(list[_Message]).decode
 _split = msgspec.json.Decoder(list[Raw]).decode
 _decode = msgspec.json.Decoder().decode
 
@@ -39,6 +52,24 @@ class Said(Struct, gc=False):
 def said_in(message: Any) -> Said:
     said = Said([], [], [])
     _collect(message, said, 0)
+    return said
+
+
+def said_in_parts(reply: Any) -> Said | None:
+    """The usual reply, JSON text in the GenAI shape, read with half the work. None for any other."""
+    try:
+        sent = _with_parts(reply)
+    except (ValueError, TypeError, RecursionError):
+        return None
+    said = Said([], [], [])
+    for message in sent:
+        for part in message.parts:
+            if part.type == "tool_call":
+                said.calls.append((part.name, part.arguments))
+            elif part.type == "text" and part.content is not None:
+                said.texts.append(part.content)
+            else:
+                said.unclear = True
     return said
 
 
@@ -91,7 +122,7 @@ def numbered_from_last(attributes: Attributes, numbered: Numbered) -> Iterator[A
 
 
 def bare_result(result: Any) -> tuple[Any, bool]:
-    """A tool's result, and whether it failed. LangChain wraps it in a message with a fresh id, which would hide a repeat."""
+    """A tool's result, and whether it failed. LangChain adds a fresh id to each, which would hide a repeat."""
     if type(result) is not str:
         return result, False
     if '"tool_call_id"' in result:
@@ -136,22 +167,20 @@ def _collect(item: Any, said: Said, depth: int) -> None:
 
 
 def _collect_object(item: dict[str, Any], said: Said, depth: int) -> None:
-    kind = item.get("type")
-    if type(kind) is str:
-        if kind in _CALLS:
-            return _add_call(item, said)
-        if kind in _TEXTS:
-            text = item.get("content", item.get("text"))
-            said.unclear |= type(text) is not str
-            return said.texts.append(text) if text and type(text) is str else None
-        if kind in _RESULTS:
-            return said.results.append(_first(item, _CONTENTS))
-        if kind in ("reasoning", "thinking"):
+    kind = item.get("type") if type(item.get("type")) is str else None
+    if kind in _CALLS:
+        _add_call(item, said)
+    elif kind in _TEXTS:
+        if type(text := item.get("content", item.get("text"))) is str:
+            said.texts.append(text)
+        else:
             said.unclear = True
-            return None
-    if "parts" in item:
-        return _collect(item["parts"], said, depth)
-    return _collect_fields(item, said, depth)
+    elif kind in _RESULTS:
+        said.results.append(_first(item, _CONTENTS))
+    elif kind in ("reasoning", "thinking"):
+        said.unclear = True
+    else:
+        _collect_fields(item, said, depth)
 
 
 def _collect_fields(item: dict[str, Any], said: Said, depth: int) -> None:
@@ -174,12 +203,12 @@ def _collect_fields(item: dict[str, Any], said: Said, depth: int) -> None:
 
 
 def _add_call(call: Any, said: Said) -> None:
-    while isinstance(call, dict):
-        if name := call.get("name") or call.get("toolName"):
-            return said.calls.append((name, _first(call, _ARGUMENTS)))
+    while isinstance(call, dict) and not (call.get("name") or call.get("toolName")):
         call = _first(call, _CALL_FIELDS)
-    said.unclear = True
-    return None
+    if isinstance(call, dict):
+        said.calls.append((call.get("name") or call["toolName"], _first(call, _ARGUMENTS)))
+    else:
+        said.unclear = True
 
 
 def _first(item: dict[str, Any], names: tuple[str, ...]) -> Any:

@@ -33,7 +33,10 @@ class Origin(Struct):
 
 def origin_of(source: Source, config: Config, label_names: dict[str, str]) -> Origin:
     resource = source.resource
-    task, rank = task_in(resource, config) or (name_of(resource.get("service.name")) or "unknown", 0)
+    task, rank = name_of(resource.get("service.name")) or "unknown", 0
+    for key, key_rank in task_keys_of(config):
+        if named := name_of(resource.get(key)):
+            task, rank = named, key_rank
     own_keys = tuple(key for key in resource if key.startswith(own.LABEL))
     return Origin(
         resource=_described(source),
@@ -45,12 +48,9 @@ def origin_of(source: Source, config: Config, label_names: dict[str, str]) -> Or
     )
 
 
-def task_in(attributes: Attributes, config: Config) -> tuple[str, int] | None:
-    if task := name_of(attributes.get(own.TASK)):
-        return task, 2
-    if config.task_attribute and (task := name_of(attributes.get(config.task_attribute))):
-        return task, 1
-    return None
+def task_keys_of(config: Config) -> list[tuple[str, int]]:
+    """With their ranks, lowest first."""
+    return [(config.task_attribute, 1), (own.TASK, 2)] if config.task_attribute else [(own.TASK, 2)]
 
 
 def label_names_of(config: Config) -> dict[str, str]:

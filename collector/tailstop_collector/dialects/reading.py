@@ -58,6 +58,7 @@ class _Reader:
     def __init__(self, config: Config, prices: Prices, logs: bool) -> None:
         self.config, self.prices, self.logs = config, prices, logs
         self.label_names = origins.label_names_of(config)
+        self.task_keys = origins.task_keys_of(config)
         self.label_keys = frozenset(self.label_names)
         self.origins: dict[Source, Origin] = {}
         self.latest_ns = time.time_ns() + MAX_CLOCK_LEAD_NS
@@ -72,14 +73,15 @@ class _Reader:
         attributes, keys = span.attributes, plan.keys
         if (origin := self.origins.get(span.source)) is None:
             origin = self.origins[span.source] = origins.origin_of(span.source, self.config, self.label_names)
-        task, rank = origins.task_in(attributes, self.config) or (origin.task, origin.task_rank)
-        if rank < origin.task_rank:
-            task, rank = origin.task, origin.task_rank
+        task, rank = origin.task, origin.task_rank
+        for key, key_rank in self.task_keys:
+            if key in attributes and key_rank >= rank and (named := first_name(attributes, (key,))):
+                task, rank = named, key_rank
         record = Record(
-            *(span.trace_id, span.span_id, span.parent_id, span.name[:MAX_NAME_CHARS], span.start_ns, span.end_ns),
-            *(span.failed or "error.type" in attributes, role or "other", span.trace_id, task, origin.labels),
-            *(origin.resource, plan.library, "trace", rank, origin.session),
-        )
+            span.trace_id, span.span_id, span.parent_id, span.name[:MAX_NAME_CHARS], span.start_ns, span.end_ns,
+            span.failed or "error.type" in attributes, role or "other", span.trace_id, task, origin.labels,
+            origin.resource, plan.library, "trace", rank, origin.session,
+        )  # fmt: skip
         if not 0 < span.start_ns <= span.end_ns <= self.latest_ns:
             self._mend_times(record)
         if plan.label_keys or not self.label_keys.isdisjoint(attributes):
@@ -114,9 +116,9 @@ class _Reader:
             record.worker = first_name(attributes, plan.keys.worker)
         if self.logs:
             record.library += " log"
-        if record.session and record.naming == "trace":
-            if plan.by_session or (not record.parent_id and kind in ("step", "tool")):
-                record.naming = "session"
+        alone = not record.parent_id and kind in ("step", "tool")
+        if record.session and record.naming == "trace" and (plan.by_session or alone):
+            record.naming = "session"
 
     def _mend_times(self, record: Record) -> None:
         known = [at for at in (record.start_ns, record.end_ns) if 0 < at < _LAST_NS]

@@ -119,10 +119,13 @@ class Heading:
             self.active_ns = max(self.active_ns, record.start_ns)
             if record.boundary == "end":
                 self.closing = _later(self.closing, record)
-        elif not record.parent_id and not record.guard:
-            # A call that is a whole trace ends that trace, but not a run that spans several.
-            if record.kind in ("agent", "other") or (record.naming == "trace" and record.run_id == record.trace_id):
-                self.root = _later(self.root, record)
+        elif not record.parent_id and not record.guard and _ends_run(record):
+            self.root = _later(self.root, record)
+
+
+def _ends_run(root: Record) -> bool:
+    """A call that is a whole trace ends that trace, but not a run of several traces."""
+    return root.kind in ("agent", "other") or (root.naming == "trace" and root.run_id == root.trace_id)
 
 
 def _later(held: Record | None, new: Record) -> Record:

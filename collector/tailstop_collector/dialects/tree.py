@@ -55,33 +55,28 @@ class Tree:
         return new, touched
 
     def _climb(self, node: Node) -> None:
-        record = node.record
-        key = record.trace_id + record.parent_id
-        node.open_ancestor = ""
-        for _ in range(MAX_HOPS):
-            found = self.spans.get(key)
-            if found is None:
-                node.open_ancestor = key
-                waiting = self.waiting.setdefault(key, [])
-                waiting.append(node)
-                if len(waiting) == 2:  # from now on that ancestor stands for a worker
-                    self._touched.append(waiting[0])
-                return None
-            if not isinstance(found, str):
-                return self._hang(node, found)
-            if not (key := found):
-                return None
+        key = node.record.trace_id + node.record.parent_id
+        found, hops = self.spans.get(key), 0
+        while type(found) is str and found and hops < MAX_HOPS:
+            key, found, hops = found, self.spans.get(found), hops + 1
+        node.open_ancestor = key if found is None else ""
+        if type(found) is Node:
+            self._hang(node, found)
+        elif found is None:
+            waiting = self.waiting.setdefault(key, [])
+            waiting.append(node)
+            if len(waiting) == 2:  # from now on that ancestor stands for a worker
+                self._touched.append(waiting[0])
 
     def _hang(self, node: Node, above: Node) -> None:
-        if above.place[:2] == node.place[:2] or node.earliest_ns < above.earliest_ns or above.above:
-            ancestor: Node | None = above
-            for _ in range(MAX_HOPS):
-                if ancestor is node:
-                    return
-                if ancestor is None:
-                    break
-                ancestor.earliest_ns = min(ancestor.earliest_ns, node.earliest_ns)
-                ancestor = ancestor.above
+        ancestor: Node | None = above
+        hops = 0
+        while ancestor and hops < MAX_HOPS:
+            if ancestor is node:  # the parents form a cycle
+                return
+            if node.earliest_ns < ancestor.earliest_ns:
+                ancestor.earliest_ns = node.earliest_ns
+            ancestor, hops = ancestor.above, hops + 1
         node.above = above
         if above.record.kind == node.record.kind and copies.wraps(above.record, node.record):
             self._link(node, above)

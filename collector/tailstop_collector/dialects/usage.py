@@ -52,7 +52,7 @@ class Reported(Struct):
     compaction: bool = False
 
 
-def counted(attributes: Attributes, keys: Keys) -> Usage:
+def counted(attributes: Attributes, keys: Keys, model: str = "") -> Usage:
     """From one attribute for each count."""
     read, written = first_count(attributes, keys.cache_read), first_count(attributes, keys.cache_write)
     for_an_hour = first_count(attributes, keys.cache_write_1h)
@@ -65,8 +65,8 @@ def counted(attributes: Attributes, keys: Keys) -> Usage:
         prompt += read + written
     if reasoning > output or total == prompt + output + reasoning:
         output += reasoning
-    elif total and not output:
-        output = max(total - prompt, 0) if prompt else 0
+    elif prompt and total > prompt + output and (not output or "gemini" in model):  # thoughts, in the total alone
+        output = total - prompt
     return Usage(prompt, output, read, written, for_an_hour, reasoning, first_count(attributes, keys.web_searches))
 
 
@@ -100,7 +100,7 @@ def _of_object(sent: dict[str, Any]) -> Usage:
 
 
 def _leaves_out_cache(sent: dict[str, Any]) -> bool:
-    """Langfuse's `input` and Bedrock's do. Anthropic's is told from MLflow's, which has its names, by having no total."""
+    """Langfuse's, Bedrock's and Anthropic's do. MLflow uses Anthropic's names for the whole, and adds a total."""
     anthropic = "input_tokens" in sent and not sent.keys() & {
         "total_tokens",
         "input_token_details",

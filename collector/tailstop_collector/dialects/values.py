@@ -13,35 +13,40 @@ MAX_COUNT = 1_000_000_000
 _decode = msgspec.json.Decoder().decode
 
 
-def name_of(value: Any) -> str:
+def name_of(value: object) -> str:
     """MLflow and Langfuse write JSON text, so a string may come in quotes."""
-    if type(value) is not str:
+    if not isinstance(value, str):
         return str(value).lower()[:MAX_NAME_CHARS] if isinstance(value, int | float) else ""
     if value[:1] == '"' and isinstance(unquoted := parsed(value), str):
-        value = unquoted
-    return value[:MAX_NAME_CHARS]  # type: ignore[no-any-return]
+        return unquoted[:MAX_NAME_CHARS]
+    return value[:MAX_NAME_CHARS]
 
 
 def count_of(value: Any) -> int:
     """0 for what cannot be a count."""
-    if type(value) is not int:
-        try:
-            value = int(float(value))
-        except (TypeError, ValueError, OverflowError):
-            return 0
-    return value if 0 <= value <= MAX_COUNT else 0  # type: ignore[no-any-return]
+    try:
+        count = int(float(value))
+    except (TypeError, ValueError, OverflowError):
+        return 0
+    return count if 0 <= count <= MAX_COUNT else 0
 
 
 def first_name(attributes: Attributes, keys: Names) -> str:
     for key in keys:
-        if name := name_of(attributes.get(key)):
+        value = attributes.get(key)
+        if type(value) is str and value > "#" and len(value) <= MAX_NAME_CHARS:  # not empty, and not in quotes
+            return value
+        if name := name_of(value):
             return name
     return ""
 
 
 def first_count(attributes: Attributes, keys: Names) -> int:
     for key in keys:
-        if count := count_of(attributes.get(key)):
+        value = attributes.get(key)
+        if type(value) is int and 0 < value <= MAX_COUNT:
+            return value
+        if count := count_of(value):
             return count
     return 0
 

@@ -1,10 +1,11 @@
 """Reads many protobuf spans at once: ptars turns them into Arrow columns, which become Python objects in bulk."""
 
+from collections.abc import Iterator
 from itertools import islice, repeat
 from typing import Any
 
-import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 from ptars import HandlerPool
 
 from tailstop_collector.otlp import messages, schema
@@ -22,17 +23,17 @@ def spans(items: list[bytes], sources: list[Source]) -> list[Span]:
             if events:
                 attributes[EVENTS] = messages.events(events)
     status = table["status"]
-    for attributes, message in zip(found, _texts(status.field("message")), strict=True):
+    for attributes, message in zip(found, status.field("message").cast(pa.string()).to_pylist(), strict=True):
         if message:
             attributes[STATUS_MESSAGE] = message
     return list(
         map(
             Span,
-            *(map(bytes.hex, _objects(table[name])) for name in ("trace_id", "span_id", "parent_id")),
+            *(map(bytes.hex, table[name].to_pylist()) for name in ("trace_id", "span_id", "parent_id")),
             _repeated_texts(table["name"]),
-            table["start_ns"].to_numpy().tolist(),
-            table["end_ns"].to_numpy().tolist(),
-            (status.field("code").to_numpy(zero_copy_only=False) == STATUS_ERROR).tolist(),
+            table["start_ns"].to_pylist(),
+            table["end_ns"].to_pylist(),
+            [code == STATUS_ERROR for code in status.field("code").to_pylist()],
             found,
             sources,
         )
@@ -42,39 +43,24 @@ def spans(items: list[bytes], sources: list[Source]) -> list[Span]:
 def _attributes(lists: pa.ListArray) -> list[Attributes]:
     pairs = lists.values
     remaining = zip(_repeated_texts(pairs.field("key")), _values(pairs.field("value")), strict=True)
-    return list(map(dict, map(islice, repeat(remaining), np.diff(lists.offsets.to_numpy()).tolist())))
+    return list(map(dict, map(islice, repeat(remaining), lists.value_lengths().to_pylist())))
 
 
 def _values(column: pa.StructArray) -> list[Any]:
+    """Most values are text, so the others are put in among those."""
     texts, *others = column.flatten()
-    values = texts.cast(pa.string()).to_numpy(zero_copy_only=False)
+    values: list[Any] = texts.cast(pa.string()).to_pylist()
     for field, other in zip(list(column.type)[1:], others, strict=True):
-        if other.null_count == len(other):
-            continue
-        places, present = np.flatnonzero(other.is_valid().to_numpy(zero_copy_only=False)), other.drop_null()
-        if field.type == pa.binary():
-            for place, data in zip(places.tolist(), _objects(present), strict=True):
-                values[place] = messages.nested(field.name, data)
-        else:
-            values[places] = present.to_numpy(zero_copy_only=False)
-    return _listed(values)
+        if other.null_count < len(other):
+            present = other.drop_null().to_pylist()
+            if field.type == pa.binary():
+                present = [messages.nested(field.name, data) for data in present]
+            for place, value in zip(pc.indices_nonzero(other.is_valid()).to_pylist(), present, strict=True):
+                values[place] = value
+    return values
 
 
-def _repeated_texts(column: pa.BinaryArray) -> list[str]:
+def _repeated_texts(column: pa.BinaryArray) -> Iterator[str]:
     """Equal texts become one object, which is made and hashed once."""
     encoded = column.dictionary_encode()
-    distinct = encoded.dictionary.cast(pa.string()).to_numpy(zero_copy_only=False)
-    return _listed(distinct[encoded.indices.to_numpy()])
-
-
-def _texts(column: pa.BinaryArray) -> list[str | None]:
-    return _objects(column.cast(pa.string()))
-
-
-def _objects(column: pa.Array) -> list[Any]:
-    return _listed(column.to_numpy(zero_copy_only=False))
-
-
-def _listed(array: Any) -> list[Any]:
-    items: list[Any] = array.tolist()
-    return items
+    return map(encoded.dictionary.cast(pa.string()).to_pylist().__getitem__, encoded.indices.to_pylist())

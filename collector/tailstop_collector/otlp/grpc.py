@@ -30,6 +30,7 @@ def serve(ingest: Ingest, address: str, authorize: Authorize) -> grpc.Server:
     """`authorize` is given a request's authorization header."""
     server = grpc.server(ThreadPoolExecutor(_WORKERS, "grpc"), options=_OPTIONS)
     for service, signal in _SERVICES.items():
+        export: grpc.RpcMethodHandler[bytes, bytes]
         export = grpc.unary_unary_rpc_method_handler(partial(_export, ingest, authorize, signal))
         server.add_generic_rpc_handlers([grpc.method_handlers_generic_handler(service, {"Export": export})])
     try:

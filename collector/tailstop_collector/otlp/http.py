@@ -70,7 +70,7 @@ async def metrics(request: Request) -> Response:
 
 async def _export(request: Request, signal: Signal) -> Response:
     room = _Room()
-    live = request.query_params.get("import") is None
+    live = "import" not in request.query_params
     if not live and request.scope.get("role") != "admin":
         return _answer(request, Status(code=code_pb2.PERMISSION_DENIED, message="an import needs the admin token"), 403)
     try:
@@ -117,7 +117,7 @@ def _unavailable(request: Request, cause: str, seconds: int) -> Response:
 
 
 def _answer(request: Request, message: Message, status: int = 200) -> Response:
-    """In the request's own encoding, and in JSON where that is neither."""
-    if "protobuf" in request.headers.get("content-type", "").lower():
+    """In the request's own encoding, and in JSON where that is neither or the request is an import."""
+    if "protobuf" in request.headers.get("content-type", "").lower() and "import" not in request.query_params:
         return Response(message.SerializeToString(), status, media_type=PROTOBUF)
     return Response(MessageToJson(message, indent=None) if message.ByteSize() else "{}", status, media_type=JSON)

@@ -145,7 +145,7 @@ def _add(items: Sequence[Raw], source: Source, batch: Batch) -> None:
     for item in items:
         try:
             if span := read(item, source):
-                batch.add(span)
+                batch.add([span])
         except msgspec.ValidationError as error:
             batch.reject(f"an item is not valid: {error}")
 
@@ -180,7 +180,9 @@ def _id(text: str) -> str:
 
 
 def _attributes(pairs: list[_Pair] | None, depth: int = 0) -> Attributes:
-    return {pair.key or "": _value(pair.value, depth) for pair in pairs or ()}
+    return {
+        pair.key or "": (pair.value and pair.value.string_value) or _value(pair.value, depth) for pair in pairs or ()
+    }
 
 
 def _value(sent: _Value | None, depth: int) -> Any:

@@ -19,14 +19,13 @@ def decode(body: bytes, signal: Signal) -> Batch:
         raise BadRequest("the body is not an OTLP protobuf message, or is cut short") from error
     if not batch.logs and len(items) >= _COLUMNS_FROM:
         with suppress(ValueError, DecodeError):  # the spans at fault are found below
-            for span in columns.spans(items, sources):
-                batch.add(span)
+            batch.add(columns.spans(items, sources))
             return batch
     read = messages.log if batch.logs else messages.span
     for item, source in zip(items, sources, strict=True):
         try:
             if found := read(item, source):
-                batch.add(found)
+                batch.add([found])
         except DecodeError:
             batch.reject("an item is not valid protobuf")
     return batch

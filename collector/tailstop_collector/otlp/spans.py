@@ -1,6 +1,7 @@
 """Spans as they come off the wire, whichever encoding carried them."""
 
 from base64 import b64encode
+from collections.abc import Iterable
 from typing import Any, Literal
 
 from msgspec import Struct
@@ -72,16 +73,17 @@ class Batch(Struct):
         self.rejected += 1
         self.fault = self.fault or fault
 
-    def add(self, span: Span) -> None:
-        """Rejects a span that has no valid ids. A parent of zeros is no parent."""
-        if len(span.trace_id) != len(NO_TRACE) or span.trace_id == NO_TRACE:
-            self.reject("a span's trace id is not 16 bytes, or is all zeros")
-        elif len(span.span_id) != len(NO_SPAN) or span.span_id == NO_SPAN:
-            self.reject("a span's id is not 8 bytes, or is all zeros")
-        else:
-            if span.parent_id and (span.parent_id == NO_SPAN or len(span.parent_id) != len(NO_SPAN)):
-                span.parent_id = ""
-            self.spans.append(span)
+    def add(self, spans: Iterable[Span]) -> None:
+        """Rejects those that have no valid ids. A parent of zeros is no parent."""
+        for span in spans:
+            if len(span.trace_id) != 32 or span.trace_id == NO_TRACE:
+                self.reject("a span's trace id is not 16 bytes, or is all zeros")
+            elif len(span.span_id) != 16 or span.span_id == NO_SPAN:
+                self.reject("a span's id is not 8 bytes, or is all zeros")
+            else:
+                if len(span.parent_id) != 16 or span.parent_id == NO_SPAN:
+                    span.parent_id = ""
+                self.spans.append(span)
 
     def make_room(self, spans: int) -> None:
         if len(self.spans) + self.rejected + spans > MAX_REQUEST_SPANS:

@@ -6,6 +6,7 @@ from collections.abc import Iterator, Sequence
 from datetime import UTC, datetime
 from fnmatch import fnmatchcase
 from functools import lru_cache
+from itertools import chain
 from typing import TYPE_CHECKING, Annotated, Any
 
 from msgspec import Meta, Struct
@@ -135,10 +136,9 @@ class Prices:
     def _priced_name(self, requested: str, answered: str, provider: str = "") -> str:
         """Which of a call's two model names to price it by."""
         names = [name for name in (answered, requested) if name]
-        priced = [name for name in names if _entry(self._models, name)] or [
-            name for name in names if _listed(name, provider)
-        ]
-        return next(iter(priced or names), "")
+        priced_by_user = (name for name in names if _entry(self._models, name))
+        listed = (name for name in names if _listed(name, provider))
+        return next(chain(priced_by_user, listed, names), "")
 
     def _look_up(self, model: str, provider: str, period: int, service_tier: str, speed: str) -> Tariff:
         entry = _entry(self._models, model)
