@@ -39,7 +39,7 @@ def check(file: str | None) -> None:
 @command.command()
 @file_argument
 @config_option
-@click.option("--rule", "name", metavar="NAME", help="List the runs that this rule or budget trips on.")
+@click.option("--name", metavar="NAME", help="List the runs that this rule or budget trips on.")
 @click.option("--limit", default=20, type=click.IntRange(0, 100_000), show_default=True, help="Runs to list.")
 @selection_options
 @json_option

@@ -4,12 +4,14 @@ Text is held as fingerprints. 0 means missing or redacted, and equals nothing, n
 Money is in nanodollars and time in Unix nanoseconds.
 """
 
-from typing import Literal
+from typing import Annotated, Literal
 
-from msgspec import Struct
+from msgspec import Meta, Struct
 
 NANOS_PER_USD = 1_000_000_000
 NS_PER_SECOND = 1_000_000_000
+
+Fingerprint = Annotated[int, Meta(ge=0, le=2**63 - 1)]
 
 
 class Usage(Struct, gc=False, omit_defaults=True):
@@ -36,8 +38,8 @@ class Step(Struct, tag=True, gc=False, omit_defaults=True):
     cost_nanos: int = 0
     estimated: bool = False
     failed: bool = False
-    user_message: int = 0  # the user message that came last before the call, if nothing but results followed it
-    reply: int = 0
+    user_message: Fingerprint = 0  # the latest user message before the call
+    reply: Fingerprint = 0
     blank: bool = False  # the reply is known to hold neither text nor a tool call
     tools_asked: int = 0
     compaction: bool = False
@@ -50,8 +52,8 @@ class ToolCall(Struct, tag=True, gc=False, omit_defaults=True):
     worker: str = ""
     depth: int = 0
     tool: str = ""
-    arguments: int = 0
-    result: int = 0
+    arguments: Fingerprint = 0
+    result: Fingerprint = 0
     failed: bool = False
     tokens: int = 0
     cost_nanos: int = 0
@@ -67,7 +69,7 @@ class Mark(Struct, tag=True, gc=False, omit_defaults=True):
     worker: str = ""
     depth: int = 0
     name: str = ""  # the agent handed to, or the state entered
-    value: int = 0  # what `progress` reported
+    value: Fingerprint = 0  # what `progress` reported
 
 
 Event = Step | ToolCall | Mark

@@ -4,7 +4,7 @@ from msgspec import Struct, field
 
 from tailstop.core.events import NANOS_PER_USD, NS_PER_SECOND, Event, Mark, Step, ToolCall
 from tailstop.core.lanes import Lane
-from tailstop.core.loops import SIGNS, Loop, LoopSettings, Signs
+from tailstop.core.loops import MAX_NAME, SIGNS, Loop, LoopSettings, Signs
 from tailstop.core.selecting import matches_any
 from tailstop.core.talk import Streak, Talk
 
@@ -12,8 +12,6 @@ PEAK_COLUMNS = ("depth", "agents", "handoffs", *SIGNS, "loop_began", "loop_ended
 
 MAX_LANES = 32  # agents followed at once; the one that has been quiet for longest is forgotten
 MAX_STATES = 32
-MAX_NAME = 80
-_MAX_LOOP_TOOLS = 3
 _HANDOFF_TOOLS = ("transfer_to_", "transfer_back_to_", "handoff", "hand_off")
 _DEFAULTS = LoopSettings()
 
@@ -94,12 +92,12 @@ class Facts(Struct, array_like=True, gc=False):
         wait_ns = settings.wait_seconds * NS_PER_SECOND
         if event.start_ns - lane.busy_until_ns >= wait_ns:
             lane.start_afresh()
-        if event.end_ns > lane.busy_until_ns:
-            lane.busy_until_ns = event.end_ns
         if isinstance(event, Step):
             self._add_step(event, lane, wait_ns)
         else:
             self._add_tool_call(event, lane, wait_ns, settings.exempt_tools)
+        if event.end_ns > lane.busy_until_ns:
+            lane.busy_until_ns = event.end_ns
 
     def _open_lane(self, name: str, event: Event) -> Lane:
         if len(self.lanes) >= MAX_LANES:
@@ -114,27 +112,28 @@ class Facts(Struct, array_like=True, gc=False):
         self.cost_nanos += step.cost_nanos
         self.errors += step.failed
         self.context_tokens = step.context_tokens
-        growth = step.context_tokens - lane.context_tokens if lane.context_tokens else None
-        lane.context_tokens, lane.unanswered, lane.answered = step.context_tokens, step.tools_asked, 0
-
+        lane.expect_calls(step)
         talk, message = self.talk, step.user_message
         new_turn = message != 0 and message != lane.user_message and talk.starts_turn(message)
-        lane.user_message = message
         if new_turn:
             for other in self.lanes.values():
                 if other is lane or other.depth > lane.depth:
                     other.start_afresh()
         if talk.streaks or not step.tools_asked or step.compaction:
-            if step.start_ns - talk.quiet_since_ns >= wait_ns:
-                talk.end("retries", "idle_replies", "swelling_steps", "bounces")
-            # Steps that run side by side do not answer one another, so together they count once.
-            if not step.failed or step.start_ns >= talk.quiet_since_ns:
-                grown = talk.after_step(step, self.steps, growth, new_turn=new_turn)
-                if grown and step.start_ns >= talk.quiet_since_ns:
-                    self._lengthen(grown)
-        talk.speaker = step.agent
+            self._weigh_reply(step, lane, wait_ns, new_turn=new_turn)
+        lane.user_message, lane.context_tokens, talk.speaker = message, step.context_tokens, step.agent
         if step.end_ns > talk.quiet_since_ns:
             talk.quiet_since_ns = step.end_ns
+
+    def _weigh_reply(self, step: Step, lane: Lane, wait_ns: float, *, new_turn: bool) -> None:
+        talk = self.talk
+        pause_ns = step.start_ns - talk.quiet_since_ns
+        if pause_ns >= wait_ns:
+            talk.end("retries", "idle_replies", "swelling_steps", "bounces")
+        growth = step.context_tokens - lane.context_tokens if lane.context_tokens else 0
+        grown = talk.after_step(step, self.steps, growth, new_turn=new_turn)
+        if grown and pause_ns >= 0:  # steps that run side by side do not answer one another, so they count once
+            self._lengthen(grown)
 
     def _add_tool_call(self, call: ToolCall, lane: Lane, wait_ns: float, exempt: list[str]) -> None:
         self.tool_calls += 1
@@ -147,6 +146,7 @@ class Facts(Struct, array_like=True, gc=False):
             lane.start_afresh()
         talk = self.talk
         if exempt and matches_any(call.tool, exempt):
+            lane.unanswered -= 1
             talk.end("idle_replies", "compactions", "bounces")
             return
         signs = lane.add(call, self.steps, self.nanos_before_step)
@@ -187,14 +187,19 @@ class Facts(Struct, array_like=True, gc=False):
     def _raise(self, signs: Signs, lane: Lane | None = None, tool: str = "") -> None:
         self.signs = self.signs | signs if self.signs else signs
         peak = self.peak_signs = self.peak_signs or {}
-        clearest = ""
+        high = []
         for sign, count in signs.items():
             if count > peak.get(sign, 0):
                 peak[sign] = count
-            if not clearest and count >= SIGNS[sign].nudge_at:
-                clearest = sign
-        if clearest:
-            self._note_loop(clearest, signs[clearest], lane, tool[:MAX_NAME])
+            if count >= SIGNS[sign].nudge_at:
+                high.append(sign)
+        if not high:
+            return
+        if lane and "stale_calls" in high and len(lane.stale_tools) > 1:
+            clearest = "stale_calls"  # it alone names each tool of a cycle
+        else:
+            clearest = max(high, key=lambda sign: min(1, signs[sign] / SIGNS[sign].kill_at))
+        self._note_loop(clearest, signs[clearest], lane, tool[:MAX_NAME])
 
     def _note_loop(self, sign: str, count: int, lane: Lane | None, tool: str) -> None:
         if lane:
@@ -202,13 +207,11 @@ class Facts(Struct, array_like=True, gc=False):
             first_step, nanos_before = entry.step, round(entry.nanos_before)
         else:
             first_step, nanos_before = self.talk.streaks[sign].first_step, self.talk.streaks[sign].nanos_before
-        tools = (tool,) if tool else ()
-        before = self.loop
-        if before and before.last_step >= first_step:
-            if before.first_step < first_step:
-                first_step, nanos_before = before.first_step, before.nanos_before
-            if sign.startswith("stale") and before.sign == sign:
-                tools = tuple(dict.fromkeys(before.tools + tools))[:_MAX_LOOP_TOOLS]
-        self.loop = Loop(sign, count, tools, first_step, self.steps, nanos_before, self.cost_nanos)
+        tools = lane.stale_tools if lane and sign.startswith("stale") else (tool,) if tool else ()
+        before, outgrown = self.loop, False
+        if before and before.first_step < first_step <= before.last_step:
+            first_step, nanos_before = before.first_step, before.nanos_before
+            outgrown = before.sign == sign and count <= before.count
+        self.loop = Loop(sign, count, tools, first_step, self.steps, nanos_before, self.cost_nanos, outgrown)
         if not self.worst_loop or self.loop.severity >= self.worst_loop.severity:
             self.worst_loop = self.loop

@@ -56,10 +56,12 @@ class _Check:
 
     def verdict(self, facts: Facts) -> Verdict:
         rule = self.rule
-        branch = next(branch for branch, holds in self.branches if holds(facts))
+        loop = current_loop(facts)
+        holding = [branch for branch, holds in self.branches if holds(facts)]
+        branch = next((branch for branch in holding if loop and Fact(loop.sign) in leaves(branch)), holding[0])
         figures = {str(leaf): compiled(leaf, self.bind)(facts) for leaf in leaves(branch)}
         is_loop = not SIGNS.keys().isdisjoint(figures)
-        loop = current_loop(facts) if is_loop else None
+        loop = loop if is_loop else None
         reason = f"{story(facts, loop)} ({branch.text})" if loop else f"{explained(branch, figures)}. {story(facts)}"
         nudge = ""
         if rule.then == "nudge":

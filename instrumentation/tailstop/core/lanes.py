@@ -6,9 +6,9 @@ from typing import NamedTuple
 from msgspec import Struct
 from xxhash import xxh32_digest
 
-from tailstop.core.events import ToolCall
+from tailstop.core.events import Step, ToolCall
 from tailstop.core.fingerprints import CONFIRMS, GIST, READS_AS_ERROR, TERSE
-from tailstop.core.loops import Signs
+from tailstop.core.loops import MAX_NAME, Signs
 
 # Recent calls are packed into one string of bytes, which is small to keep and quick to save and to search.
 _ENTRY = struct.Struct("<4s4s4sIfH")
@@ -16,6 +16,8 @@ _SIZE = _ENTRY.size
 _WINDOW = 24
 _UNKNOWN = b"\xff\xff\xff\xff"
 _LAST_8, _LAST_24 = 0xFF, 0xFFFFFF
+_OTHER_FAILURES = 3  # in an edit and test cycle, only the test fails
+_TOOLS_NAMED = 3
 _SHORT = CONFIRMS | TERSE
 _pack_pair = struct.Struct("<qq").pack
 
@@ -46,10 +48,18 @@ class Lane(Struct, array_like=True, gc=False):
     failures: int = 0  # a bit for each of the last 24 calls
     stale_calls: int = 0
     stale_results: int = 0
+    stale_tools: tuple[str, ...] = ()  # the tools of those two streaks
 
     def start_afresh(self) -> None:
         self.recent = b""
         self.failures = self.stale_calls = self.stale_results = 0
+
+    def expect_calls(self, step: Step) -> None:
+        """Replies that came side by side, as those of threads do, are weighed as one."""
+        if self.unanswered > 0 and step.start_ns < self.busy_until_ns:
+            self.unanswered += step.tools_asked
+        else:
+            self.unanswered, self.answered = step.tools_asked, 0
 
     def latest_call(self) -> bytes | None:
         """None when its content is not known."""
@@ -72,6 +82,8 @@ class Lane(Struct, array_like=True, gc=False):
             same = answer if failed else key
             if siblings and same is not _UNKNOWN and recent.find(same, -siblings * _SIZE) >= 0:
                 return None
+            tools = self.stale_tools if self.stale_calls or self.stale_results else ()
+            self.stale_tools = tools if call.tool in tools else (*tools, call.tool[:MAX_NAME])[:_TOOLS_NAMED]
             signs = self._weigh(key, question, answer, result, failed, counts=siblings < _COUNTED_PER_REPLY)
         else:
             self._note_success(result, new=True)
@@ -97,16 +109,11 @@ class Lane(Struct, array_like=True, gc=False):
         seen = result and recent.find(answer) >= 0
         signs = self._repeats(key, earlier, result, failed) if earlier >= 0 else {}
         if failed:
-            # With nothing new between, a call that fails again is a repeat however it fails.
-            if question is not _UNKNOWN and recent.find(question) >= 0:
-                tries = 1 + recent.count(question, -self.since_news * _SIZE)
-                signs["repeats"] = max(tries, signs.get("repeats", 0))
-            if seen:
-                signs["same_errors"] = 1 + recent.count(answer, -11 * _SIZE)
             if counts:
                 self.failures = (self.failures << 1 | 1) & _LAST_24
-            signs["errors_in_8"] = (self.failures & _LAST_8).bit_count()
-            signs["errors_in_24"] = self.failures.bit_count()
+            if seen:
+                signs["same_errors"] = 1 + recent.count(answer, -11 * _SIZE)
+            self._add_failure_signs(signs, question)
         else:
             self._note_success(result, new=earlier < 0)
         self.stale_calls = self.stale_calls + counts if earlier >= 0 or (failed and seen) else 0
@@ -117,12 +124,25 @@ class Lane(Struct, array_like=True, gc=False):
             signs["stale_results"] = self.stale_results
         return signs
 
+    def _add_failure_signs(self, signs: Signs, question: bytes) -> None:
+        signs["errors_in_8"] = (self.failures & _LAST_8).bit_count()
+        signs["errors_in_24"] = failures = self.failures.bit_count()
+        if question is _UNKNOWN or not (asked := self.recent.count(question)):
+            return
+        # With nothing new between, a call that fails again is a repeat however it fails.
+        if tries := self.recent.count(question, -self.since_news * _SIZE):
+            signs["repeats"] = max(1 + tries, signs.get("repeats", 0))
+        if "stuck_checks" in signs and failures - asked - 1 >= _OTHER_FAILURES:
+            signs["thrashing"] = signs["stuck_checks"]
+
     def _repeats(self, key: bytes, earlier: int, result: int, failed: bool) -> Signs:
         if result & _SHORT:  # "scrolled", between pages that are new, is no repeat
-            return {"repeats": 1 + self.recent.count(key, -self.since_news * _SIZE)}
+            times = self.recent.count(key, -self.since_news * _SIZE)
+            return {"repeats": 1 + times} if times else {}
         # A failure is counted for as long as it keeps coming back, and not only within the window.
         times = self._entry_at(earlier).times if failed else self.recent.count(key)
-        return {"repeats": 1 + self.recent.count(key, -self.since_change * _SIZE), "stuck_checks": 1 + times}
+        unchanged = self.recent.count(key, -self.since_change * _SIZE)
+        return {"repeats": 1 + unchanged, "stuck_checks": 1 + times} if unchanged else {"stuck_checks": 1 + times}
 
     def origin(self, sign: str, count: int) -> Entry:
         """The call at which the loop began that the latest call has shown."""

@@ -4,6 +4,8 @@ from typing import Annotated
 
 from msgspec import Meta, Struct
 
+MAX_NAME = 80  # characters of a tool's or a state's name that are kept
+
 Signs = dict[str, int]  # the loop facts that the latest event raised; all others are 0
 
 
@@ -28,7 +30,7 @@ SIGNS = {
     ),
     "stuck_checks": Sign(
         "Times that this call got this result across changes, like a test that says the same after each edit.",
-        "got the same result from the same call to {tool} {count} times, whatever changed between",
+        "got the same result from the same call to {tool} {count} times across changes",
         nudge_at=6,
         kill_at=9,
     ),
@@ -36,7 +38,7 @@ SIGNS = {
         "Times that this error came back in the last 12 calls, whatever the arguments.",
         "got the same error from {tool} {count} times",
         nudge_at=4,
-        kill_at=8,
+        kill_at=7,
     ),
     "stale_calls": Sign(
         "Calls in a row that repeated an earlier call and its result, or an earlier error.",
@@ -46,15 +48,21 @@ SIGNS = {
     ),
     "errors_in_8": Sign(
         "Failed calls among the last 8, when this one failed too.",
-        "had {count} of 8 tool calls fail (lastly {tool})",
+        "had {count} of 8 tool calls fail (the latest to {tool})",
         nudge_at=5,
         kill_at=7,
     ),
     "errors_in_24": Sign(
         "Failed calls among the last 24, when this one failed too.",
-        "had {count} of 24 tool calls fail (lastly {tool})",
+        "had {count} of 24 tool calls fail (the latest to {tool})",
         nudge_at=13,  # edit and test cycles fail half of their calls; above that, errors_in_8 has nudged already
         kill_at=13,
+    ),
+    "thrashing": Sign(
+        "Times that this call failed with this error, while at least 3 other calls of the last 24 failed too.",
+        "got the same error from the same call to {tool} {count} times amid other failures",
+        nudge_at=2,
+        kill_at=3,
     ),
     "stale_results": Sign(
         "Calls in a row whose result had been seen before, whatever the arguments. Short answers are left out.",
@@ -77,8 +85,8 @@ SIGNS = {
     "swelling_steps": Sign(
         "Steps in a row in which the context grew, with no tool call and no new message.",
         "grew the context {count} times in a row with no tool call and no new message",
-        nudge_at=9,
-        kill_at=14,
+        nudge_at=8,
+        kill_at=12,
     ),
     "bounces": Sign(
         "Handoffs that repeated an earlier one, with no new work between them.",
@@ -111,6 +119,7 @@ class Loop(Struct, array_like=True, gc=False):
     last_step: int
     nanos_before: int  # what the run had cost before the first step
     nanos_after: int
+    outgrown: bool = False  # it has gone on for longer than the count reaches back
 
     @property
     def severity(self) -> float:

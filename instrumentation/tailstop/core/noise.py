@@ -60,4 +60,5 @@ def without_names(error: bytes) -> bytes:
 
 
 def _is_name(word: bytes) -> bool:
-    return ord("/") in word or (len(word) >= _ID_BYTES and word.translate(None, b"0123456789\\") != word)
+    has_digit = word.translate(None, b"0123456789") != word
+    return word.translate(None, b"/\\") != word or (has_digit and len(word) >= _ID_BYTES)

@@ -16,8 +16,9 @@ def story(facts: Facts, loop: Loop | None = None) -> str:
 
 
 def what_repeats(loop: Loop) -> str:
-    tools = " and ".join(f"`{tool}`" for tool in loop.tools) or "a tool"
-    return SIGNS[loop.sign].phrase.format(tool=tools, count=loop.count)
+    *others, last = [f"`{tool}`" for tool in loop.tools] or ["a tool"]
+    tools = f"{', '.join(others)} and {last}" if others else last
+    return SIGNS[loop.sign].phrase.format(tool=tools, count=f"at least {loop.count}" if loop.outgrown else loop.count)
 
 
 def _dollars(nanos: int) -> str:

@@ -45,8 +45,8 @@ class Talk(Struct, array_like=True, gc=False):
                 self.end("bounces")
         return True
 
-    def after_step(self, step: Step, number: int, growth: int | None, *, new_turn: bool) -> dict[str, int]:
-        """`growth` is by how many tokens this agent's context has grown, and None at its first step."""
+    def after_step(self, step: Step, number: int, growth: int, *, new_turn: bool) -> dict[str, int]:
+        """`growth` is by how many tokens this agent's context has grown."""
         if step.failed:
             return {"retries": 1}
         if step.compaction:
@@ -59,11 +59,11 @@ class Talk(Struct, array_like=True, gc=False):
             return {}
         grown = {}
         # A context that shrinks is another conversation, in which the same words are no repeat.
-        if step.blank or not (self._is_new(step.reply, _REPLY) or new_turn or (growth or 0) < 0):
+        if step.blank or not (self._is_new(step.reply, _REPLY) or new_turn or growth < 0):
             grown["idle_replies"] = 1
         else:
             self.end("idle_replies")
-        if growth and growth > 0 and not new_turn:
+        if growth > 0 and not new_turn:
             grown["swelling_steps"] = 1
         else:
             self.end("swelling_steps")

@@ -1,0 +1,444 @@
+"""The built-in rules. A shape is one round of a run that would go on for ever."""
+
+import random
+import uuid
+
+import pytest
+from msgspec import msgpack
+
+from tailstop.core.story import story
+from tests.rules.play import Play
+
+PAGE = "A long page of text, with enough words in it to say something of its own about the matter in hand"
+TEST_OUTPUT = "test_refund.py::test_partial FAILED\nAssertionError: {} != 0\n{} failed, 31 passed in {}s"
+
+
+def same_call(run, n):
+    run.call("lookup_account", {"id": 7}, '{"name": "Ada", "plan": "basic"}')
+
+
+def fast_polling(run, n):
+    run.wait(2)
+    run.call("job_status", {"id": 7}, "pending")
+
+
+def same_write_with_the_same_confirmation(run, n):
+    run.call("send_mail", {"to": "ada"}, "sent")
+
+
+def two_calls_in_turn(run, n):
+    run.call("ab"[n % 2], {}, f"{PAGE} {n % 2}")
+
+
+def cycle_of_twelve(run, n):
+    run.call("read", {"file": n % 12}, f"{PAGE} {n % 12}")
+
+
+def shuffled_calls(run, n):
+    file = random.Random(n).randrange(5)
+    run.call(f"tool_{file}", {}, f"{PAGE} {file}")
+
+
+def results_that_differ_in_duration_and_pid(run, n):
+    run.call("shell", {"command": "make"}, f"[pid {4000 + 37 * n}] nothing to do. Finished in {n * 13}ms")
+
+
+def one_error_for_any_flag(run, n):
+    run.call("shell", {"command": f"deploy --try-{n}"}, "permission denied", failed=True)
+
+
+def one_error_with_changing_ids_and_paths(run, n):
+    run.call("read", {"n": n}, f"cannot open /srv/{n}/a.txt ({uuid.UUID(int=n + 1)}) after 0.{n}s", failed=True)
+
+
+def errors_with_no_flag(run, n):
+    run.call("query", {"n": n}, "Error: no such table")
+
+
+def failing_tool_with_no_content(run, n):
+    run.call("fetch", None, None, failed=True)
+
+
+def searches_that_find_nothing(run, n):
+    run.call("search", {"words": f"attempt {n}"}, "No results found.")
+
+
+def edits_that_leave_the_test_as_it_is(run, n):
+    if n % 2:
+        run.call("test", {}, TEST_OUTPUT.format(3, 1, n / 7), failed=True)
+    else:
+        run.call("edit", {"patch": n}, "Edited refund.py")
+
+
+def churn_with_no_reported_progress(run, n):
+    run.call("edit", {"patch": n}, f"{PAGE} {n}")
+    run.progress({"passing": 12 + n % 2})
+
+
+def handing_back_and_forth(run, n):
+    giver, taker = ("billing", "support") if n % 2 else ("support", "billing")
+    run.mark("agent", agent=giver, worker=str(n))
+    run.call(f"transfer_to_{taker}", {"why": n}, "Transferred", agent=giver, worker=str(n))
+    run.mark("handoff", agent=giver, name=taker)
+
+
+def two_agents_talking_past_each_other(run, n):
+    run.step(f"Over to you, round {n}", agent="ab"[n % 2])
+
+
+def blank_replies_between_two_agents(run, n):
+    run.step("", agent="ab"[n % 2])
+
+
+def text_only_agent_that_repeats_itself(run, n):
+    run.step("Action: search[refund]", user=f"Observation: nothing, in {n}ms", context=1000 + n)
+
+
+def compactions_with_no_work_between(run, n):
+    run.step(f"Summary {n}", user=f"Summarise part {n}", compaction=True)
+
+
+def swelling_context(run, n):
+    run.step(f"Let me think more about point {n}", user="Plan it", context=1000 + 500 * n)
+
+
+def parallel_calls_asked_for_again(run, n):
+    run.step(asks=4)
+    for file in range(4):
+        run.tool("read", {"file": file}, f"{PAGE} {file}")
+
+
+RUNAWAYS = [
+    same_call,
+    fast_polling,
+    same_write_with_the_same_confirmation,
+    two_calls_in_turn,
+    cycle_of_twelve,
+    shuffled_calls,
+    results_that_differ_in_duration_and_pid,
+    one_error_for_any_flag,
+    one_error_with_changing_ids_and_paths,
+    errors_with_no_flag,
+    failing_tool_with_no_content,
+    searches_that_find_nothing,
+    edits_that_leave_the_test_as_it_is,
+    churn_with_no_reported_progress,
+    handing_back_and_forth,
+    two_agents_talking_past_each_other,
+    blank_replies_between_two_agents,
+    text_only_agent_that_repeats_itself,
+    compactions_with_no_work_between,
+    swelling_context,
+    parallel_calls_asked_for_again,
+]
+
+
+def paging_by_cursor(run, n):
+    run.call("next_page", {}, f"rows {n * 50} to {n * 50 + 49}")
+
+
+def paging_by_offset(run, n):
+    run.call("read", {"offset": n * 100}, f"{PAGE} {n}")
+
+
+def scrolling(run, n):
+    run.call("scroll", {"down": 1}, "Scrolled")
+    run.call("look", {}, f"{PAGE} {n}")
+
+
+def slow_polling(run, n):
+    run.wait(300)
+    run.call("job_status", {"id": 7}, "pending")
+
+
+def polling_with_a_sleep_tool(run, n):
+    run.call("sleep", {"seconds": 60}, "", seconds=60)
+    run.call("job_status", {"id": 7}, "pending")
+
+
+def polling_that_shows_progress(run, n):
+    run.call("job_status", {"id": 7}, f'{{"done": {n}, "elapsed": {n * 2}}}')
+
+
+def edits_that_move_the_test(run, n):
+    run.call("edit", {"patch": n}, "Edited refund.py")
+    run.call("test", {}, TEST_OUTPUT.format(3, 99 - n // 3, 0.4), failed=True)
+
+
+def edits_that_move_an_error_from_file_to_file(run, n):
+    run.call("edit", {"patch": n}, "ok")
+    run.call("lint", {}, f"src/part_{n}.py: unused import", failed=True)
+
+
+def edits_that_keep_the_tests_passing(run, n):
+    run.call("edit", {"patch": n}, "ok")
+    run.call("test", {}, f"{PAGE}\n32 passed, 0 failed in 1.{n}s")
+
+
+def search_move_edit(run, n):
+    run.call("search", {"name": n}, f"src/{n}.py")
+    run.call("move", {"file": n}, "")
+    run.call("edit", {"file": n}, "The file has been updated. Review the changes and make sure that they are right.")
+
+
+def batch_with_one_answer(run, n):
+    run.call("stock", {"item": n}, "in stock")
+
+
+def batch_of_classifications(run, n):
+    run.step("positive", user=f"Review {n}", context=1000 + n)
+
+
+def batch_with_the_document_in_the_system_prompt(run, n):
+    run.step("positive", user="Classify it", context=random.Random(n).randrange(500, 5000))
+
+
+def workers_that_each_run_one_test(run, n):
+    run.mark("agent", agent="worker", worker=str(n), depth=1)
+    run.call("test", {}, PAGE, user="Run the test", agent="worker", worker=str(n), depth=1)
+    run.step("It ran", user="Run the test", agent="worker", worker=str(n), depth=1)
+
+
+def turns_that_each_make_one_call(run, n):
+    run.call("balance", {}, PAGE, user=f"Question {n}")
+    run.step("Your balance is the same")
+
+
+def turns_that_each_delegate_the_same(run, n):
+    run.step(user=f"Question {n}", asks=1, agent="front")
+    run.call("balance", {}, PAGE, user="Look it up", agent="back", depth=1)
+
+
+def handoffs_with_work_between(run, n):
+    run.mark("handoff", agent="lead", name="worker")
+    run.call("send_mail", {"to": n}, "sent", agent="worker")
+    run.mark("handoff", agent="worker", name="lead")
+    run.step("Next one", agent="lead")
+
+
+def text_only_agent_that_pages(run, n):
+    run.step("Action: next", user=f"Observation: page {n}", context=1000 + 100 * n)
+
+
+def work_with_reported_progress(run, n):
+    run.call("edit", {"patch": n}, "ok")
+    run.progress({"passing": n // 6})
+
+
+def compactions_with_work_between(run, n):
+    run.step(f"Summary {n}", compaction=True)
+    run.call("read", {"file": n}, f"{PAGE} {n}")
+
+
+def redacted_calls(run, n):
+    run.call("lookup", "__REDACTED__", "__REDACTED__")
+
+
+def calls_with_no_content(run, n):
+    run.call("lookup", None, None)
+
+
+def partly_redacted_calls(run, n):
+    run.call("lookup", {"customer": "__REDACTED__"}, '{"name": "__REDACTED__"}')
+
+
+def steps_with_no_content(run, n):
+    run.step(context=1000 + 500 * n, agent="ab"[n % 2])
+
+
+def patient_retries(run, n):
+    run.wait(60)
+    run.step(failed=True)
+
+
+GOOD_WORK = [
+    paging_by_cursor,
+    paging_by_offset,
+    scrolling,
+    slow_polling,
+    polling_with_a_sleep_tool,
+    polling_that_shows_progress,
+    edits_that_move_the_test,
+    edits_that_move_an_error_from_file_to_file,
+    edits_that_keep_the_tests_passing,
+    search_move_edit,
+    batch_with_one_answer,
+    batch_of_classifications,
+    batch_with_the_document_in_the_system_prompt,
+    workers_that_each_run_one_test,
+    turns_that_each_make_one_call,
+    turns_that_each_delegate_the_same,
+    handoffs_with_work_between,
+    text_only_agent_that_pages,
+    work_with_reported_progress,
+    compactions_with_work_between,
+    redacted_calls,
+    calls_with_no_content,
+    partly_redacted_calls,
+    steps_with_no_content,
+    patient_retries,
+]
+
+
+def played(shape, rounds, run=None):
+    run = run or Play()
+    for n in range(rounds):
+        shape(run, n)
+    return run
+
+
+def until_killed(shape, run):
+    for n in range(100):
+        if not run.kill:
+            shape(run, n)
+    return run
+
+
+@pytest.mark.parametrize("shape", RUNAWAYS)
+@pytest.mark.parametrize("good_steps", [0, 30])
+def test_a_runaway_is_nudged_and_then_killed_within_twenty_calls(shape, good_steps):
+    run = until_killed(shape, played(paging_by_offset, good_steps))
+
+    assert run.kill.rule == "loop"
+    assert run.kill.loop
+    assert good_steps < run.nudges[0].step < run.kill.step <= good_steps + 20
+    assert run.facts.tool_calls <= good_steps + 20
+    assert good_steps <= run.facts.worst_loop.first_step <= good_steps + 4
+
+
+@pytest.mark.parametrize("shape", GOOD_WORK)
+def test_good_work_is_not_killed(shape):
+    assert played(shape, 60).kill is None
+
+
+@pytest.mark.parametrize("shape", [shape for shape in GOOD_WORK if "edits_that_move" not in shape.__name__])
+def test_good_work_is_not_even_nudged(shape):
+    assert [verdict.reason for verdict in played(shape, 30).verdicts] == []
+
+
+def test_eight_edits_may_each_be_followed_by_the_same_failing_test():
+    assert played(edits_that_leave_the_test_as_it_is, 16).kill is None
+
+
+def test_a_failure_that_outlasts_the_window_is_still_counted():
+    def read_edit_edit_test(run, n):
+        run.call("read", {"file": n}, f"{PAGE} {n}")
+        run.call("edit", {"first": n}, "ok")
+        run.call("edit", {"second": n}, "ok")
+        run.call("test", {}, TEST_OUTPUT.format(3, 1, 0.4), failed=True)
+
+    assert "9 times across changes in steps 4 to 36" in until_killed(read_edit_edit_test, Play()).kill.reason
+
+
+def test_a_retry_storm_is_killed_but_a_few_retries_are_not():
+    run = Play()
+    for _ in range(10):
+        played(lambda run, n: run.step(failed=True), 5, run)
+        run.step(asks=1)
+    assert not run.verdicts
+
+    assert "15 model calls in a row fail" in until_killed(lambda run, n: run.step(failed=True), run).kill.reason
+
+
+def test_calls_that_fail_side_by_side_are_one_failure():
+    run = Play()
+    for _ in range(40):
+        run.step(failed=True)
+        run.wait(-1)
+    run.wait(1)
+    run.step(asks=30)
+    for n in range(30):
+        run.tool("fetch", {"page": n}, "service unavailable" if n % 2 else f"fault {n}", failed=True)
+    assert not run.verdicts
+
+
+def test_threads_that_make_the_same_call_at_once_are_no_loop():
+    run = Play()
+    for _ in range(8):
+        run.step(asks=1)
+        run.wait(-1)
+    for _ in range(8):
+        run.tool("test", {}, PAGE)
+    assert not run.verdicts
+
+
+def test_tool_calls_with_no_steps_can_loop():
+    run = until_killed(lambda run, n: run.tool("lookup", {}, PAGE), Play())
+    assert run.kill.reason == "Called `lookup` with the same arguments and result 5 times. (repeats >= 5)"
+
+
+def test_a_run_that_heeds_the_nudge_goes_on_and_is_nudged_for_its_next_loop():
+    run = played(same_call, 4)
+    played(paging_by_offset, 30, run)
+    played(fast_polling, 4, run)
+
+    assert run.kill is None
+    assert [nudge.step for nudge in run.nudges] == [3, 37]
+    assert run.nudges[1].nudge.startswith("You called `job_status` with the same arguments and result 3 times.")
+
+
+def test_an_exempt_tool_may_repeat():
+    config = "loops: {exempt_tools: ['job_*']}"
+    assert not played(fast_polling, 50, Play(config)).verdicts
+    assert played(same_call, 50, Play(config)).kill
+
+
+def test_what_counts_as_waiting_is_a_setting():
+    assert not played(fast_polling, 50, Play("loops: {wait_seconds: 2}")).verdicts
+
+
+def test_workers_that_spawn_workers_trip_rules_on_depth_and_agents():
+    run = Play('rules: [{name: deep, when: "depth > 3", then: kill}, {name: wide, when: "agents > 20", then: kill}]')
+
+    def spawn(depth, name):
+        run.mark("agent", agent="worker", worker=name, depth=depth)
+        run.step(asks=4, agent="worker", worker=name, depth=depth)
+        for child in range(4 if depth < 4 else 0):
+            spawn(depth + 1, f"{name}.{child}")
+
+    spawn(1, "0")
+    assert [(verdict.rule, verdict.step, verdict.loop) for verdict in run.verdicts] == [
+        ("deep", 3, False),
+        ("wide", 20, False),
+    ]
+
+
+def test_facts_stay_small_however_long_and_wide_the_run():
+    assert len(msgpack.encode(played(paging_by_offset, 500).facts)) < 800
+
+    def everything_new(run, n):
+        run.mark("state", name=f"state {n}")
+        run.mark("handoff", agent=str(n), name=str(n + 1))
+        run.call("read", {"n": n}, f"{PAGE} {n}", user=str(n), agent=str(n))
+
+    assert len(msgpack.encode(played(everything_new, 1000).facts)) < 4000
+
+
+def test_the_story_names_the_loop_with_its_steps_and_cost():
+    run = played(same_call, 8, played(paging_by_offset, 23))
+    played(paging_by_offset, 2, run)
+
+    told = "Called `lookup_account` with the same arguments and result 8 times in steps 24 to 31, which cost $0.08"
+    assert story(run.facts) == f"{told} of $0.33."
+    assert "Ada" not in run.kill.reason
+
+
+def test_the_story_of_a_long_loop_keeps_its_first_step():
+    assert "at least 25 times in steps 1 to 100, which cost $1.00 of $1.00" in story(played(same_call, 100).facts)
+
+
+def test_the_story_names_each_tool_of_a_cycle():
+    run = until_killed(lambda run, n: run.call("abc"[n % 3], {}, f"{PAGE} {n % 3}"), Play())
+    assert run.kill.reason.startswith("Made 7 calls in a row to `a`, `b` and `c` that only repeated")
+
+
+def test_the_story_of_a_good_run_has_its_totals_and_states():
+    run = Play()
+    for n, state in enumerate(["lookup", "verify", "lookup", "billing", "lookup", "billing", "lookup"]):
+        run.mark("state", name=state)
+        run.call("work", {"n": n}, f"result {n}", failed=n == 2)
+
+    assert story(run.facts) == (
+        "Made 7 steps and 7 tool calls for $0.07. 1 call failed, most recently `work`."
+        " Entered billing at step 4 and returned to lookup three times."
+    )
