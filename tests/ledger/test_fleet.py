@@ -99,10 +99,9 @@ def test_two_collectors_on_one_postgres_lose_nothing_when_one_dies_and_postgres_
         phases[60].set()
         first.kill()
         receiver.status = 200
-        restarted = pool.submit(first.start)
+        ledgers[0].backend = Remote(second.url)  # as a load balancer would
 
         eventually(lambda: len(billed) >= 130)
-        restarted.result()
         phases[130].set()
         postgres.crash()
         postgres.start()

@@ -27,7 +27,7 @@ from tests.ledger.world import fixed, run, step, tool_call, usd
 BLUE, RED = {"team": "blue"}, {"team": "red"}
 
 
-@pytest.mark.parametrize("ceiling", [{"max_steps": 5}, {"max_usd": 0.5}, {"max_tokens": 500}])
+@pytest.mark.parametrize("ceiling", [{"max_steps": 5}, {"max_usd": 0.5}, {"max_tokens": 5e2}])
 def test_a_ceiling_kills_however_often_the_loop_tries_again(world, ceiling):
     assert world.calls_that_pass(12, run(**ceiling), 0.1, 100) == 5
     kill = world.state().kill

@@ -25,7 +25,8 @@ BUDGETS = [
         PLAIN.replace(",", "\t").encode("utf-16"),
         (HEADER + '007, 2.0, "4,000", $1.50, Yes\n,,,,\n\nRésumé,"1,200",,"$1,250.75",NO\n').encode(),
         (
-            "Budgets, Q3;;;;;\n\nhard stop flag;DELIVERABLE_ID;Notes;expected_llm_calls;Max Tokens per Call;Cost Ceiling (USD)\n"
+            "Budgets, Q3;;;;;\n\n"
+            "hard stop flag;DELIVERABLE_ID;Notes;expected_llm_calls;Max Tokens per Call;Cost Ceiling (USD)\n"
             "TRUE;007;ok;2;4.000;1,50 $\nFALSE;Résumé;;1\u00a0200;;1.250,75\n"
         ).encode(),
     ],

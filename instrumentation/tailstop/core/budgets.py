@@ -27,6 +27,13 @@ SETTINGS: dict[Measure, str] = {
     "tool_calls": "max_tool_calls",
     "time_ns": "max_seconds",
 }
+_RANGES: list[tuple[str, tuple[type[float], ...], int]] = [
+    ("max_usd", (int, float), 10**9),
+    ("max_tokens", (int,), LARGEST),
+    ("max_steps", (int,), LARGEST),
+    ("max_seconds", (int, float), 10**9),
+    ("max_tool_calls", (int,), LARGEST),
+]
 
 
 class Amount(Struct, gc=False, omit_defaults=True):
@@ -45,14 +52,13 @@ class Ceilings(Struct, frozen=True, omit_defaults=True, forbid_unknown_fields=Tr
     max_tool_calls: Count | None = None
 
     def __post_init__(self) -> None:
-        for name in self.__struct_fields__:
+        for name, kinds, most in _RANGES:
             value = getattr(self, name)
-            if value is None:
-                continue
-            kinds, most = ((int, float), 10**9) if name in ("max_usd", "max_seconds") else ((int,), LARGEST)
-            if isinstance(value, bool) or not isinstance(value, kinds) or not 0 <= value <= most:
-                kind = "a number" if float in kinds else "a whole number"
-                raise ValueError(f"{name} must be {kind} from 0 to {most:,}, not {value!r}")
+            if value is not None and (type(value) not in kinds or not 0 <= value <= most):
+                if not isinstance(value, float) or not 0 <= value <= most or kinds[-1](value) != value:
+                    kind = "a number" if float in kinds else "a whole number"
+                    raise ValueError(f"{name} must be {kind} from 0 to {most:,}, not {value!r}")
+                structs.force_setattr(self, name, kinds[-1](value))  # 1e6 tokens, or NumPy's kind of float
 
     def given(self) -> dict[str, float]:
         return {name: value for name, value in structs.asdict(self).items() if value is not None}
@@ -135,12 +141,8 @@ class Limit(Struct, frozen=True, gc=False):
     output: int = UNLIMITED
     stops: bool = True
     backstop: bool = False
+    caps: bool = True  # it is a ceiling that a user chose
     notify: list[str] | None = None
-
-    @property
-    def caps(self) -> bool:
-        """Whether it is a ceiling that a user chose."""
-        return self.stops and not self.backstop and self.ceilings != NO_CEILINGS
 
     def raised(self, ceilings: Ceilings) -> "Limit":
         """Only what it limits already is replaced."""
@@ -170,25 +172,23 @@ def limit_of(name: str, ceilings: Ceilings) -> Limit:
 
 def limits_of(budget: Budget) -> list[Limit]:
     """The budget's limit and, when it expects a number of steps, a second one that only alerts."""
+    stops, backstop = budget.then == "stop", budget.name.removesuffix(LOCAL) == BACKSTOP
     limit = structs.replace(
         limit_of(budget.name, budget.ceilings),
         concurrent=budget.max_concurrent or UNLIMITED,
         output=budget.max_output_tokens or UNLIMITED,
-        stops=budget.then == "stop",
-        backstop=budget.name.removesuffix(LOCAL) == BACKSTOP,
+        stops=stops,
+        backstop=backstop,
+        caps=stops and not backstop and budget.ceilings != NO_CEILINGS,
         notify=budget.notify,
     )
     limits = [limit]
     if budget.expected_steps is not None:
         expected = limit_of(f"{budget.name}.expected", Ceilings(max_steps=budget.expected_steps))
-        limits.append(structs.replace(expected, stops=False, notify=budget.notify))
+        limits.append(structs.replace(expected, stops=False, caps=False, notify=budget.notify))
     if budget.per == "tool":  # a tool's steps are its calls
         return [structs.replace(one, tool_calls=min(one.steps, one.tool_calls), steps=UNLIMITED) for one in limits]
     return limits
-
-
-def without_backstop(limits: list[Limit]) -> list[Limit]:
-    return [limit for limit in limits if not limit.backstop]
 
 
 def run_limits(
@@ -199,7 +199,8 @@ def run_limits(
     limits = [limit for budget in chosen for limit in limits_of(budget)]
     if raised != NO_CEILINGS:
         limits = [limit.raised(raised) if limit.stops else limit for limit in limits]
-    return without_backstop(limits) if any(limit.caps for limit in limits) else limits
+    capped = any(limit.caps for limit in limits)
+    return [limit for limit in limits if not (capped and limit.backstop)]
 
 
 def passed(

@@ -23,7 +23,7 @@ from tailstop.ledger.engine import Engine
 from tailstop.ledger.errors import LedgerUnreachable, NotAllowed
 from tailstop.ledger.holds import Renew
 from tailstop.ledger.memory import Recall
-from tailstop.ledger.outage import Outage
+from tailstop.ledger.outage import PROBE_SECONDS, Outage
 from tailstop.ledger.runs import Check, End, Observe, Start
 from tailstop.ledger.settling import Settle
 from tailstop.ledger.sqlite import SqliteFile
@@ -87,7 +87,7 @@ class Ledger:
                 admit, optional=self._outage.probe_at > now and not self._outage.needs_ledger(admit)
             )
         except (LedgerUnreachable, NotAllowed) as error:
-            answer = self._outage.admit(admit, str(error), float("inf") if isinstance(error, NotAllowed) else waited)
+            answer = self._outage.admit(admit, error, waited)
             if isinstance(answer, Admitted):
                 self._unheld[admit.call_id] = admit
         self._start_keeper()
@@ -157,8 +157,7 @@ class Ledger:
         except (LedgerUnreachable, NotAllowed) as error:
             if not self._outage.probe_at:
                 log.warning("%s", error)
-            if not self.local:
-                self._outage.began()
+            self._outage.failed(0 if self.local else PROBE_SECONDS)
             raise
         self._outage.probe_at = 0.0
         return result

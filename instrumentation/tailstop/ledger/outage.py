@@ -5,8 +5,10 @@ from collections import OrderedDict
 
 from tailstop.config_file import ConfigFile
 from tailstop.core.budgets import NO_CEILINGS, limits_of
+from tailstop.faults import TailstopError
 from tailstop.ledger.admitting import Admit
 from tailstop.ledger.answers import Admitted, Refused, RunInfo, Stop, Wait
+from tailstop.ledger.errors import LedgerUnreachable
 
 RESTART_SECONDS = 30.0  # that a call under a ceiling waits for the ledger to come back
 PROBE_SECONDS = 1.0
@@ -21,9 +23,12 @@ class Outage:
         self._kills: OrderedDict[str, Stop] = OrderedDict()
         self._capped: OrderedDict[str, None] = OrderedDict()  # run ids and tasks
         self.probe_at = 0.0  # until then, calls that can do without the ledger do not try it
+        self._since = 0.0
 
-    def began(self) -> None:
-        self.probe_at = time.monotonic() + PROBE_SECONDS
+    def failed(self, seconds: float) -> None:
+        if not self.probe_at:
+            self._since = time.monotonic()
+        self.probe_at = time.monotonic() + seconds
 
     def note(self, run_id: str, stop: Stop | None) -> None:
         if stop and stop.killed:
@@ -54,11 +59,12 @@ class Outage:
     def needs_ledger(self, admit: Admit) -> bool:
         return self.capped(admit.run) or any(agent.ceilings != NO_CEILINGS for agent in admit.agents)
 
-    def admit(self, admit: Admit, cause: str, waited: float) -> Admitted | Wait | Refused:
+    def admit(self, admit: Admit, error: TailstopError, waited: float) -> Admitted | Wait | Refused:
         if stop := self.kill_of(admit.run.id):
             return Refused(stop)
         if not self.needs_ledger(admit):
             return Admitted()
-        if admit.patient and waited < RESTART_SECONDS:
-            return Wait(0.1, cause)
-        return Refused(Stop(admit.run.id, "ledger-unreachable", f"the run's ceiling cannot be checked: {cause}"))
+        waited = min(waited, time.monotonic() - self._since)
+        if admit.patient and isinstance(error, LedgerUnreachable) and waited < RESTART_SECONDS:
+            return Wait(0.1, str(error))
+        return Refused(Stop(admit.run.id, "ledger-unreachable", f"the run's ceiling cannot be checked: {error}"))

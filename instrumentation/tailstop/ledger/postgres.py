@@ -1,12 +1,16 @@
 """The ledger in PostgreSQL, which any number of collectors share."""
 
+import logging
 import os
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import psycopg
 from psycopg import errors
+from psycopg.adapt import Transformer
 from psycopg.conninfo import conninfo_to_dict
+from psycopg.pq import ExecStatus
+from psycopg.pq.abc import PGresult
 from psycopg_pool import ConnectionPool, PoolTimeout
 
 from tailstop.faults import TailstopError
@@ -20,7 +24,9 @@ ATTEMPTS = 3
 DEFAULTS = {"connect_timeout": 5, "tcp_user_timeout": 15_000, "keepalives_idle": 10, "application_name": "tailstop"}
 # A collector that freezes in a transaction must not keep its locks.
 SESSION = """SET search_path = tailstop; SET default_transaction_isolation = 'read committed';
-    SET idle_in_transaction_session_timeout = '10s'; SET lock_timeout = '15s'"""
+    SET idle_in_transaction_session_timeout = '10s'; SET lock_timeout = '15s'; SET plan_cache_mode = force_generic_plan"""
+
+logging.getLogger("psycopg.pool").setLevel(logging.ERROR)  # it warns of every attempt, and an outage is logged once
 
 
 class Connection(psycopg.Connection[Row]):
@@ -28,7 +34,7 @@ class Connection(psycopg.Connection[Row]):
 
     def set_up(self) -> None:
         self.execute(SESSION)
-        self._cursor = self.cursor()
+        self._loader = Transformer(self)
         self._names: dict[str, bytes] = {}
         self._unsent: list[bytes] = []
 
@@ -47,8 +53,9 @@ class Connection(psycopg.Connection[Row]):
     def rows(self, sql: str, parameters: Sequence[Any] = (), locks: Sequence[bytes] = ()) -> list[Row]:
         for lock in locks:
             self.write("SELECT pg_advisory_xact_lock(?)", (int.from_bytes(lock[:8], signed=True),))
-        self._send(self._statement(sql, parameters))
-        return self._cursor.set_result(-1).fetchall()
+        result = self._send(self._statement(sql, parameters))
+        self._loader.set_pgresult(result)
+        return self._loader.load_rows(0, result.ntuples, tuple)
 
     def write(self, sql: str, parameters: Sequence[Any] = ()) -> None:
         self._unsent.append(self._statement(sql, parameters))
@@ -58,7 +65,7 @@ class Connection(psycopg.Connection[Row]):
             first, *rest = sql.split("?")
             numbered = first + "".join(f"${number}{part}" for number, part in enumerate(rest, 1))
             name = b"s%d" % len(self._names)
-            self._cursor.execute(b"PREPARE %b AS %b" % (name, numbered.encode()))
+            self._exec(b"PREPARE %b AS %b" % (name, numbered.encode()))
             self._names[sql] = name
         return (
             b"EXECUTE %b(%b)" % (name, b",".join(map(self._literal, parameters))) if parameters else b"EXECUTE " + name
@@ -71,9 +78,20 @@ class Connection(psycopg.Connection[Row]):
             return b"E'\\\\x%b'" % value.hex().encode()
         return psycopg.sql.Literal(value).as_bytes(self)
 
-    def _send(self, last: bytes) -> None:
+    def _send(self, last: bytes) -> PGresult:
         statements, self._unsent = [*self._unsent, last], []
-        self._cursor.execute(b";".join(statements))
+        return self._exec(b";".join(statements))
+
+    def _exec(self, statements: bytes) -> PGresult:
+        """Gives the last one's result. A cursor would take several times the CPU that the server does."""
+        result = self.pgconn.exec_(statements)
+        if result.status == ExecStatus.FATAL_ERROR:
+            raise (
+                psycopg.OperationalError(result.get_error_message())
+                if self.closed
+                else errors.error_from_result(result)
+            )
+        return result
 
 
 class Postgres:
