@@ -4,13 +4,32 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from tailstop.core.policies import Delegation, Escalation, LeanContext, Policy, Routing, State, ToolPolicy, WhenLow
     from tailstop.sdk.agents import agent
     from tailstop.sdk.runs import Run, current_run, run
     from tailstop.sdk.runtime import init, shutdown
     from tailstop.sdk.stops import Refused, RunKilled
     from tailstop.sdk.tools import tool
 
-__all__ = ["Refused", "Run", "RunKilled", "agent", "current_run", "init", "run", "shutdown", "tool"]
+__all__ = [
+    "Delegation",
+    "Escalation",
+    "LeanContext",
+    "Policy",
+    "Refused",
+    "Routing",
+    "Run",
+    "RunKilled",
+    "State",
+    "ToolPolicy",
+    "WhenLow",
+    "agent",
+    "current_run",
+    "init",
+    "run",
+    "shutdown",
+    "tool",
+]
 
 # The collector and the command line import this package too, and need none of these.
 _MODULES = {
@@ -28,9 +47,10 @@ _MODULES = {
 if not TYPE_CHECKING:
 
     def __getattr__(name: str) -> Any:
-        if name not in _MODULES:
+        if name not in __all__:
             raise AttributeError(f"module 'tailstop' has no attribute {name!r}")
-        globals()[name] = getattr(importlib.import_module(f"tailstop.sdk.{_MODULES[name]}"), name)
+        module = f"tailstop.sdk.{_MODULES[name]}" if name in _MODULES else "tailstop.core.policies"
+        globals()[name] = getattr(importlib.import_module(module), name)
         return globals()[name]
 
     def __dir__() -> list[str]:

@@ -5,11 +5,9 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-import msgspec
-
 from tailstop.home import home, remote_url
 from tailstop.sdk import runtime
-from tailstop.sdk.context import SCOPE_VARIABLE, inherited_scope
+from tailstop.sdk.context import SCOPE_VARIABLE, encode, inherited_scope
 
 if TYPE_CHECKING:
     from tailstop.guard import Scope
@@ -24,7 +22,7 @@ def environment(scope: "Scope | None" = None, base: Mapping[str, str] = os.envir
     others = [entry for entry in base.get("PYTHONPATH", "").split(os.pathsep) if entry and entry != BOOT_FOLDER]
     added = {"PYTHONPATH": os.pathsep.join([BOOT_FOLDER, *others])}
     if scope:
-        added[SCOPE_VARIABLE] = msgspec.json.encode(scope).decode()
+        added[SCOPE_VARIABLE] = encode(scope)
     # The child may work in another folder, and must still find the same ledger and rules.
     config = base.get("TAILSTOP_CONFIG") or os.environ.get("TAILSTOP_CONFIG") or "tailstop.yaml"
     if Path(config).is_file():

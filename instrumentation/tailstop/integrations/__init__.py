@@ -32,6 +32,7 @@ LIBRARIES = {
     "agents.run": "openai_agents",
     "pydantic_ai.agent": "pydantic_ai",
     "crewai.crew": "crewai",
+    "litellm.rust_bridge.dispatch": "litellm",
 }
 
 

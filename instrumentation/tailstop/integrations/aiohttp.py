@@ -7,6 +7,7 @@ from typing import Any
 
 import aiohttp
 from multidict import CIMultiDict, CIMultiDictProxy
+from yarl import URL
 
 from tailstop.integrations import around
 from tailstop.sdk import outgoing
@@ -77,6 +78,8 @@ class Wire:
     async def send(self, go: Any, seconds: float | None) -> Any:
         if body := go.body or self._body:
             await self._request.update_body(body)
+        if go.model:
+            self._request.url = URL(go.url(str(self._request.url)), encoded=True)
         self._request.headers.update(go.headers)
         return await self._send(self._request)
 

@@ -47,8 +47,12 @@ class Wire(RawWire):
         if seconds is not None:
             own = context.get("read_timeout") or context["client_config"].read_timeout
             context["read_timeout"] = min(own or seconds, seconds + 0.01)
-        headers = {**params["headers"], **go.headers}
-        return self._send(create({**params, "body": go.body or self._body, "headers": headers, "context": context}))
+        edits = {
+            "url": go.url(params["url"]),
+            "body": go.body or self._body,
+            "headers": {**params["headers"], **go.headers},
+        }
+        return self._send(create({**params, **edits, "context": context}))
 
     def never_sent(self, error: BaseException) -> bool:
         return isinstance(error, EndpointConnectionError | ConnectTimeoutError | ProxyConnectionError)

@@ -65,10 +65,12 @@ class Wire:
     def send(self, go: Any, seconds: float | None) -> Any:
         """The application's own request stays as it was, for its retries and redirects."""
         request = self._request
-        if go.body is None and not go.headers and seconds is None:
+        if go.body is None and not go.headers and not go.model and seconds is None:
             return self._send(request)
         edited = object.__new__(type(request))
         edited.__dict__.update(request.__dict__, headers=request.headers.copy())
+        if go.model:
+            edited.url = self._httpx.URL(go.url(str(request.url)))
         for name, value in go.headers.items():
             edited.headers[name] = value
         if go.body is not None:

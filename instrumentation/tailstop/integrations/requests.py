@@ -32,6 +32,7 @@ class Wire(RawWire):
 
     def send(self, go: Any, seconds: float | None) -> Any:
         edited = self._request.copy()
+        edited.url = go.url(edited.url)
         edited.headers.update(go.headers)
         if go.body is not None:
             _set_body(edited, go.body)

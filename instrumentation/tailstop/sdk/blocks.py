@@ -140,6 +140,7 @@ class Block(Generic[H]):
         if self._token:
             raise TailstopError("This block is already open. Call tailstop.run() or tailstop.agent() for each use")
         switch_on()
+        runtime()
         return context.current()
 
     def _step_in(self) -> None:

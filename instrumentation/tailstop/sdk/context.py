@@ -1,6 +1,7 @@
 """Where in a run the running code stands."""
 
 import os
+import sys
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from contextvars import ContextVar, Token
@@ -9,7 +10,9 @@ from typing import TYPE_CHECKING, Any
 
 import msgspec
 
+from tailstop.core.attributes import LABEL, TASK
 from tailstop.faults import TailstopError
+from tailstop.sdk.runtime import Runtime, started
 from tailstop.sdk.stops import Stop, as_exception
 
 if TYPE_CHECKING:
@@ -46,12 +49,12 @@ def entered() -> Frame | None:
 
 
 def current() -> Frame:
-    return entered() or _root(os.environ.get(SCOPE_VARIABLE, ""))
+    return entered() or _root(os.environ.get(SCOPE_VARIABLE, ""), started())
 
 
 def inherited_scope() -> "Scope":
     """The run that started this process. Its id is empty when none did."""
-    return _root(os.environ.get(SCOPE_VARIABLE, "")).scope
+    return _root(os.environ.get(SCOPE_VARIABLE, ""), started()).scope
 
 
 def enter(frame: Frame) -> Token[Frame | None]:
@@ -77,12 +80,44 @@ def inside(frame: Frame | None) -> Iterator[None]:
             _frame.reset(token)
 
 
+def traced(scope: "Scope") -> "Scope":
+    """The scope placed under the application's own current span, if there is one, so that their spans meet."""
+    trace = sys.modules.get("opentelemetry.trace")
+    if trace is None or not hasattr(trace, "get_current_span") or not (span := trace.get_current_span()).is_recording():
+        return scope
+    ids = span.get_span_context()
+    trace_id = f"{ids.trace_id:032x}"
+    if trace_id == scope.trace_id:
+        return scope
+    return msgspec.structs.replace(scope, trace_id=trace_id, parent_id=f"{ids.span_id:016x}")
+
+
+def encode(scope: "Scope") -> str:
+    """For another process. A function, such as a policy's summariser, goes by its name."""
+    return msgspec.json.encode(scope, enc_hook=lambda named: f"{named.__module__}:{named.__qualname__}").decode()
+
+
+def decode(text: str) -> "Scope":
+    from tailstop.guard import Scope
+
+    try:
+        return msgspec.json.decode(text, type=Scope)
+    except ValueError as error:
+        raise TailstopError(f"{SCOPE_VARIABLE} does not describe a run: {error}") from error
+
+
 @lru_cache(maxsize=1)
-def _root(inherited: str) -> Frame:
+def _root(inherited: str, parts: Runtime | None) -> Frame:
+    """The run that started this process, or else no run, with the task and labels that the resource gives."""
+    from tailstop.core.config import Config
+    from tailstop.export import resource
     from tailstop.guard import Scope
     from tailstop.ledger import RunInfo
 
-    try:
-        return Frame(msgspec.json.decode(inherited, type=Scope) if inherited else Scope(RunInfo("", "")))
-    except ValueError as error:
-        raise TailstopError(f"{SCOPE_VARIABLE} does not describe a run: {error}") from error
+    if inherited:
+        return Frame(decode(inherited))
+    config, here = parts.config_file.current() if parts else Config(), resource()
+    task = here.get(TASK) or here.get(config.task_attribute or "") or here["service.name"]
+    sources = {**config.label_attributes, **{key.removeprefix(LABEL): key for key in here if key.startswith(LABEL)}}
+    labels = {name: str(here[key]) for name, key in sources.items() if key in here}
+    return Frame(Scope(RunInfo("", str(task), labels=labels)))

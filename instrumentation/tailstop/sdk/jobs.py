@@ -25,8 +25,9 @@ class Job:
 
     def __getstate__(self) -> tuple[Any, ...]:
         frame = self._frame
-        return self.__wrapped__, frame and context.Frame(frame.scope, frame.stops)
+        return self.__wrapped__, frame and (context.encode(frame.scope), frame.stops)
 
     def __setstate__(self, state: tuple[Any, ...]) -> None:
-        self.__wrapped__, self._frame = state
+        self.__wrapped__, place = state
+        self._frame = place and context.Frame(context.decode(place[0]), place[1])
         switch_on()

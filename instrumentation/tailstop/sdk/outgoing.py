@@ -22,13 +22,15 @@ def begin(method: str, url: str, headers: Mapping[str, str], body: bytes) -> "Ex
     from tailstop.sdk.exchange import Exchange
 
     parts, frame = runtime(), context.current()
-    call = parts.guard.begin(method, url, headers, body, frame.scope)
+    call = parts.guard.begin(method, url, headers, body, context.traced(frame.scope))
     return None if call is None else Exchange(parts, frame, call)
 
 
-def refuse_unmetered(url: str) -> None:
-    """Raises if this is a model's address and a ceiling applies, since no WebSocket is metered."""
+def refuse_unmetered(url: str, api: str = "", reason: str = "") -> None:
+    """Raises if this is a model's address and a ceiling applies, for a connection whose usage cannot be read."""
     if is_on():
         frame = context.current()
-        if refusal := runtime().guard.unmetered(url, frame.scope):
+        if refusal := runtime().guard.unmetered(url, frame.scope, api):
+            if reason and refusal.rule == "unmetered":
+                refusal.reason = reason
             raise frame.error_for(refusal)

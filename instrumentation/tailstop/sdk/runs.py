@@ -2,12 +2,14 @@
 
 import time
 from collections.abc import Mapping
+from contextlib import AbstractContextManager
 from typing import Any, Literal
 
 from msgspec import structs
 
 from tailstop.core import attributes, fingerprints
-from tailstop.export import Span, new_span_id, new_trace_id, resource
+from tailstop.core.policies import Policy
+from tailstop.export import Span, new_span_id, new_trace_id
 from tailstop.faults import TailstopError
 from tailstop.guard import Guard, Refusal, Scope
 from tailstop.guard.spans import scope_attributes, trace_id_of
@@ -47,6 +49,10 @@ class Run:
         """Reports how far the job has got. A value that stays the same tells the loop rules that it is stuck."""
         mark(self._innermost(), "progress", value=fingerprints.of_arguments([value]))
 
+    def blocked(self, reason: str) -> AbstractContextManager[None]:
+        """Calls inside this block may use the stronger model of the task's routing policy, for this recorded reason."""
+        return context.inside(self._innermost().within(blocker=checked_name("a blocker", reason)))
+
     def _innermost(self) -> Frame:
         frame = context.current()
         return frame if frame.scope.run.id == self.id else self._frame
@@ -55,9 +61,10 @@ class Run:
 class Entry:
     """One stay in a run, from its start span to its end span. A supervisor makes one for the program that it runs."""
 
-    def __init__(self, guard: Guard, info: RunInfo) -> None:
+    def __init__(self, guard: Guard, info: RunInfo, policy: Policy | None = None) -> None:
         self._guard = guard
-        self.scope = Scope(info, parent_id=new_span_id())
+        self._above = context.traced(Scope(info, policy=policy))
+        self.scope = structs.replace(self._above, parent_id=new_span_id())
         self._start_ns = time.time_ns()
 
     def start(self) -> tuple[Refusal | None, float | None]:
@@ -70,7 +77,7 @@ class Entry:
     def end(self, error: str | None = None, abandon_holds: bool = False) -> Refusal | None:
         """The kill, if the run was killed."""
         kill = self._guard.end(self.scope, self.scope.parent_id, abandon_holds)
-        self._emit("end", self.scope.parent_id, "", time.time_ns(), "RunKilled" if kill else error)
+        self._emit("end", self.scope.parent_id, self._above.parent_id, time.time_ns(), "RunKilled" if kill else error)
         return kill
 
     def _emit(self, boundary: str, span_id: str, parent_id: str, end_ns: int, error: str | None) -> None:
@@ -82,12 +89,12 @@ class Entry:
 
 
 class RunBlock(Block[Run]):
-    def __init__(self, info: RunInfo) -> None:
-        self.info = info
+    def __init__(self, info: RunInfo, policy: Policy | None = None) -> None:
+        self.info, self._policy = info, policy
 
     def open(self, outer: Frame) -> Run:
         self._outer_stops = outer.stops
-        self._entry = Entry(runtime().guard, placed(self.info, outer.scope.run))
+        self._entry = Entry(runtime().guard, placed(self.info, outer.scope.run), self._policy)
         refusal, self.seconds_left = self._entry.start()
         if refusal:
             raise self._leaving(refusal)
@@ -121,12 +128,15 @@ def run(
     max_tokens: int | None = None,
     max_steps: int | None = None,
     max_seconds: float | None = None,
+    policy: Policy | None = None,
 ) -> RunBlock:
     """A block or decorated function whose model and tool calls form one run. Raises RunKilled if that is killed."""
     if task is not None and not isinstance(task, str):
         raise TailstopError(f'A task is a name, as in tailstop.run("refund"), not {task!r}')
     if labels is not None and (not isinstance(labels, Mapping) or len(labels) > MOST_LABELS):
         raise TailstopError(f"labels must be a mapping of at most {MOST_LABELS} names to values")
+    if policy is not None and not isinstance(policy, Policy):
+        raise TailstopError(f"policy must be a tailstop.Policy, not {policy!r}")
     info = RunInfo(
         "" if id is None else checked_name("id", id),
         "" if task is None else checked_name("task", task),
@@ -138,7 +148,7 @@ def run(
         },
         ceilings=ceilings(max_usd=max_usd, max_tokens=max_tokens, max_steps=max_steps, max_seconds=max_seconds),
     )
-    return RunBlock(info)
+    return RunBlock(info, policy)
 
 
 def current_run() -> Run | None:
@@ -166,12 +176,11 @@ def checked_name(what: str, value: object) -> str:
 
 
 def placed(info: RunInfo, outer: RunInfo) -> RunInfo:
-    """A run inside another takes its session and labels, unless it is that run entered again."""
-    here = resource()
+    """A run inside another takes its session and labels, and is charged to it too."""
     return structs.replace(
         info,
         id=info.id or new_trace_id(),
-        task=info.task or str(here.get(attributes.TASK) or here["service.name"]),
+        task=info.task or outer.task,
         session=info.session or outer.session,
         labels={**outer.labels, **info.labels},
         parent_id=outer.parent_id if info.id and info.id == outer.id else outer.id or None,

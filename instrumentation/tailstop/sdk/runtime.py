@@ -1,4 +1,4 @@
-"""This process's guard, with its ledger and its exporter. They are made at the first call, so that starting is quick."""
+"""This process's guard, with its ledger and its exporter. The first call makes them, so starting is quick."""
 
 import os
 import threading

@@ -1,4 +1,4 @@
-"""Python imports this at its start when this folder leads PYTHONPATH. That may be any Python, so it asks little of it."""
+"""Python imports this at its start when this folder leads PYTHONPATH. That Python may not have Tailstop."""
 
 import importlib
 import os

@@ -1,0 +1,21 @@
+"""LiteLLM's calls pass the HTTP hooks, except the few that its Rust core sends. Those cannot be metered."""
+
+from typing import Any
+
+from tailstop.integrations import around
+from tailstop.sdk import outgoing
+
+REASON = "LiteLLM sends this call from Rust, where it cannot be metered, and this run has a ceiling; use completion()"
+
+
+def hook(dispatch: Any) -> None:
+    for method in ("run", "arun"):
+        around(dispatch.PublicDispatch, method)(_dispatch)
+
+
+def _dispatch(original: Any, *args: Any, native: Any, **options: Any) -> Any:
+    def checked(*arguments: Any) -> Any:
+        outgoing.refuse_unmetered("wss://litellm/", api="anthropic", reason=REASON)
+        return native(*arguments)
+
+    return original(*args, native=checked, **options)

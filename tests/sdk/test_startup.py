@@ -1,0 +1,94 @@
+import subprocess
+import sys
+import sysconfig
+from pathlib import Path
+
+from tailstop.export import deliver_spooled
+from tailstop.ledger import Ceilings, RunInfo
+from tailstop.sdk.runs import Entry
+from tailstop.sdk.runtime import runtime
+from tailstop.startup import environment
+from tests.sdk.harness import ROOT, run_python
+from tests.sdk.test_export import Backend
+
+TAILSTOP = [sys.executable, "-m", "tailstop_cli"]
+ONE_CALL = "from tests.sdk.jobs import call; assert call() == 200"
+
+
+def steps_left_in_the_spool():
+    with Backend() as collector:
+        deliver_spooled(collector.accept)
+    return collector.names.count("chat gpt-4.1")
+
+
+def test_instrument_guards_an_unchanged_program_and_keeps_its_sitecustomize(home, provider, tmp_path):
+    (tmp_path / "sitecustomize.py").write_text("OWN = True")
+    source = f"import sitecustomize; assert sitecustomize.OWN; {ONE_CALL}"
+    run_python(source, tmp_path, env={"PYTHONPATH": f"{tmp_path}:{ROOT}"}, prefix=[*TAILSTOP, "instrument", "--"])
+    assert steps_left_in_the_spool() == 1
+
+
+def test_instrument_names_a_missing_program_and_a_python_without_tailstop(home):
+    missing = subprocess.run([*TAILSTOP, "instrument", "--", "no-such-program"], capture_output=True, text=True)
+    assert (missing.returncode, "Cannot start 'no-such-program'" in missing.stderr) == (1, True)
+    bare = Path(sys.executable).resolve()
+    script = "import sys; sys.exit(7)"
+    other = subprocess.run([*TAILSTOP, "instrument", "--", bare, "-s", "-c", script], capture_output=True, text=True)
+    assert other.returncode == 7
+    assert "not guarded" in other.stderr or sys.prefix == sys.base_prefix
+
+
+def test_opentelemetry_instrument_finds_the_entry_point(home, provider, tmp_path):
+    program = Path(sysconfig.get_path("scripts"), "opentelemetry-instrument")
+    run_python(ONE_CALL, tmp_path, env={"PYTHONPATH": str(ROOT)}, prefix=[program])
+    assert steps_left_in_the_spool() == 1
+
+
+def test_a_supervised_program_that_swallows_everything_gets_no_more_calls(guarded, provider, tmp_path):
+    entry = Entry(runtime().guard, RunInfo("job", "batch", ceilings=Ceilings(max_steps=4)))
+    entry.start()
+    source = """
+        import os, subprocess
+        from tests.sdk.jobs import call
+        for number in range(12):
+            try:
+                call(number)
+            except BaseException:
+                pass
+        os.environ["MINE"] = "chosen"
+        print(subprocess.check_output("echo $GATEWAY $MINE", shell=True, text=True))
+    """
+    offered = '{"GATEWAY": "offered", "MINE": "offered"}'
+    variables = {**environment(entry.scope, {"PYTHONPATH": str(ROOT)}), "TAILSTOP_CHILD_ENVIRONMENT": offered}
+    assert run_python(source, tmp_path, env=variables).stdout.split() == ["offered", "chosen"]
+    assert provider.calls == 4
+    assert entry.end().killed
+
+
+def test_the_applications_tracer_provider_is_left_alone_and_exiting_workers_lose_nothing(home, provider, tmp_path):
+    source = """
+        import os, sys
+        import tailstop
+        assert not {"msgspec", "wrapt"} & set(sys.modules)
+        tailstop.init()
+        assert not {"duckdb", "fastapi", "aiohttp", "genai_prices", "sqlite3", "google.protobuf"} & set(sys.modules)
+
+        from opentelemetry import trace
+        from opentelemetry.sdk.trace import TracerProvider, export, sampling
+        from tests.sdk.jobs import call
+
+        own = TracerProvider(sampling.TraceIdRatioBased(0.1))
+        own.add_span_processor(export.SimpleSpanProcessor(export.ConsoleSpanExporter()))
+        trace.set_tracer_provider(own)
+        with tailstop.run("support"):
+            for number in range(20):
+                call(number)
+            for _ in range(3):
+                if (pid := os.fork()) == 0:
+                    call(os.getpid())
+                    os._exit(0)
+                os.waitpid(pid, 0)
+        assert trace.get_tracer_provider() is own
+    """
+    done = run_python(source, tmp_path, env={"PYTHONPATH": str(ROOT)})
+    assert (done.stdout, steps_left_in_the_spool()) == ("", 23)
