@@ -95,7 +95,7 @@ class TestLeanContext:
 
     @every_format
     def test_stale_results_go_in_blocks_and_the_rest_of_the_prompt_stays_the_same(self, agent, provider, wire):
-        agent.configure("policies: [{context: {keep_steps: 2, block_steps: 3}}]")
+        agent.configure("policies: [{context: {keep_steps: 2, block_steps: 3, payback_steps: null}}]")
         provider.script = looping("read")
 
         for pages in range(10):
@@ -112,6 +112,17 @@ class TestLeanContext:
             },
         )
         assert len({call["tailstop.fingerprint.result"] for call in agent.tool_calls}) == 9
+
+    @pytest.mark.parametrize(("marked", "replaced"), [(False, True), (True, False)])
+    def test_results_stay_while_replacing_them_would_cost_the_cache_more(self, agent, provider, marked, replaced):
+        agent.configure("policies: [{context: {keep_steps: 2}}]")
+        messages = reading(ANTHROPIC, 10)
+        for message in messages[1::2]:
+            message["content"].insert(0, {"type": "text", "text": "Long thoughts. " * 500})
+
+        agent.ask(ANTHROPIC, messages, more={"cache_control": {"type": "ephemeral"}} if marked else {})
+
+        assert (b"was removed" in provider.requests[0].body) == replaced
 
     def test_a_summariser_is_asked_once_for_each_result(self, agent, provider):
         asked = []

@@ -37,13 +37,14 @@ class ToolPolicy(Struct, kw_only=True, forbid_unknown_fields=True, omit_defaults
 class LeanContext(Struct, kw_only=True, forbid_unknown_fields=True, omit_defaults=True):
     max_result_chars: int | None = None
     keep_steps: int | None = None  # the results of so many latest steps are never stale
-    block_steps: int = 12  # results go stale so many steps at a time, since each change costs the prompt cache
+    block_steps: int = 4  # at least so many steps go stale at once, since each change costs the prompt cache
+    payback_steps: int | None = 20  # and only if what that costs comes back within so many steps
     summariser: str | None = None  # "module:function"
     exempt_tools: list[str] = []
 
     def __post_init__(self) -> None:
         _at_least(200, max_result_chars=self.max_result_chars)
-        _at_least(1, keep_steps=self.keep_steps, block_steps=self.block_steps)
+        _at_least(1, keep_steps=self.keep_steps, block_steps=self.block_steps, payback_steps=self.payback_steps)
         if self.max_result_chars is None and self.keep_steps is None:
             raise ValueError("needs max_result_chars or keep_steps")
         if self.summariser is not None and self.keep_steps is None:

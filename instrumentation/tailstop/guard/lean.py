@@ -11,22 +11,38 @@ from msgspec import Raw, Struct
 from xxhash import xxh3_64_intdigest
 
 from tailstop.core.policies import LeanContext, matches
+from tailstop.core.prices import Rates
 from tailstop.core.wording import count, plural
 from tailstop.faults import log
 from tailstop.guard.memory import Recent
 from tailstop.providers.bodies import encode, read_object
-from tailstop.providers.wire import Format, Result, Role
+from tailstop.providers.wire import Format, Request, Result, Role
 
 SHORTEST_STALE_CHARS = 200  # below this a stub saves next to nothing
+STUB_CHARS = 90
 CACHE_BYTES = 64 << 20
 
 Summariser = Callable[[str, str], str]
 
 
+class Caching(Struct, frozen=True):
+    """What a change to a prompt costs."""
+
+    penalty: float = 0.0  # to write a token anew and not read it, in reads
+    partial: bool = True  # the prompt before the change is still read from the cache
+
+    @classmethod
+    def of(cls, wire: Format, request: Request, rates: Rates) -> "Caching":
+        if not request.cache_write or not rates.cache_read:
+            return cls()
+        written = rates.cache_write_1h if request.cache_write == "1h" else rates.cache_write
+        return cls(written / rates.cache_read - 1, wire.caches_any_prefix)
+
+
 class Outline(Struct, gc=False):
     role: Role
     tools: dict[str, str]  # the names of the tools that it calls, by the call's id
-    longest_result: int
+    results: list[int]  # their lengths
 
 
 class Lean:
@@ -34,22 +50,20 @@ class Lean:
         self._outlines: Recent[int, Outline] = Recent(200_000)
         self._rewritten: Recent[tuple[int, bool, str], tuple[Raw, int, int]] = Recent(CACHE_BYTES)
 
-    def apply(self, wire: Format, messages: list[Raw], policy: LeanContext) -> tuple[list[Raw], str]:
+    def apply(self, wire: Format, messages: list[Raw], policy: LeanContext, caching: Caching) -> tuple[list[Raw], str]:
         """The messages, and what was done to them, if anything."""
         digests = [xxh3_64_intdigest(raw) for raw in messages]
         outlines = [self._outline(wire, raw, digest) for raw, digest in zip(messages, digests, strict=True)]
         steps = _steps(outlines)
-        stale_until = 0
-        if policy.keep_steps is not None and steps:
-            stale_until = (steps[-1] - policy.keep_steps) // policy.block_steps * policy.block_steps
+        stale_until = _stale_until(_weights(messages, outlines, steps, policy), policy, caching)
         lean, settings = list(messages), repr(policy)
         tools: dict[str, str] = {}
-        changed = {True: 0, False: 0}
-        saved = 0
+        changed, saved = {True: 0, False: 0}, 0
         for index, outline in enumerate(outlines):
             tools |= outline.tools
             stale = 0 < steps[index] <= stale_until
-            if outline.longest_result > (SHORTEST_STALE_CHARS if stale else policy.max_result_chars or float("inf")):
+            longest = SHORTEST_STALE_CHARS if stale else policy.max_result_chars
+            if longest and outline.results and max(outline.results) > longest:
                 key = digests[index], stale, settings
                 rewritten = self._rewritten.get(key) or _rewrite(wire, messages[index], tools, policy, stale)
                 lean[index], results, characters = self._rewritten.put(key, rewritten, len(rewritten[0]) + 200)
@@ -65,11 +79,37 @@ class Lean:
         try:
             message = wire.message(raw)
         except ValueError:
-            return Outline("system", {}, 0)
-        longest = max((len(result.text) for result in message.results), default=0)
-        return self._outlines.put(
-            digest, Outline(message.role, {call.id: call.name for call in message.asked}, longest)
-        )
+            return Outline("system", {}, [])
+        tools, results = {call.id: call.name for call in message.asked}, [len(one.text) for one in message.results]
+        return self._outlines.put(digest, Outline(message.role, tools, results))
+
+
+def _weights(messages: list[Raw], outlines: list[Outline], steps: list[int], policy: LeanContext) -> list[list[int]]:
+    """For each step from the first, its size in the prompt and how much of that would go if it were stale."""
+    weights = [[0, 0] for _ in range(max(steps, default=0) + 1)]
+    for raw, outline, step in zip(messages, outlines, steps, strict=True):
+        weights[step][0] += len(raw)
+        for length in outline.results:
+            kept = min(length, policy.max_result_chars or length)
+            weights[step][0] -= length - kept
+            weights[step][1] += kept - STUB_CHARS if length > SHORTEST_STALE_CHARS else 0
+    return weights[1:]
+
+
+def _stale_until(weights: list[list[int]], policy: LeanContext, caching: Caching) -> int:
+    """The last stale step. It goes through the run from its start, so that every request agrees with those before."""
+    if (keep := policy.keep_steps) is None:
+        return 0
+    stale = exposed = removable = 0  # exposed: the part of the cached prompt that a change would have written anew
+    for step, (size, _) in enumerate(weights, 1):
+        removable += weights[step - keep - 1][1] if step > keep else 0
+        payback = policy.payback_steps
+        pays = payback is None or removable * payback >= caching.penalty * (exposed - removable)
+        if pays and step - keep - stale >= policy.block_steps:
+            exposed -= sum(size for size, _ in weights[stale : step - keep]) if caching.partial else removable
+            stale, removable = step - keep, 0
+        exposed += size
+    return stale
 
 
 def _steps(outlines: list[Outline]) -> list[int]:

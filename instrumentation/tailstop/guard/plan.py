@@ -6,6 +6,7 @@ from tailstop.core.policies import Escalation, Policy, Routing
 from tailstop.core.prices import Tariff
 from tailstop.guard import bounds, shaping
 from tailstop.guard.desk import Desk
+from tailstop.guard.lean import Caching
 from tailstop.guard.memory import Measured, Quirks, RunMemory
 from tailstop.guard.prompt import Prompt
 from tailstop.guard.reports import Seen, tool_calls_in
@@ -74,23 +75,32 @@ def _shape(
         return [], None
     if not prompt.editable:
         return ["policy: not applied, since the request is signed or unreadable"], None
-    fields: Json = read_fields(prompt.request.body)
-    actions = []
-    choice = shaping.Choice(prompt.model)
-    if policy:
-        state = policy.state_of(scope.state)
-        try:
-            actions = shaping.shape(fields, prompt.wire, prompt.request, policy, state, desk.lean)
-        except (AttributeError, KeyError, TypeError, ValueError):  # the provider will say what is wrong with it
-            return ["policy: not applied, since the request's tools or messages are malformed"], None
-        if policy.routing:
-            choice = _route(desk, policy.routing, prompt.model, state, scope, may_escalate)
-    if choice.model != prompt.model or choice.allowance:
-        actions.append(f"route: {prompt.model} to {choice.model}, {choice.why}")
-    if actions:
-        prompt.reshape(fields, choice.model)
+    actions, allowance = _apply(desk, prompt, scope, policy, may_escalate) if policy else ([], None)
     if memory.unsigned_messages:
         actions.append(prompt.drop_thinking(memory.unsigned_messages))
+    return actions, allowance
+
+
+def _apply(
+    desk: Desk, prompt: Prompt, scope: Scope, policy: Policy, may_escalate: bool
+) -> tuple[list[str], Escalation | None]:
+    wire, request, state = prompt.wire, prompt.request, policy.state_of(scope.state)
+    choice = _route(desk, policy.routing or Routing(), prompt.model, state, scope, may_escalate)
+    fields: Json = read_fields(request.body)
+    done = {}
+    try:
+        if policy.states and request.tools:
+            done["tools"] = shaping.offer_tools(fields, wire, policy.states, state)
+        if policy.context:
+            caching = Caching.of(wire, request, desk.prices.tariff(choice.model, prompt.route.provider).base)
+            messages, done["context"] = desk.lean.apply(wire, request.messages, policy.context, caching)
+            fields |= {wire.transcript_field: messages} if done["context"] else {}
+    except (AttributeError, KeyError, TypeError, ValueError):  # the provider will say what is wrong with it
+        return ["policy: not applied, since the request's tools or messages are malformed"], None
+    if choice.model != prompt.model or choice.allowance:
+        done["route"] = f"{prompt.model} to {choice.model}, {choice.why}"
+    if actions := [f"{kind}: {what}" for kind, what in done.items() if what]:
+        prompt.reshape(fields, choice.model)
     return actions, choice.allowance
 
 

@@ -2,12 +2,11 @@
 
 from msgspec import Raw, Struct
 
-from tailstop.core.policies import Escalation, Policy, Routing, State
+from tailstop.core.policies import Escalation, Routing, State
 from tailstop.core.wording import percent
-from tailstop.guard.lean import Lean
 from tailstop.guard.scope import Scope
 from tailstop.providers.bodies import Json, encode, read_any, read_object
-from tailstop.providers.wire import Format, Request
+from tailstop.providers.wire import Format
 
 _TOOL_FIELDS = ("tools", "tool_choice", "parallel_tool_calls", "toolConfig", "tool_config")
 _NO_TOOLS = State(tools=[])
@@ -33,20 +32,12 @@ def choose_model(routing: Routing, asked: str, state: str, scope: Scope, used: f
     return Choice(routing.model, "the task's model") if routing.model else Choice(asked)
 
 
-def shape(fields: Json, wire: Format, request: Request, policy: Policy, state: str, lean: Lean) -> list[str]:
-    """Edits the request's fields, and says how. Those that it leaves alone stay unparsed."""
-    actions = []
-    if policy.states and request.tools:
-        offered = {name: read_any(fields.pop(name)) for name in _TOOL_FIELDS if name in fields}
-        if withheld := wire.offer(offered, policy.states.get(state, _NO_TOOLS).allows):
-            actions.append(f"tools: state {state} does not offer {', '.join(withheld)}")
-        fields |= offered
-    if policy.context:
-        messages, done = lean.apply(wire, request.messages, policy.context)
-        if done:
-            fields[wire.transcript_field] = messages
-            actions.append(f"context: {done}")
-    return actions
+def offer_tools(fields: Json, wire: Format, states: dict[str, State], state: str) -> str:
+    """Edits the request's fields, and says how. A state that is not declared has no tools."""
+    offered = {name: read_any(fields.pop(name)) for name in _TOOL_FIELDS if name in fields}
+    withheld = wire.offer(offered, states.get(state, _NO_TOOLS).allows)
+    fields |= offered
+    return f"state {state} does not offer {', '.join(withheld)}" if withheld else ""
 
 
 def without_thinking(wire: Format, messages: list[Raw], first: int) -> list[Raw]:

@@ -106,6 +106,8 @@ _body, _message, _event = reader(Body), reader(WireMessage), reader(Event)
 
 
 class AnthropicMessages(Format):
+    caches_any_prefix = False
+
     def request(self, body: bytes) -> Request:
         wire = _body(body)
         thinking = (wire.thinking and wire.thinking.budget_tokens) or 0

@@ -91,6 +91,8 @@ _body, _message, _response = reader(Body), reader(WireMessage), reader(Response)
 
 
 class Converse(Format):
+    caches_any_prefix = False
+
     def request(self, body: bytes) -> Request:
         wire = _body(body)
         fields = wire.additional_model_request_fields or ModelFields()

@@ -98,6 +98,7 @@ class Format(ABC):
     transcript_field: ClassVar[str] = "messages"
     writes: ClassVar[bool] = True
     can_limit: ClassVar[bool] = True
+    caches_any_prefix: ClassVar[bool] = True  # else only up to a point that an earlier request marked
 
     @abstractmethod
     def request(self, body: bytes) -> Request:
