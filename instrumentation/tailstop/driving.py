@@ -36,6 +36,11 @@ class Driver:
         self.guard = guard
         self._threads = ThreadPoolExecutor(LEDGER_THREADS, "tailstop-ledger")
 
+    def named(self, name: str) -> "Driver":
+        """Another guard on the same ledger."""
+        desk = self.guard.desk
+        return Driver(Guard(desk.ledger, desk.config_file, desk.emit, name))
+
     async def ask(self, operation: Callable[..., Result], *arguments: object) -> Result:
         """Runs what touches the ledger. A cancellation waits for it, so that the caller can settle what it held."""
         if not self.guard.remote:

@@ -1,6 +1,7 @@
 """The run that a caller's W3C `traceparent` and `baggage` point to."""
 
 import re
+from collections.abc import Mapping
 from urllib.parse import unquote_plus
 
 from msgspec import structs
@@ -17,14 +18,22 @@ def is_name(text: str) -> bool:
     return len(text) <= MAX_NAME_LENGTH and text.isprintable()
 
 
-def within_trace(scope: Scope, traceparent: object, baggage: object) -> Scope:
+def within_trace(scope: Scope, carrier: Mapping[str, object]) -> Scope:
     """The scope in the caller's trace, which names the run if nothing else does. What is malformed is ignored."""
-    if isinstance(baggage, str):
+    if isinstance(baggage := carrier.get("baggage"), str):
         scope = _with_baggage(scope, baggage)
+    traceparent = carrier.get("traceparent")
     if isinstance(traceparent, str) and (ids := TRACEPARENT.fullmatch(traceparent.strip().lower())):
         run = scope.run if scope.run.id else structs.replace(scope.run, id=ids[1])
         return structs.replace(scope, run=run, trace_id=ids[1], parent_id=ids[2])
     return scope
+
+
+def with_task(scope: Scope, default: str) -> Scope:
+    """A traced application's own spans name its task better than a default would."""
+    if scope.run.task or scope.run.id == scope.trace_id != "":
+        return scope
+    return structs.replace(scope, run=structs.replace(scope.run, task=default))
 
 
 def _with_baggage(scope: Scope, baggage: str) -> Scope:

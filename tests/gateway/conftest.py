@@ -21,6 +21,14 @@ budgets:
   - {{name: two-steps, task: short, max_steps: 2}}
   - {{name: one-dollar, task: dollar, max_usd: 1}}
   - {{name: team-steps, per: team, every: month, max_steps: 2}}
+policies:
+  - task: routed
+    states: {{lookup: {{tools: [find]}}, billing: {{tools: [refund]}}}}
+    delegation: {{max_depth: 1}}
+    routing:
+      model: gemini-2.5-flash
+      agents: {{clerk: gemini-2.5-flash-lite}}
+      escalation: {{model: gemini-2.5-pro, max_usd: 5}}
 """
 
 

@@ -1,6 +1,7 @@
 import gzip
 import http.client
 import json
+import subprocess
 import threading
 
 import pytest
@@ -159,9 +160,8 @@ def test_no_key_is_written_down(gateway, provider, books, run_id):
         reply = gateway.chat(path=f"{path}?key={key}", headers={"Authorization": key}, run=run_id, max_steps=4)
         assert key.encode() not in reply.data
     assert books.run(run_id).kill
-    written = b"".join(
-        path.read_bytes() for path in gateway.home.rglob("*") if path.is_file() and "ledger" not in path.name
-    )
+    # Another process reads them, as closing the ledger's file in this one would drop the locks of `books`.
+    written = subprocess.run(["grep", "-rah", "", gateway.home], capture_output=True).stdout
     assert run_id.encode() in written
     assert key.encode() not in written
     assert HELD_KEY.encode() not in written

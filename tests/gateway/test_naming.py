@@ -16,9 +16,7 @@ def traceparent(trace_id):
 
 
 def test_headers_name_the_run_and_go_no_further(gateway, provider, books, run_id):
-    gateway.chat(
-        run=run_id, task="refund", session="ticket-1", labels="tier=free, city=K%C3%B6ln", agent="a", state="b"
-    )
+    gateway.chat(run=run_id, task="refund", session="ticket-1", labels="tier=free, city=K%C3%B6ln")
     run = books.run(run_id)
     assert (run.task, run.session, run.labels) == ("refund", "ticket-1", {"tier": "free", "city": "Köln"})
     assert not [name for name in provider.requests[0].headers if "tailstop" in name.lower()]

@@ -23,9 +23,9 @@ def command(
     from tailstop.mcp import stdio
     from tailstop.mcp.calls import ToolCalls
     from tailstop.mcp.naming import Naming
-    from tailstop.sdk.context import current
+    from tailstop.startup import inherited_scope
 
-    naming = Naming(current().scope, run_id, task, agent)
+    naming = Naming(inherited_scope(), run_id, task, agent)
     with open_driver(ConfigFile(), "mcp") as driver:
         status = asyncio.run(stdio.serve(server, ToolCalls(driver), naming.scope_of, timeout_seconds))
     sys.exit(status)

@@ -9,7 +9,19 @@ from tailstop.core.upstreams import NAMING_PREFIX
 
 # What a caller can say of its call, in the path or after `X-Tailstop-`.
 NAMES = frozenset(
-    ["run", "task", "session", "agent", "state", "labels", "max-usd", "max-tokens", "max-steps", "max-seconds"]
+    [
+        "run",
+        "task",
+        "session",
+        "agent",
+        "state",
+        "blocker",
+        "labels",
+        "max-usd",
+        "max-tokens",
+        "max-steps",
+        "max-seconds",
+    ]
 )
 BASE_PATHS = {"OPENAI_BASE_URL": "openai/v1", "ANTHROPIC_BASE_URL": "anthropic", "GOOGLE_GEMINI_BASE_URL": "gemini"}
 # Servers differ over these, so with one the guard and the upstream could see different routes.

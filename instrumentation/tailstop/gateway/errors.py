@@ -6,8 +6,10 @@ from aiohttp import web
 from tailstop.guard import Refusal
 
 
-def refused(refusal: Refusal) -> web.Response:
-    return web.Response(status=refusal.status, headers=refusal.headers, body=refusal.body)
+def refused(refusal: Refusal, request: web.BaseRequest) -> web.Response:
+    # Codex ends its turn on a 429 too, but then shows its own words in place of the budget's name.
+    status = 400 if request.headers.get("originator", "").startswith("codex") else refusal.status
+    return web.Response(status=status, headers=refusal.headers, body=refusal.body)
 
 
 def failed(status: int, cause: str) -> web.Response:

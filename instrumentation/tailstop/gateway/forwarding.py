@@ -74,12 +74,16 @@ class Exchange:
         base = route.base.rstrip("/") if address.path else route.base
         self.url = base + address.path + (f"?{query}" if query else "")
 
-    async def send(self, body: bytes, headers: Mapping[str, str] = {}, method: str = "") -> aiohttp.ClientResponse:
-        self.headers.update(headers)
+    async def send(
+        self, body: bytes, headers: Mapping[str, str] = {}, *, method: str = "", url: str = ""
+    ) -> aiohttp.ClientResponse:
+        """The request as it came, but for what is given."""
+        merged = self.headers.copy()
+        merged.update(headers)
         return await self.route.session.request(
             method or self.request.method,
-            URL(self.url, encoded=True),
-            headers=self.headers,
+            URL(url or self.url, encoded=True),
+            headers=merged,
             data=body or None,
             allow_redirects=False,
             proxy=self.route.proxy,

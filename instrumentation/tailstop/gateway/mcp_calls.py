@@ -17,8 +17,9 @@ from tailstop.guard import Scope
 from tailstop.mcp import messages
 from tailstop.mcp.calls import ToolCalls
 from tailstop.mcp.messages import BadMessage, Cancellation, Message, RequestId, ToolRequest
+from tailstop.mcp.naming import DEFAULT_TASK
 from tailstop.providers.streams import ServerSentEvents
-from tailstop.trace_context import within_trace
+from tailstop.trace_context import with_task, within_trace
 
 FIRST_SESSIONLESS_REVISION = "2026-07-28"
 DETACHED_SECONDS = 600  # how long a call may go on after its client's connection has dropped
@@ -57,8 +58,9 @@ class McpFront:
         answering = call.answer(self._calls, _scope(exchange, request, client))
         if call.closing_cancels:
             return await answering
-        task = self._cancellable[client, request.id] = asyncio.create_task(answering)
-        self._tasks.add(task)
+        self._tasks.add(task := asyncio.create_task(answering))
+        if "mcp-session-id" in exchange.headers:  # else an id could be any client's
+            self._cancellable[client, request.id] = task
         task.add_done_callback(lambda _: self._forget(task, (client, request.id)))
         try:
             await asyncio.wait([task])
@@ -82,7 +84,7 @@ class McpFront:
 def _scope(exchange: Exchange, request: ToolRequest, client: str) -> Scope:
     carrier = request.meta if {"traceparent", "baggage"} & request.meta.keys() else exchange.headers
     named = scope_of(exchange.said, exchange.request.headers)
-    scope = within_trace(named, carrier.get("traceparent"), carrier.get("baggage"))
+    scope = with_task(within_trace(named, carrier), DEFAULT_TASK)
     if scope.run.id or scope.run.session:
         return scope
     return structs.replace(scope, run=structs.replace(scope.run, session=client))

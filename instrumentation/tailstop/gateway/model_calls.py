@@ -45,7 +45,8 @@ class ModelCall:
         """None when the guard wants the call made again."""
         go = await self._driver.admit(self._call)
         self._sent = True
-        async with self._driver.watch(self._call), await self._exchange.send(go.body or body, go.headers) as reply:
+        sending = self._exchange.send(go.body or body, go.headers, url=go.url(self._exchange.url))
+        async with self._driver.watch(self._call), await sending as reply:
             whole = self._call.respond(reply.status, reply.headers)
             small = not self._call.streaming and (reply.content_length or SMALL_REPLY_BYTES) < SMALL_REPLY_BYTES
             if whole or small:
@@ -74,8 +75,8 @@ class ModelCall:
 
     async def _stop(self, refusal: Refusal) -> web.StreamResponse:
         if self._stream is None:
-            return refused(refusal)
-        if refusal.event and self._call.streaming and "content-encoding" not in self._stream.headers:
+            return refused(refusal, self._exchange.request)
+        if refusal.event and self._call.streaming:
             await self._stream.write(refusal.event)
         else:
             break_off(self._exchange.request)

@@ -9,8 +9,9 @@ from tailstop.access import Denied
 from tailstop.gateway.addresses import NAMES
 from tailstop.guard import Scope
 from tailstop.ledger import Agent, Ceilings, RunInfo
-from tailstop.trace_context import MAX_NAME_LENGTH, is_name, within_trace
+from tailstop.trace_context import MAX_NAME_LENGTH, is_name, with_task, within_trace
 
+DEFAULT_TASK = "gateway"
 OWN_HEADERS = "x-tailstop-"
 OTHER_HEADERS = {"token", "call"}  # the second is from the SDK's guard to ours
 SESSION_HEADERS = ("x-claude-code-session-id", "session-id", "session_id")
@@ -35,11 +36,12 @@ def scope_of(in_path: dict[str, str], headers: MultiMapping[str]) -> Scope:
         lower_only=True,
     )
     agents = [Agent(agent, _name("worker", worker))] if agent else []
-    return Scope(run, agents, depth=depth, state=_name("state", said.get("state", "")))
+    state, blocker = _name("state", said.get("state", "")), _name("blocker", said.get("blocker", ""))
+    return Scope(run, agents, depth=depth, state=state, blocker=blocker)
 
 
 def traced_scope_of(in_path: dict[str, str], headers: MultiMapping[str]) -> Scope:
-    return within_trace(scope_of(in_path, headers), headers.get("traceparent"), headers.get("baggage"))
+    return with_task(within_trace(scope_of(in_path, headers), headers), DEFAULT_TASK)
 
 
 def _said_in(headers: MultiMapping[str]) -> dict[str, str]:
@@ -63,7 +65,7 @@ def _worker(headers: MultiMapping[str], session: str) -> tuple[str, int]:
 
 def _name(kind: str, text: str) -> str:
     if not is_name(text):
-        raise Denied(400, f"the name of a {kind} must be printable UTF-8 of at most {MAX_NAME_LENGTH} characters")
+        raise Denied(400, f"the {kind} must be printable UTF-8 of at most {MAX_NAME_LENGTH} characters")
     return text
 
 

@@ -25,7 +25,7 @@ class Gateway:
     def __init__(self, driver: Driver, config_file: ConfigFile, access: Access, upstreams: Sequence[Upstream]) -> None:
         self._driver, self._config_file, self._access, self._session = driver, config_file, access, new_session()
         self._upstreams = upstreams
-        self._mcp = McpFront(driver)
+        self._mcp = McpFront(driver.named("mcp"))
         self._config: Config | None = None
         self._routes: dict[str, Route] = {}
 

@@ -20,8 +20,11 @@ from tailstop.gateway.requests import Gateway
 if sys.platform == "win32":
     from asyncio import run
 else:
+    import resource
+
     from uvloop import run
 
+UNLIMITED_DESCRIPTORS = 10_240  # what macOS grants under a hard limit of "unlimited"
 BACKLOG = 2048
 MAX_HEADER_BYTES = 64 << 10
 SETTLE_SECONDS = 5  # for the calls that a shutdown cuts
@@ -41,7 +44,16 @@ def serve_until_signalled(
         if not serving.cancelled():
             serving.result()
 
+    _allow_many_connections()
     run(main())
+
+
+def _allow_many_connections() -> None:
+    """A call takes two descriptors, and the usual soft limit is 1,024."""
+    if sys.platform != "win32":
+        most = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
+        wanted = UNLIMITED_DESCRIPTORS if most == resource.RLIM_INFINITY else most
+        resource.setrlimit(resource.RLIMIT_NOFILE, (wanted, most))
 
 
 async def serve(
@@ -54,6 +66,7 @@ async def serve(
 ) -> None:
     """Serves until cancelled. With no `access` it is for this machine. `upstreams` replace the file's by name."""
     with open_driver(config_file, "gateway") as driver:
+        driver.guard.desk.prices.warm()  # else the first call holds up every other
         gateway = Gateway(driver, config_file, access or Access("127.0.0.1", use_tokens=False), upstreams)
         try:
             await Connections(gateway).serve(listener, drain_seconds)

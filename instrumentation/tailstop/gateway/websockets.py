@@ -22,9 +22,10 @@ Socket = web.WebSocketResponse | aiohttp.ClientWebSocketResponse
 async def relay(driver: Driver, exchange: Exchange, scope: Scope) -> web.StreamResponse:
     if exchange.upstream.api == "mcp":
         raise Denied(400, "an MCP upstream is guarded over Streamable HTTP, not over a WebSocket")
+    scope = await driver.ask(driver.guard.desk.place, scope)
     check = partial(driver.guard.unmetered, exchange.url, scope, exchange.upstream.api)
     if refusal := await driver.ask(check):
-        return refused(refusal)
+        return refused(refusal, exchange.request)
     async with await _connect(exchange) as server:
         caller = web.WebSocketResponse(protocols=[server.protocol or ""], max_msg_size=MAX_MESSAGE_BYTES)
         await caller.prepare(exchange.request)

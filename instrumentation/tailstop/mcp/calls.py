@@ -31,7 +31,7 @@ class ToolCalls:
                 raise Stopped(refusal)
             response = await self._run(tool, request, ask, seconds)
         except Stopped as stopped:
-            response = messages.tool_error(request.id, stopped.refusal.reason)
+            response = messages.tool_error(request.id, stopped.refusal.message)
         except BaseException as error:
             await self._driver.ask(tool.finish, f"The call did not end: {type(error).__name__}", True)
             raise

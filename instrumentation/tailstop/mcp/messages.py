@@ -9,6 +9,7 @@ from tailstop.faults import TailstopError
 from tailstop.trace_context import MAX_NAME_LENGTH, is_name
 
 MAX_MESSAGE_BYTES = 64 << 20
+MAX_DEPTH = 200
 PARSE_ERROR, INVALID_REQUEST, INVALID_PARAMS = -32700, -32600, -32602
 
 Message = dict[str, Any]
@@ -62,6 +63,8 @@ def _tool_request(request_id: object, params: Message) -> ToolRequest:
     name, state = params.get("name"), params.get("requestState")
     if not isinstance(name, str) or not name or not is_name(name):
         raise BadMessage(INVALID_PARAMS, f"a tool call needs a name of up to {MAX_NAME_LENGTH} characters", request_id)
+    if _is_deeper(params, MAX_DEPTH):
+        raise BadMessage(INVALID_PARAMS, f"a tool call can be nested at most {MAX_DEPTH} deep", request_id)
     continues = state is not None or params.get("inputResponses") is not None
     return ToolRequest(request_id, name, params.get("arguments") or {}, _object(params.get("_meta")), continues, state)
 
@@ -112,6 +115,11 @@ def cancellation(request_id: RequestId) -> bytes:
 def _decode(data: bytes) -> Any:
     """The standard library takes what real peers write and strict parsers refuse: NaN and halves of an emoji."""
     return json.loads(data.decode("utf-8-sig", "replace"))
+
+
+def _is_deeper(value: object, levels: int) -> bool:
+    parts = value.values() if isinstance(value, dict) else value if isinstance(value, list) else ()
+    return levels < 0 or any(_is_deeper(part, levels - 1) for part in parts if isinstance(part, dict | list))
 
 
 def _object(value: object) -> Message:

@@ -7,7 +7,7 @@ from msgspec import structs
 from tailstop.guard import Scope
 from tailstop.ledger import Agent, RunInfo
 from tailstop.mcp.messages import ToolRequest
-from tailstop.trace_context import within_trace
+from tailstop.trace_context import with_task, within_trace
 
 DEFAULT_TASK = "mcp"
 
@@ -21,9 +21,10 @@ class Naming:
         self._session = f"mcp-{secrets.token_hex(8)}"
 
     def scope_of(self, request: ToolRequest) -> Scope:
-        scope = within_trace(self._unnamed, request.meta.get("traceparent"), request.meta.get("baggage"))
+        scope = within_trace(self._unnamed, request.meta)
         outer, run_id = self._supervised, scope.run.id or self._run_id
         if outer.id and run_id == outer.id:
             return structs.replace(scope, run=outer)
-        task, session = scope.run.task or outer.task or DEFAULT_TASK, outer.session if run_id else self._session
-        return structs.replace(scope, run=RunInfo(run_id, task, session, outer.labels, parent_id=outer.id or None))
+        session = outer.session if run_id else self._session
+        run = RunInfo(run_id, scope.run.task or outer.task, session, outer.labels, parent_id=outer.id or None)
+        return with_task(structs.replace(scope, run=run), DEFAULT_TASK)

@@ -131,7 +131,7 @@ class Relay:
 
     async def _ask_server(self, request_id: RequestId, line: bytes) -> tuple[Message, bytes]:
         self._abandoned.pop(request_id, None)
-        answer = self._awaited[request_id] = asyncio.get_running_loop().create_future()
+        answer = self._awaited[request_id] = asyncio.Future[tuple[Message, bytes]]()
         try:
             await self._tell_server(line)
             return await answer
