@@ -34,9 +34,13 @@ class Use(NamedTuple):
         return f"{CEILINGS[self.ceiling][1](self.spent)} of {amount(self.ceiling, self.most)}"
 
 
-def uses(run: Run, state: api.Json | None) -> list[Use]:
-    """Each ceiling of the run, the fullest first. `state` is the run's entry in the API's `ceilings`."""
-    state = state or {}
+def state_of(run: Run) -> api.Json:
+    """The ledger's view of the run, which is empty if it has none."""
+    return dict(api.get("ceilings", id=run.id).get(run.id, {}))
+
+
+def uses(run: Run, state: api.Json) -> list[Use]:
+    """Each ceiling of the run, the fullest first."""
     in_ledger = state.get("spent", {})
     spent = {
         "max_usd": max(run.cost_usd, in_ledger.get("nanos", 0) / NANOS_PER_USD),
@@ -70,7 +74,8 @@ def kill(run: Run) -> None:
 
 @st.dialog("Resume this run?")
 @api.errors_shown()
-def resume(run: Run, used: list[Use]) -> None:
+def resume(run: Run) -> None:
+    used = uses(run, state_of(run))
     blocks.quiet(f"{run.task} · {run.id}")
     st.text("Its calls will be let through again. A ceiling that it has spent must be raised.")
     known = {use.ceiling: use for use in used}

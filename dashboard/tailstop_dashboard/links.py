@@ -37,6 +37,11 @@ def number(name: str, default: int = 1, least: int = 1) -> int:
     return max(least, int(text)) if text.isdecimal() and len(text) < 10 else default
 
 
+def decimal(value: float) -> str:
+    """As a person would type it into a URL or a condition, with no exponent."""
+    return f"{value:.9f}".rstrip("0").rstrip(".")
+
+
 def choice(name: str, options: Sequence[str]) -> str:
     """The first option stands in for a missing or unknown value."""
     value = st.query_params.get(name, "")

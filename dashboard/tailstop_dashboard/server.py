@@ -25,7 +25,7 @@ SETTINGS = {
     "server.enableAgentApi": False,
     "server.fileWatcherType": "none",
     "server.headless": True,
-    "server.maxUploadSize": 8,
+    "server.maxUploadSize": 1,
 }
 THEME = {
     "theme.baseFontSize": 15,
@@ -33,6 +33,9 @@ THEME = {
     "theme.paddingTop": "0.5rem",
     "theme.paddingBottom": "3rem",
     "theme.showWidgetBorder": True,
+    "theme.grayColor": "#8791a1",
+    "theme.light.grayTextColor": "#5b6575",
+    "theme.dark.grayTextColor": "#a5aebc",
     "theme.light.primaryColor": "#2563c9",
     "theme.light.textColor": "#1b2330",
     "theme.light.secondaryBackgroundColor": "#f4f6f9",
@@ -46,7 +49,7 @@ THEME = {
     "theme.dark.borderColor": "#2c3442",
 }
 # The browser fetches from no other site, whatever a trace says, and no other site may frame the buttons.
-CONTENT_POLICY = "default-src 'self' 'unsafe-inline' 'wasm-unsafe-eval' data: blob:; frame-ancestors 'none'"
+CONTENT_POLICY = "default-src 'self' 'unsafe-inline' 'unsafe-eval' data: blob:; frame-ancestors 'none'"
 
 
 def serve(host: str, port: int) -> None:

@@ -8,6 +8,8 @@ from typing import Literal
 from msgspec import Struct
 
 from tailstop.core.events import NANOS_PER_USD
+from tailstop.core.runs import Run
+from tailstop_collector.analytics.baselines import MIN_RUNS, RECENT_RUNS
 from tailstop_collector.analytics.selection import Selection
 from tailstop_collector.store import Store
 
@@ -22,7 +24,8 @@ WHOLE_UNITS: dict[Measure, tuple[str, int]] = {"steps": ("steps", 1), "cost_usd"
 MINUTE, HOUR, DAY = 60, 3600, 86400
 BUCKET_SECONDS = [1, 2, 5, 15, 30, MINUTE, 2 * MINUTE, 5 * MINUTE, 15 * MINUTE, 30 * MINUTE]
 BUCKET_SECONDS += [HOUR, 2 * HOUR, 3 * HOUR, 6 * HOUR, 12 * HOUR, DAY, 2 * DAY, 7 * DAY, 28 * DAY, 364 * DAY]
-MAX_BUCKETS = 36
+FEW_BUCKETS, MAX_BUCKETS = 13, 36
+RUNS_PER_BUCKET = 20  # with fewer, p95 and p99 are the same run
 
 
 class Bin(Struct):
@@ -53,14 +56,11 @@ class Share(Struct):
 
 
 class Yardstick(Struct):
-    """The other runs of a task. The figures are None when there are none."""
-
-    runs: int
-    p50_steps: int | None
-    p99_steps: int | None
-    p50_cost_usd: float | None
-    p99_cost_usd: float | None
-    p99_context_tokens: int | None
+    p50_steps: int
+    p99_steps: int
+    p50_cost_usd: float
+    p99_cost_usd: float
+    p99_context_tokens: int
 
 
 def distribution(store: Store, selection: Selection, measure: Measure) -> Distribution:
@@ -89,9 +89,11 @@ def distribution(store: Store, selection: Selection, measure: Measure) -> Distri
 def trend(store: Store, selection: Selection) -> list[Bucket]:
     where, parameters = selection.where()
     [extent] = store.query(
-        f"SELECT epoch(max(started_at)) - epoch(min(started_at)) AS seconds FROM runs WHERE {where}", parameters
+        f"SELECT count(*) AS runs, epoch(max(started_at)) - epoch(min(started_at)) AS seconds FROM runs WHERE {where}",
+        parameters,
     ).to_pylist()
-    width = next((each for each in BUCKET_SECONDS if (extent["seconds"] or 0) < each * MAX_BUCKETS), BUCKET_SECONDS[-1])
+    most = min(max(extent["runs"] // RUNS_PER_BUCKET, FEW_BUCKETS), MAX_BUCKETS)
+    width = next((each for each in BUCKET_SECONDS if (extent["seconds"] or 0) < each * most), BUCKET_SECONDS[-1])
     rows = store.query(
         f"""SELECT floor(epoch(started_at) / {width}) * {width} AS start, count(*) AS runs,
                quantile_disc(steps, [0.5, 0.95, 0.99]) AS step_marks,
@@ -133,16 +135,19 @@ def spend(store: Store, selection: Selection) -> list[Share]:
     return shares
 
 
-def yardstick(store: Store, task: str, run_id: str) -> Yardstick:
-    """Killed and unfinished runs are left out, as they are from a rule's baseline."""
-    [row] = store.query(
-        """SELECT count(*) AS runs, quantile_disc(steps, 0.5) AS p50_steps, quantile_disc(steps, 0.99) AS p99_steps,
+def yardstick(store: Store, run: Run) -> Yardstick | None:
+    """What a rule's baseline would be without this run, or None when its task has too little history."""
+    rows = store.query(
+        f"""SELECT quantile_disc(steps, 0.5) AS p50_steps, quantile_disc(steps, 0.99) AS p99_steps,
                quantile_disc(cost_usd, 0.5) AS p50_cost_usd, quantile_disc(cost_usd, 0.99) AS p99_cost_usd,
                quantile_disc(context_tokens, 0.99) AS p99_context_tokens
-        FROM runs WHERE task = $task AND id != $id AND status IN ('finished', 'failed')""",
-        {"task": task, "id": run_id},
-    ).to_pylist()
-    return Yardstick(**row)
+        FROM (SELECT steps, cost_usd, context_tokens FROM runs
+              WHERE task = $task AND id != $id AND status IN ('finished', 'failed') AND steps + tool_calls > 0
+              ORDER BY started_at DESC, id LIMIT {RECENT_RUNS})
+        HAVING count(*) >= {MIN_RUNS}""",
+        {"task": run.task, "id": run.id},
+    )
+    return next((Yardstick(**row) for row in rows.to_pylist()), None)
 
 
 def _time(unix_seconds: float) -> datetime:

@@ -67,6 +67,12 @@ def rules(parts: Parts, selection: Selected) -> Response:
     return answer({"rules": breakdowns.by_rule(parts.store, selection)})
 
 
+@router.get("/yardstick")
+def yardstick(parts: Parts, run_id: RunId) -> Response:
+    """Percentiles of the recent ended runs of this run's task, or null when there are too few."""
+    return answer(distributions.yardstick(parts.store, find(parts, run_id)))
+
+
 @router.get("/run")
 def run(
     parts: Parts,
@@ -85,8 +91,7 @@ def run(
     # Polars takes a quarter of a second and 50 MB to load, which a collector that nobody looks at can spare.
     from tailstop_collector.analytics.trajectory import folds, frame, pictures
 
-    found = find(parts, run_id)
-    spans = frame.load(parts.store, run_id)
+    spans = frame.load(parts.store, find(parts, run_id).id)
     last = min(last or 10**9, pictures.last_step(spans))
     first = min(first or 1, last)
     return answer(
@@ -98,6 +103,5 @@ def run(
             "waterfall": pictures.waterfall(spans),
             "moves": pictures.moves(spans),
             "steps": folds.page(spans, fold=fold, size=limit, number=page, step=step),
-            "task": distributions.yardstick(parts.store, found.task, run_id),
         }
     )

@@ -6,60 +6,62 @@ import altair as alt
 import polars as pl
 from polars import col
 
-from tailstop_dashboard.charts.style import BLUE, INK, ORANGE, colours, layers, tooltips
+from tailstop_dashboard.charts.style import BLUE, INK, ORANGE, TIMES, colours, layers, tooltips
 
-NAME_HALF_WIDTH = 0.36  # the chart runs from -1 to 1
+BOX_HALF_WIDTH = 0.4  # the chart runs from -1 to 1
 NAME_LETTERS = 24
 ARC_POINTS = 17
-ROW_PIXELS = 38
+ROW_PIXELS = 40
 
 
 def graph(moves: pl.DataFrame) -> alt.LayerChart:
     """From source, target and times. Names are listed in the order in which they first appear."""
     names = list(dict.fromkeys(name for pair in moves.select("source", "target").rows() for name in pair))
-    rows = {name: index for index, name in enumerate(names)}
-    moves = moves.with_row_index("move").with_columns(
-        start=col("source").replace_strict(rows), end=col("target").replace_strict(rows)
-    )
-    points = _arcs(moves, len(names))
+    again = dict(moves.filter(col("source") == col("target")).select("source", "times").rows())
     x = alt.X("x:Q", axis=None, scale=alt.Scale(domain=[-1.05, 1.05], nice=False))
     y = alt.Y("y:Q", axis=None, scale=alt.Scale(domain=[len(names) - 0.5, -0.5], nice=False, zero=False))
-    colour = colours("way", {"onward": BLUE, "back, or again": ORANGE})
-    arcs = alt.Chart(points).encode(x=x, y=y, tooltip=tooltips(source="From", target="To", times="Times"))
-    width = alt.StrokeWidth("times:Q", legend=None, scale=alt.Scale(type="sqrt", domainMin=0, range=[0.3, 4]))
-    tips = arcs.transform_filter(alt.datum.point == ARC_POINTS - 1).mark_point(filled=True, size=90, opacity=1)
-    shown = [name if len(name) <= NAME_LETTERS else name[: NAME_LETTERS - 1] + "…" for name in names]
-    nodes = alt.Chart(pl.DataFrame({"name": names, "shown": shown, "y": range(len(names))})).encode(y=y)
+    most = moves.select(col("times").max()).item()
+    colour = colours("way", {"onward": BLUE, "back": ORANGE})
+    width = alt.StrokeWidth("times:Q", legend=None, scale=alt.Scale(type="sqrt", domain=[0, most], range=[0.3, 3.5]))
+    arcs = alt.Chart(_arcs(moves, names)).encode(x=x, y=y, tooltip=tooltips(source="From", target="To", times="Times"))
+    tips = arcs.transform_filter(alt.datum.point == ARC_POINTS - 1).mark_point(filled=True, size=110, opacity=1)
+    counts = arcs.transform_filter(alt.datum.point == ARC_POINTS // 2).mark_text(color=INK, fontWeight=600)
+    labels = [_label(name, again.get(name, 0)) for name in names]
+    nodes = alt.Chart(pl.DataFrame({"name": names, "label": labels, "y": range(len(names))})).encode(y=y)
+    boxes = nodes.mark_bar(color="#8791a12e", cornerRadius=5, height=ROW_PIXELS - 12, orient="horizontal")
     return layers(
         arcs.mark_line(opacity=0.75).encode(order="point:Q", detail="move:N", color=colour, strokeWidth=width),
         tips.encode(color=colour, shape=alt.Shape("tip:N", scale=None)),
-        arcs.transform_filter(alt.datum.point == ARC_POINTS // 2)
-        .mark_text(color=INK, fontSize=11, fontWeight=600)
-        .encode(x="label_x:Q", text=alt.Text("times:Q", format="~s")),
-        nodes.mark_bar(color="#8791a12e", cornerRadius=5, height=ROW_PIXELS - 12, orient="horizontal").encode(
-            x=alt.datum(0.03 - NAME_HALF_WIDTH), x2=alt.datum(NAME_HALF_WIDTH - 0.03)
-        ),
-        nodes.mark_text(color=INK, fontSize=12).encode(x=alt.datum(0), text="shown:N", tooltip=tooltips(name="Name")),
-        height=len(names) * ROW_PIXELS + 45,
+        counts.encode(x="label_x:Q", text=alt.Text("times:Q", format=".3~s")),
+        boxes.encode(x=alt.datum(0.02 - BOX_HALF_WIDTH), x2=alt.datum(BOX_HALF_WIDTH - 0.02)),
+        nodes.mark_text(color=INK, fontSize=13).encode(x=alt.datum(0), text="label:N", tooltip=tooltips(name="Name")),
+        height=max(len(names) * ROW_PIXELS, 100) + 34,
     )
 
 
-def _arcs(moves: pl.DataFrame, names: int) -> pl.DataFrame:
+def _label(name: str, again: int) -> str:
+    shown = name if len(name) <= NAME_LETTERS else name[: NAME_LETTERS - 1] + "…"
+    return f"{shown}, again {TIMES}{again:,}" if again else shown
+
+
+def _arcs(moves: pl.DataFrame, names: list[str]) -> pl.DataFrame:
     """Half an ellipse for each move, which leaves a name on one side of its middle and arrives on the other."""
-    onward = col("end") > col("start")
-    side = pl.when(onward).then(1).otherwise(-1)
-    distance = (col("end") - col("start")).abs()
-    inset = pl.when(distance == 0).then(-0.2).otherwise(side * 0.12)
-    start, end = col("start") + inset, col("end") - inset
+    rows = {name: index for index, name in enumerate(names)}
+    source, target = col("source").replace_strict(rows), col("target").replace_strict(rows)
+    side = (target - source).sign()
+    start, end = source + side * 0.12, target - side * 0.12
     angle = col("point") * math.pi / (ARC_POINTS - 1)
-    reach = 0.08 + 0.48 * (distance / max(names - 1, 3)) ** 0.8
+    reach = 0.04 + 0.52 * ((target - source).abs() / max(len(names) - 1, 4)) ** 0.9
+    x = side * (BOX_HALF_WIDTH + reach * angle.sin())
     return (
-        moves.join(pl.DataFrame({"point": range(ARC_POINTS)}), how="cross")
+        moves.filter(side != 0)
+        .with_row_index("move")
+        .join(pl.DataFrame({"point": range(ARC_POINTS)}), how="cross")
         .with_columns(
-            x=side * (NAME_HALF_WIDTH + reach * angle.sin()),
+            x=x,
             y=start + (end - start) * (1 - angle.cos()) / 2,
-            way=pl.when(onward).then(pl.lit("onward")).otherwise(pl.lit("back, or again")),
-            tip=pl.when(onward).then(pl.lit("triangle-left")).otherwise(pl.lit("triangle-right")),
+            label_x=x + side * 0.04,
+            way=side.replace_strict({1: "onward", -1: "back"}, return_dtype=pl.String),
+            tip=side.replace_strict({1: "triangle-left", -1: "triangle-right"}, return_dtype=pl.String),
         )
-        .with_columns(label_x=col("x") + side * 0.045)
     )

@@ -10,70 +10,52 @@ from tailstop.core.wording import count, money, percent
 from tailstop_dashboard.charts.style import BLUE, GRAY, INK, MONEY_LABELS, ORANGE, colours, layers, tooltips, worded
 
 PERCENTILES = {"p50": GRAY, "p95": BLUE, "p99": ORANGE}
-RUNAWAYS = "looped, hit a ceiling or killed"
+RUNAWAYS = "the share that looped, hit a ceiling or was killed"
 SPEND_GROUPS = {1: "worst 1%", 5: "next 4%", 50: "next 45%", 100: "cheaper half"}
+CLICK = alt.selection_point("click", fields=["low", "high"])
+DRAG = alt.selection_interval("drag", encodings=["x"])
 DIMMED = alt.when(alt.datum.picked).then(alt.value(1)).otherwise(alt.value(0.3))
 
 
 def distribution(bins: pl.DataFrame, marks: dict[str, float], *, dollars: bool) -> alt.LayerChart:
     """From low, high, runs, runaways and picked. Both axes are logarithmic, so that one run in the tail shows."""
-    word = money if dollars else count
-    bins = bins.with_columns(
-        span=pl.Series([bin_name(low, high, dollars=dollars) for low, high in bins.select("low", "high").rows()]),
-        middle=(col("low") * col("high")).sqrt(),
-    )
     least, most, tallest = bins.select(col("low").min(), col("high").max(), col("runs").max()).row(0)
-    x = alt.X(
-        "low:Q",
-        title=None,
-        scale=alt.Scale(type="log", domain=[least, most], nice=False),
-        axis=alt.Axis(values=_ticks(least, most), labelExpr=MONEY_LABELS if dollars else "datum.label", format=","),
+    spans = [bin_name(low, high, dollars=dollars) for low, high in bins.select("low", "high").rows()]
+    whole = bins.with_columns(span=pl.Series(spans), height=col("runs").cast(pl.Float64), group=pl.lit("runs"))
+    # On this scale, the height that fills the same share of the bar as they have of its runs.
+    part = whole.with_columns(height=(1.0 + col("runs")) ** (col("runaways") / col("runs")) - 1, group=pl.lit(RUNAWAYS))
+    ticks = alt.Axis(values=_ticks(least, most), labelExpr=MONEY_LABELS if dollars else "datum.label", format=",")
+    x = alt.X("low:Q", title=None, scale=alt.Scale(type="log", domain=[least, most], nice=False), axis=ticks)
+    powers = alt.Axis(values=[10**power for power in range(len(str(tallest)))], labelExpr="format(datum.value, '~s')")
+    headroom = alt.Scale(type="symlog", domain=[0, (1 + tallest) ** 1.15 - 1], nice=False)
+    bars = alt.Chart(pl.concat([whole, part])).mark_bar(xOffset=0.5, x2Offset=-0.5, cursor="pointer", orient="vertical")
+    bars = bars.encode(
+        x=x,
+        x2="high:Q",
+        y=alt.Y("height:Q", title=None, stack=None, scale=headroom, axis=powers),
+        y2=alt.datum(0),
+        color=colours("group", {"runs": BLUE, RUNAWAYS: ORANGE}),
+        opacity=DIMMED,
+        tooltip=tooltips(span="Cost" if dollars else "Steps", runs="Runs", runaways="Runaways"),
     )
-    y = alt.Y(
-        "height:Q",
-        title="runs",
-        stack=None,
-        scale=alt.Scale(type="symlog", domain=[0, tallest * 1.1], nice=False),
-        axis=alt.Axis(values=[0] + [10**power for power in range(10)], format="~s"),
-    )
-    both = pl.concat(
-        [
-            bins.with_columns(height=col("runs"), group=pl.lit("all runs")),
-            bins.filter(col("runaways") > 0).with_columns(height=col("runaways"), group=pl.lit(RUNAWAYS)),
-        ]
-    )
-    bars = (
-        alt.Chart(both)
-        .mark_bar(xOffset=0.5, x2Offset=-0.5, cursor="pointer", orient="vertical")
-        .encode(
-            x=x,
-            x2="high:Q",
-            y=y,
-            y2=alt.datum(0),
-            color=colours("group", {"all runs": BLUE, RUNAWAYS: ORANGE}),
-            opacity=DIMMED,
-            tooltip=tooltips(span="Cost" if dollars else "Steps", runs="Runs", runaways=RUNAWAYS.capitalize()),
-        )
-        .add_params(
-            alt.selection_point("click", fields=["low", "high"]), alt.selection_interval("drag", encodings=["x"])
-        )
-    )
-    shown = [(name, value) for name, value in marks.items() if value >= least]
-    percentiles = pl.DataFrame(
-        {
-            "low": [float(value) for _, value in shown],
-            "label": [f"{name} {word(value)}" for name, value in shown],
-            "y": [2 + 14 * index for index in range(len(shown))],
-        },
-        schema={"low": pl.Float64, "label": pl.String, "y": pl.Int64},
-    )
-    lines = alt.Chart(percentiles).encode(x=x, y=alt.Y("y:Q", scale=None))
-    return layers(
-        bars,
+    shown = {name: value for name, value in marks.items() if value >= least}
+    return layers(bars.add_params(CLICK, DRAG), *_percentile_marks(shown, x, most / least, dollars=dollars), height=190)
+
+
+def _percentile_marks(marks: dict[str, float], x: alt.X, ratio: float, *, dollars: bool) -> list[alt.Chart]:
+    """p99 is named right of its line and the others left of theirs. p50 moves up when it is near p95."""
+    word = money if dollars else count
+    crowded = "p50" in marks and marks["p95"] / marks["p50"] < ratio**0.16
+    rows = [(value, name, f"{name}: {word(value)}", -12 * (crowded and name == "p50")) for name, value in marks.items()]
+    schema = {"low": pl.Float64, "name": pl.String, "label": pl.String, "y": pl.Int64}
+    lines = alt.Chart(pl.DataFrame(rows, schema, orient="row")).encode(x=x, y=alt.Y("y:Q", scale=None))
+    align, dx = alt.expr("datum.name == 'p99' ? 'left' : 'right'"), alt.expr("datum.name == 'p99' ? 4 : -4")
+    return [
         lines.mark_rule(color=INK, strokeDash=[3, 3], opacity=0.7).encode(y2=alt.value("height")),
-        lines.mark_text(color=INK, align="left", baseline="top", dx=4, fontWeight=600).encode(text="label:N"),
-        height=215,
-    )
+        lines.mark_text(color=INK, align=align, dx=dx, baseline="top", fontSize=12, fontWeight=600).encode(
+            text="label:N"
+        ),
+    ]
 
 
 def bin_name(low: float, high: float, *, dollars: bool) -> str:
@@ -98,9 +80,7 @@ def trend(buckets: pl.DataFrame, *, dollars: bool) -> alt.LayerChart:
             opacity=alt.when(alt.datum.picked).then(alt.value(0.15)).otherwise(alt.value(0.001)),
             tooltip=tooltips(when="From", runs="Runs", p99_text="p99", p95_text="p95", p50_text="p50"),
         )
-        .add_params(
-            alt.selection_point("click", fields=["low", "high"]), alt.selection_interval("drag", encodings=["x"])
-        )
+        .add_params(CLICK, DRAG)
     )
     lines = (
         alt.Chart(buckets.unpivot(list(PERCENTILES), index="middle").cast({"value": pl.Float64}))
@@ -109,9 +89,10 @@ def trend(buckets: pl.DataFrame, *, dollars: bool) -> alt.LayerChart:
             x="middle:T",
             y=alt.Y("value:Q", title=None).axis(tickCount=4, labelExpr=MONEY_LABELS if dollars else "datum.label"),
             color=colours("variable", PERCENTILES),
+            strokeDash=alt.when(alt.datum.variable == "p99").then(alt.value([4, 3])).otherwise(alt.value([1, 0])),
         )
     )
-    return layers(lines, columns, height=200)
+    return layers(lines, columns, height=175)
 
 
 def spend(groups: pl.DataFrame) -> alt.LayerChart:
@@ -132,7 +113,7 @@ def spend(groups: pl.DataFrame) -> alt.LayerChart:
         color=alt.when(alt.datum.worst_percent <= 5).then(alt.value(ORANGE)).otherwise(alt.value(BLUE)), opacity=DIMMED
     )
     labels = base.mark_text(color=INK, align="left", dx=5, fontWeight=600).encode(text="label:N")
-    return layers(bars.add_params(alt.selection_point("click", fields=["low", "high"])), labels, height=200)
+    return layers(bars.add_params(CLICK), labels, height=175)
 
 
 def _ticks(least: float, most: float) -> list[float]:

@@ -21,8 +21,7 @@ Columns = list[Column[api.Json]]
 
 def show() -> None:
     if run_id := st.session_state.pop("to_resume", None):
-        run = api.run(run_id)
-        decisions.resume(run, decisions.uses(run, api.get("ceilings", id=run_id).get(run_id)))
+        decisions.resume(api.run(run_id))
     _live()
 
 

@@ -34,7 +34,9 @@ def show() -> None:
         query["status"] = filters.one_of("status", "Status", list(get_args(Status)), typed=False)
     with st.container(horizontal=True, vertical_alignment="bottom"):
         query["search"] = _typed("search", "Search", "Id, task, session or story", ":material/search:", width=290)
-        query["where"] = _typed("where", "Filter", "steps > 20 and errors >= 3", ":material/filter_list:")
+        query["where"] = _typed(
+            "where", "Filter", "A condition, such as steps > 20 and errors >= 3", ":material/filter_list:"
+        )
         hint = "The filter is in the rules' language. This opens it as a rule, with a backtest."
         if st.button("Make it a rule", icon=":material/rule:", disabled=not query["where"], help=hint):
             links.follow(links.link("rules", when=query["where"], task=query["task"], label=query["label"]))
@@ -67,7 +69,7 @@ def _runs(query: Query) -> None:
     if live := [run.id for run in runs if run.status == "running"]:
         states = api.get("ceilings", id=live)
         shown += [
-            Column("Budget gone", lambda run: _budget(run, states.get(run.id)), 135),
+            Column("Budget gone", lambda run: _budget(run, states.get(run.id, {})), 135),
             Column("", _kill_button, 65),
         ]
     blocks.quiet(plural(total, "run") if total else "No run matches these filters.")
@@ -118,7 +120,7 @@ def _sortable(shown: list[Column[Any]], fields: dict[str, str], order: str) -> l
     return [with_link(column, fields[column.title]) if column.title in fields else column for column in shown]
 
 
-def _budget(run: Run, state: api.Json | None) -> Cell:
+def _budget(run: Run, state: api.Json) -> Cell:
     if run.status != "running":
         return Cell("")
     for use in decisions.uses(run, state):

@@ -13,7 +13,7 @@ MAX_SPANS_OF_STEP = 40
 
 def page(spans: pl.DataFrame, *, fold: bool, size: int, number: int | None, step: int | None) -> dict[str, Any]:
     """Page `number`, else the one that holds `step`, else the first. `spans` are those of `step`."""
-    made = deeds(spans)
+    made = deeds(spans).with_columns(first_made=col("step").first().over("call"))
     steps = made.group_by("step").agg(col("repeat").all()).sort("step")
     continues = col("repeat") & col("repeat").shift(fill_value=False) & fold
     steps = steps.with_columns(row=(~continues).cum_sum().cast(pl.Int64) - 1)
@@ -51,5 +51,11 @@ def _totals(spans: pl.DataFrame) -> pl.DataFrame:
 
 
 def _calls(made: pl.DataFrame) -> pl.DataFrame:
-    tools = made.group_by("row", "tool", maintain_order=True).agg(times=pl.len(), failed=col("failed").sum())
-    return tools.group_by("row").agg(calls=pl.struct("tool", "times", "failed").head(MAX_TOOLS_NAMED), tools=pl.len())
+    tools = made.group_by("row", "tool", maintain_order=True).agg(
+        col("first_made").min(), times=pl.len(), failed=col("failed").sum()
+    )
+    return tools.group_by("row").agg(
+        first_made=col("first_made").min(),  # means something only in a row of repeats
+        calls=pl.struct("tool", "times", "failed").head(MAX_TOOLS_NAMED),
+        tools=pl.len(),
+    )

@@ -15,6 +15,10 @@ from tailstop_dashboard.table import Cell, Column, table
 SCOPES = ["run", "agent", "tool", "session"]
 WINDOWS = ["hour", "day", "month"]
 ACTIONS = ["stop", "alert"]
+SHEET_COLUMNS = (
+    "A CSV file with the columns `Deliverable_ID`, `Expected_LLM_Calls`, `Max_Tokens_Per_Call`, `Cost_Ceiling_USD` "
+    "and `Hard_Stop_Flag`."
+)
 SHEET_ROWS_SHOWN = 50
 
 
@@ -36,7 +40,11 @@ COLUMNS: list[Column[Budget]] = [
     Column("At most", ceilings),
     Column("For each", lambda budget: budget.per + (f", every {budget.every}" if budget.every else ""), 200),
     Column("Then", lambda budget: Cell(budget.then, badge="red" if budget.then == "stop" else "blue"), 90),
-    Column("Applies to", scope_of, 240),
+    Column(
+        "Applies to",
+        lambda budget: Cell(scope_of(budget), f"deliverable {budget.deliverable}" if budget.deliverable else ""),
+        240,
+    ),
 ]
 
 
@@ -50,7 +58,7 @@ def show(state: api.Json) -> None:
     )
     with st.card(
         "Upload a sheet",
-        caption="A CSV file with a row for each budget, and columns such as name, per, task, every and max_usd.",
+        caption=SHEET_COLUMNS,
     ):
         _sheet(section)
 

@@ -1,10 +1,12 @@
 """The list of rules, and the form of one."""
 
+import glob
 import re
 
 import streamlit as st
 
 from tailstop.core.rules import BUILT_IN_RULES, Rule
+from tailstop.core.runs import Run
 from tailstop.core.wording import NOTHING, plural
 from tailstop_dashboard import api, blocks, filters, links
 from tailstop_dashboard.blocks import Tone
@@ -14,7 +16,6 @@ from tailstop_dashboard.table import Cell, Column, table
 
 ACTIONS: dict[str, Tone] = {"alert": "blue", "nudge": "orange", "kill": "red"}
 FACT_KINDS = {"run": "A run", "loop": "Loops", "window": "A window"}
-ENOUGH_FOR_P99 = 20
 
 
 def show(state: api.Json) -> None:
@@ -68,21 +69,27 @@ def _editor(section: Section[Rule]) -> None:
 def _draft() -> api.Json:
     """A new rule from a filter, or one for runs like the run `like`."""
     if "like" in st.query_params:
-        run = api.run(st.query_params["like"])
-        usual = api.get("tail", task=run.task, status="finished")
-        p99 = usual["steps"]["p99"] if usual["runs"] >= ENOUGH_FOR_P99 else run.steps
-        fact, limit = "steps", p99 if p99 < run.steps else run.steps * 3 // 4
-        p99_usd = usual["cost_usd"]["p99"]
-        if usual["runs"] >= ENOUGH_FOR_P99 and p99 >= run.steps and p99_usd < run.cost_usd:
-            fact, limit = "cost_usd", f"{p99_usd:.6f}".rstrip("0").rstrip(".")
-        return {"name": f"{run.task[:100]}-{fact.removesuffix('_usd')}", "when": f"{fact} > {limit}", "task": run.task}
+        return _like(api.run(st.query_params["like"]))
     when = st.query_params.get("when", "")
     return {
         "name": "-".join(re.findall(r"\w+", when)[:4]),
         "when": when,
-        "task": st.query_params.get("task", "*"),
+        "task": glob.escape(st.query_params.get("task", "")) or "*",
         "labels": parse_labels(st.query_params.get_all("label")),
     }
+
+
+def _like(run: Run) -> api.Json:
+    """A limit that this run passed: its task's p99 if it can be, else three quarters of its own length."""
+    task = api.get("charts/yardstick", id=run.id)
+    if task and run.steps > task["p99_steps"]:
+        name, when = "too-long", f"steps > {task['p99_steps']}"
+    elif task and run.cost_usd > task["p99_cost_usd"]:
+        name, when = "too-costly", f"cost_usd > {links.decimal(round(task['p99_cost_usd'], 6))}"
+    else:
+        fact, made = ("steps", run.steps) if run.steps else ("tool_calls", run.tool_calls)
+        name, when = "too-long", f"{fact} > {made * 3 // 4}"
+    return {"name": f"{run.task[:100]}-{name}", "when": when, "task": glob.escape(run.task)}
 
 
 def _fields(section: Section[Rule], start: api.Json) -> api.Json:

@@ -4,47 +4,45 @@ import streamlit as st
 
 from tailstop.core.runs import Run
 from tailstop_dashboard import api, blocks, decisions, links
-from tailstop_dashboard.pages.run import header, pictures, steps
+from tailstop_dashboard.pages.run import header, pictures, steps, story
 
 REFRESH_SECONDS = 3
 
 
 def show() -> None:
-    run_id = st.query_params.get("id")
-    if not run_id:
+    if not st.query_params.get("id"):
         links.follow("runs")
-        return
-    run = api.run(run_id)
-    state = api.get("ceilings", id=run_id).get(run_id)
-    used = decisions.uses(run, state)
-    header.title(run, used)
+    run = api.run(st.query_params["id"])
+    header.show(run)
     if run.status == "running":
-        st.fragment(_body, run_every=REFRESH_SECONDS)(run_id, run.status)
+        st.fragment(_live_body, run_every=REFRESH_SECONDS)(run.id)
     else:
-        _body(run_id, run.status)
+        _body(run)
 
 
 @api.errors_shown()
-def _body(run_id: str, status: str) -> None:
+def _live_body(run_id: str) -> None:
     run = api.run(run_id)
-    if run.status != status:
+    if run.status != "running":
         st.rerun()  # the buttons change with the status
-    state = api.get("ceilings", id=run_id).get(run_id)
+    _body(run)
+
+
+def _body(run: Run) -> None:
+    state = decisions.state_of(run)
     used = decisions.uses(run, state)
-    drawn = _drawn(run)
-    header.story(run, state)
-    header.figures(run, used, drawn["task"])
-    if not drawn["strip"]:
+    view = {name: links.number(name) for name in ("first", "last", "step", "page") if name in st.query_params}
+    fold = st.query_params.get("fold") != "False"
+    drawn = api.get("charts/run", id=run.id, fold=fold, limit=steps.PAGE_SIZE, **view)
+    task = api.get("charts/yardstick", id=run.id) or {}
+    story.tell(run, state, drawn["series"], task)
+    story.figures(run, used, task)
+    if not drawn["waterfall"]:
         blocks.quiet("This run has made no model call and no tool call so far.")
         return
     pictures.strip(run, drawn)
-    steps.chosen(run, drawn["steps"]["spans"])
-    pictures.growth(run, drawn, used)
-    pictures.structure(drawn)
+    with st.container():  # keeps the charts below in place when a step opens
+        steps.chosen(run, drawn["steps"]["spans"])
+    pictures.growth(run, drawn["series"], used, task)
+    pictures.structure(run, drawn)
     steps.folded(run, drawn["steps"])
-
-
-def _drawn(run: Run) -> api.Json:
-    view = {name: links.number(name) for name in ("first", "last", "step", "page") if name in st.query_params}
-    answer: api.Json = api.get("charts/run", id=run.id, fold=st.query_params.get("fold") != "False", **view)
-    return answer

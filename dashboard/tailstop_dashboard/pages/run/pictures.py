@@ -8,8 +8,9 @@ from tailstop.core.runs import Run
 from tailstop.core.wording import money, short
 from tailstop_dashboard import api, blocks, decisions, links
 from tailstop_dashboard.charts import moves
-from tailstop_dashboard.charts import run as charts
-from tailstop_dashboard.pages.run.header import flag_name
+from tailstop_dashboard.charts import steps as charts
+from tailstop_dashboard.charts.waterfall import waterfall
+from tailstop_dashboard.pages.run.story import flag_name
 
 FARTHEST_LIMIT = 4  # a line more than this many times above the run would flatten it
 
@@ -27,19 +28,19 @@ def strip(run: Run, drawn: api.Json) -> None:
         _clickable(f"strip-{run.id}-{drawn['first']}", chart, "The calls of each step, by tool")
 
 
-def growth(run: Run, drawn: api.Json, used: list[decisions.Use]) -> None:
+def growth(run: Run, series: list[api.Json], used: list[decisions.Use], task: api.Json) -> None:
     if not run.steps:
         return
-    points = pl.DataFrame(drawn["series"])
+    points = pl.DataFrame(series)
     ceiling = next((use.most for use in used if use.ceiling == "max_usd"), None)
     panels = [
-        ("Cost so far", "cost_usd", money, {"task p99": drawn["task"]["p99_cost_usd"], "ceiling": ceiling}),
-        ("Context size, in tokens", "context_tokens", short, {"task p99": drawn["task"]["p99_context_tokens"]}),
+        ("Cost so far", "cost_usd", money, {"task p99": task.get("p99_cost_usd"), "ceiling": ceiling}),
+        ("Context size, in tokens", "context_tokens", short, {"task p99": task.get("p99_context_tokens")}),
     ]
     for column, (title, field, word, known) in zip(st.columns(2), panels, strict=True):
-        reach = FARTHEST_LIMIT * max(point[field] for point in drawn["series"])
+        reach = FARTHEST_LIMIT * max(point[field] for point in series)
         limits = {name: value for name, value in known.items() if value}
-        notes = [f"{name} {word(value)}" for name, value in limits.items() if value > reach]
+        notes = [f"{name} {word(value)} is far above" for name, value in limits.items() if value > reach]
         notes += ["▲ estimated"] * (field == "cost_usd" and run.cost_estimated)
         with column.card(title) as card:
             if notes:
@@ -48,10 +49,10 @@ def growth(run: Run, drawn: api.Json, used: list[decisions.Use]) -> None:
             st.altair_chart(charts.growth(points, field, near, marks(run)), width="stretch", alt=title)
 
 
-def structure(drawn: api.Json) -> None:
+def structure(run: Run, drawn: api.Json) -> None:
     left, right = st.columns(2)
     with left.card("Waterfall by agent"):
-        _clickable("waterfall", charts.waterfall(pl.DataFrame(drawn["waterfall"])), "Calls over time, by agent")
+        _clickable(f"waterfall-{run.id}", waterfall(pl.DataFrame(drawn["waterfall"])), "Calls over time, by agent")
     kinds = [kind for kind in ("agents", "states", "tools") if drawn["moves"][kind]]
     kind = links.choice("moves", kinds or ["tools"])
     with right.card(f"Moves between {kind}") as card:
@@ -79,7 +80,7 @@ def marks(run: Run) -> pl.DataFrame:
     return pl.DataFrame(rows, schema={"step": pl.Int64, "label": pl.String, "rule": pl.String}, orient="row")
 
 
-def _clickable(key: str, chart: alt.Chart | alt.LayerChart, description: str) -> None:
+def _clickable(key: str, chart: alt.LayerChart, description: str) -> None:
     """A click opens the step, and zooms in on a bin of several."""
 
     def open_step() -> None:

@@ -8,12 +8,14 @@ import streamlit as st
 
 from tailstop.client import run_path
 from tailstop.core.runs import Run
-from tailstop.core.wording import duration, money, plural, short
+from tailstop.core.wording import duration, money, short
 from tailstop_dashboard import api, blocks, links
+from tailstop_dashboard.charts.steps import step_range
+from tailstop_dashboard.charts.style import TIMES
 from tailstop_dashboard.pages.run.pictures import marks
 from tailstop_dashboard.table import Cell, Column, pager, table
 
-PAGE_SIZE = 25
+PAGE_SIZE = 20
 MAX_CHARACTERS = 20_000
 
 
@@ -23,22 +25,21 @@ def folded(run: Run, page: api.Json) -> None:
 
     def happened(row: api.Json) -> Cell:
         labels = [f"{label} by {rule}" for at, label, rule in tripped if row["first"] <= at <= row["last"]]
-        return Cell(
-            ", ".join(labels),
-            "; ".join(row["actions"]),
-            tone="red" if run.kill and row["first"] <= run.kill.step <= row["last"] else "orange",
-        )
+        killed = run.kill and row["first"] <= run.kill.step <= row["last"]
+        return Cell(", ".join(labels), "; ".join(row["actions"]), tone="red" if killed else "orange")
 
     columns: list[Column[api.Json]] = [
-        Column("Step", lambda row: f"{row['first']:,}" + f" to {row['last']:,}" * (row["last"] > row["first"]), 135),
+        Column("Step", lambda row: step_range(row["first"], row["last"]), 135),
         Column("Calls", _calls, wrap=True),
-        Column("Rules and guard", happened, 260, wrap=True),
-        Column("Agent", lambda row: ", ".join(row["agents"]), 140),
+        Column("Rules and guard", happened, 300, wrap=True),
+        Column("Agent", lambda row: ", ".join(row["agents"]), 150),
         Column("Model", lambda row: row["model"] or "", 150),
         Column("Context", lambda row: short(row["context_tokens"]), 80, numeric=True),
         Column("Cost", lambda row: "~" * row["estimated"] + money(row["cost_usd"]), 90, numeric=True),
         Column("Time", lambda row: duration(row["seconds"]), 80, numeric=True),
     ]
+    blank = ("", Cell("", tone="orange"))
+    columns = [column for column in columns if any(column.cell(row) not in blank for row in page["rows"])]
     with st.card("Steps" if run.steps else "Tool calls") as card:
         card.header_extras.toggle("Fold repeats", **links.bound("fold", st.query_params.get("fold") != "False"))
         table(
@@ -77,19 +78,22 @@ def chosen(run: Run, spans: list[api.Json]) -> None:
 
 
 def _calls(row: api.Json) -> Cell:
-    def named(call: api.Json) -> str:
-        times = f" ×{call['times']:,}" * (call["times"] > 1)  # noqa: RUF001
-        failed = (
-            " (failed)" if call["failed"] == call["times"] else f" ({call['failed']:,} failed)" * bool(call["failed"])
-        )
-        return f"{call['tool'] or 'model call'}{times}{failed}"
-
     more = row["tools"] - len(row["calls"])
-    text = ", ".join(map(named, row["calls"])) + f" and {more:,} more" * bool(more)
+    text = ", ".join(map(_call, row["calls"])) + (f" and {more:,} more" if more else "")
     if not row["repeats"]:
         return Cell(text)
     steps = row["last"] - row["first"] + 1
-    return Cell(text, f"{plural(steps, 'step')} with nothing new" if steps > 1 else "nothing new", tone="orange")
+    first = f"first made in step {row['first_made']:,}"
+    return Cell(text, f"{steps:,} steps of repeats, {first}" if steps > 1 else f"a repeat, {first}", tone="orange")
+
+
+def _call(call: api.Json) -> str:
+    text = call["tool"] or "model call"
+    if call["times"] > 1:
+        text += f" {TIMES}{call['times']:,}"
+    if call["failed"]:
+        text += " (failed)" if call["failed"] == call["times"] else f" ({call['failed']:,} failed)"
+    return str(text)
 
 
 def _span_name(span: api.Json) -> str:

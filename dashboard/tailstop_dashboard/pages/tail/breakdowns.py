@@ -7,7 +7,7 @@ from tailstop_dashboard import api, blocks, filters, links
 from tailstop_dashboard.links import Query
 from tailstop_dashboard.table import Cell, Column, paged
 
-PAGE_SIZE = 15
+PAGE_SIZE = 10
 Columns = list[Column[api.Json]]
 
 
@@ -94,4 +94,4 @@ def _count(title: str, field: str) -> Column[api.Json]:
 
 
 def _rate(title: str, field: str) -> Column[api.Json]:
-    return Column(title, lambda row: Cell(percent(row[field]), tone=None if row[field] else "gray"), 85, numeric=True)
+    return Column(title, lambda row: Cell(percent(row[field]), tone=None if row[field] else "gray"), 90, numeric=True)

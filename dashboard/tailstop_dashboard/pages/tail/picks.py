@@ -12,7 +12,7 @@ from polars import col
 from tailstop.core.wording import money
 from tailstop_dashboard import clock, links
 from tailstop_dashboard.charts.tail import bin_name
-from tailstop_dashboard.links import Query
+from tailstop_dashboard.links import Query, decimal
 
 LATEST_MS = 2**42
 
@@ -26,8 +26,8 @@ class Pick(NamedTuple):
         if self.measure == "time":
             return {"since": _time(self.low).isoformat(), "until": _time(self.high).isoformat()}
         fact = "steps" if self.measure == "steps" else "cost_usd"
-        below = f" and {fact} < {_typed(self.high)}" if math.isfinite(self.high) else ""
-        return {"where": f"{fact} >= {_typed(self.low)}{below}", "order": f"-{fact}"}
+        below = f" and {fact} < {decimal(self.high)}" if math.isfinite(self.high) else ""
+        return {"where": f"{fact} >= {decimal(self.low)}{below}", "order": f"-{fact}"}
 
     def __str__(self) -> str:
         if self.measure == "time":
@@ -70,7 +70,7 @@ def selectable(name: str, chart: alt.LayerChart, bins: pl.DataFrame, measure: st
         st.session_state["chart_keys"][name] = key
         if ranges:
             low, high = min(low for low, _ in ranges), max(high for _, high in ranges)
-            links.change(pick=f"{measure}_{_typed(low)}_{_typed(high if high < 1e17 else math.inf)}")
+            links.change(pick=f"{measure}_{decimal(low)}_{decimal(high if high < 1e17 else math.inf)}")
 
     st.altair_chart(chart, key=key, on_select=write, width="stretch", alt=description)
 
@@ -78,10 +78,6 @@ def selectable(name: str, chart: alt.LayerChart, bins: pl.DataFrame, measure: st
 def clear() -> None:
     st.session_state.update(chart_keys={}, picks=st.session_state.get("picks", 0) + 1)
     links.change(pick=None)
-
-
-def _typed(number: float) -> str:
-    return f"{number:.9f}".rstrip("0").rstrip(".")
 
 
 def _time(unix_ms: float) -> datetime:

@@ -1,0 +1,128 @@
+"""The charts of one run whose axis is its steps. `marks` have the step, label and rule of each rule that tripped."""
+
+import altair as alt
+import polars as pl
+from polars import col
+
+from tailstop.core.wording import money, short
+from tailstop_dashboard.charts.style import (
+    BLUE,
+    INK,
+    LANES,
+    MONEY_LABELS,
+    ORANGE,
+    PALETTE,
+    TIMES,
+    colours,
+    layers,
+    tooltips,
+    worded,
+)
+
+NO_TOOL = "(model only)"
+MADE_ONCE, OTHER_REPEATS = "made once", "other repeats"
+CROSS = "M-1,-1L1,1M-1,1L1,-1"
+LANE_PIXELS = 28
+MOST_POINTS_DRAWN = 50
+
+
+def strip(cells: pl.DataFrame, marks: pl.DataFrame, first: int, last: int, chosen: int) -> alt.LayerChart:
+    """From lane, first, last, calls, failed, call and times. The cells of the step `chosen` are outlined."""
+    cells, palette = _with_call_names(cells.with_columns(col("lane").replace("", NO_TOOL)))
+    cells = cells.with_columns(
+        start=col("first") - 0.5,
+        middle=(col("first") + col("last")) / 2,
+        end=col("last") + 0.5,
+        steps=pl.Series([step_range(*pair) for pair in cells.select("first", "last").rows()]),
+        chosen=pl.lit(chosen).is_between("first", "last"),
+    )
+    lanes = cells["lane"].unique(maintain_order=True).to_list()
+    y = alt.Y("lane:N", sort=lanes, axis=LANES, scale=alt.Scale(paddingInner=0.18))
+    tooltip = tooltips(steps="Steps", lane="Tool", calls="Calls", failed="Failed", times="Times made in this run")
+    boxes = alt.Chart(cells).mark_bar(xOffset=0.75, x2Offset=-0.75, cornerRadius=2, strokeWidth=2, cursor="pointer")
+    boxes = boxes.encode(
+        x=_step_axis("start", first, last),
+        x2="end:Q",
+        y=y,
+        color=colours("name", palette, gap=6 if marks.is_empty() else 22),
+        stroke=alt.when(alt.datum.chosen).then(alt.value(INK)).otherwise(alt.value(None)),
+        tooltip=tooltip,
+    )
+    failed = alt.Chart(cells.filter(col("failed") * 2 >= col("calls")))
+    crosses = failed.mark_point(shape=CROSS, color=INK, size=26, strokeWidth=1.3, cursor="pointer")
+    return layers(
+        boxes.add_params(alt.selection_point("click", fields=["first", "last"])),
+        crosses.encode(x="middle:Q", y=y, tooltip=tooltip),
+        *_marks(marks, first, last),
+        height=len(lanes) * LANE_PIXELS + (70 if marks.is_empty() else 86),
+    )
+
+
+def growth(points: pl.DataFrame, field: str, limits: dict[str, float], marks: pl.DataFrame) -> alt.LayerChart:
+    """One field of points that have step, cost_usd, context_tokens and estimated, with a line for each limit."""
+    dollars = field == "cost_usd"
+    word = money if dollars else short
+    last = points.select(col("step").max()).item()
+    labels = MONEY_LABELS if dollars else "format(datum.value, '~s')"
+    y = alt.Y(f"{field}:Q", title=None, axis=alt.Axis(tickCount=4, labelExpr=labels))
+    line = alt.Chart(points.with_columns(text=worded(points[field], word))).encode(x=_step_axis("step", 1, last), y=y)
+    estimated = alt.when(alt.datum.estimated)
+    dots = line.mark_point(size=30, filled=True).encode(
+        shape=estimated.then(alt.value("triangle")).otherwise(alt.value("circle")),
+        color=estimated.then(alt.value(ORANGE)).otherwise(alt.value(BLUE)),
+        opacity=estimated.then(alt.value(1)).otherwise(alt.value(int(len(points) <= MOST_POINTS_DRAWN))),
+        tooltip=tooltips(step="Step", text="Cost so far" if dollars else "Tokens", estimated="Estimated"),
+    )
+    area = line.mark_area(color=BLUE, opacity=0.15, line=alt.OverlayMarkDef(color=BLUE, opacity=1))
+    levels = _levels({f"{name} {word(value)}": value for name, value in limits.items()}, field)
+    return layers(area, dots, *levels, *_marks(marks, 1, last), height=190)
+
+
+def step_range(first: int, last: int) -> str:
+    return f"{first:,}" if first == last else f"{first:,} to {last:,}"
+
+
+def _with_call_names(cells: pl.DataFrame) -> tuple[pl.DataFrame, dict[str, str]]:
+    """Adds `name`, and gives each name's colour. Spaces of no width tell apart two calls of one tool."""
+    named = cells.filter(col("call").is_between(1, len(PALETTE) - 1)).unique("call", keep="first").sort("call")
+    names = {
+        call: f"{lane[:24]} {TIMES}{times:,}" + "\u200b" * call
+        for call, lane, times in named.select("call", "lane", "times").rows()
+    }
+    cells = cells.with_columns(name=col("call").replace_strict({0: MADE_ONCE} | names, default=OTHER_REPEATS))
+    palette = {MADE_ONCE: "#8791a166"} | dict(zip(names.values(), PALETTE, strict=False))
+    return cells, palette | ({OTHER_REPEATS: PALETTE[-1]} if OTHER_REPEATS in cells["name"] else {})
+
+
+def _step_axis(field: str, first: int, last: int) -> alt.X:
+    axis = alt.Axis(tickMinStep=1, format=",d", grid=False, tickCount=min(12, last - first + 1))
+    scale = alt.Scale(domain=[first - 0.5, last + 0.5], nice=False, zero=False)
+    return alt.X(f"{field}:Q", title="step", scale=scale, axis=axis)
+
+
+def _levels(values: dict[str, float], field: str) -> list[alt.Chart]:
+    if not values:
+        return []
+    frame = pl.DataFrame(
+        {field: map(float, values.values()), "label": list(values), "x": range(4, 120 * len(values), 120)}
+    )
+    base = alt.Chart(frame).encode(y=f"{field}:Q")
+    return [
+        base.mark_rule(color=INK, strokeDash=[3, 3], opacity=0.7),
+        base.mark_text(color=INK, align="left", dy=-8).encode(x=alt.X("x:Q", scale=None), text="label:N"),
+    ]
+
+
+def _marks(marks: pl.DataFrame, first: int, last: int) -> list[alt.Chart]:
+    """A line after the step at which each rule tripped. A label too near the next one is left to the tooltip."""
+    marks = marks.filter(col("step").is_between(first, last)).sort("step", maintain_order=True)
+    if marks.is_empty():
+        return []
+    room = (col("step").shift(-1) - col("step")) / (last - first + 1)
+    crowded = room < col("label").shift(-1).str.len_chars() * 0.013
+    marks = marks.with_columns(at=col("step") + 0.5, text=pl.when(crowded).then(pl.lit("")).otherwise("label"))
+    base = alt.Chart(marks).encode(x="at:Q", tooltip=tooltips(label="What", rule="Rule", step="After step"))
+    return [
+        base.mark_rule(color=INK, strokeWidth=1.5).encode(y=alt.value(-15), y2=alt.value("height")),
+        base.mark_text(color=INK, align="right", dx=-4, fontWeight=600).encode(y=alt.value(-9), text="text:N"),
+    ]
