@@ -123,6 +123,8 @@ def test_delete_leaves_nothing_of_a_run_in_any_file(tailstop, collector, by):
     neighbour = list(run_spans(f"beside-{by}", 1))
     send(collector, spans, neighbour, [] if by == "id" else [plain])
     send(collector, spans, run_spans("resent-beside", 1))
+    (collector.home / "snapshots").mkdir(exist_ok=True)
+    (collector.home / f"snapshots/{name}.json").write_text(json.dumps({"run_id": name}))
     selection = {"id": [name], "--session": [by, name], "--label": [by, f"user={name}"]}[by]
 
     assert "Would delete 1 run and 40 spans" in tailstop("delete", *selection, "--dry-run")

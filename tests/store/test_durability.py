@@ -13,6 +13,7 @@ import urllib3
 
 from tailstop.faults import TailstopError
 from tailstop_collector.ingest import Overloaded, writer
+from tailstop_collector.ingest.erasure import Erasure
 from tailstop_collector.store import Store, edits
 from tests.support.agent_spans import body_of, run_spans, send
 from tests.support.waiting import eventually, free_port
@@ -102,6 +103,28 @@ def test_a_stalled_store_fills_a_bounded_queue_and_loses_nothing_of_it(pipeline,
     pipeline.restart()
     assert [future.result() for future in accepted] == [None] * 10
     assert pipeline.rows("SELECT count(*) FROM spans") == [(1000,)]
+
+
+def test_spans_that_arrive_while_delete_rewrites_the_file_are_kept(pipeline):
+    spans = list(run_spans("kept", 3))
+    pipeline.send(run_spans("gone", 2), spans[:2])
+    parts = [spans[2:4], spans[4:5], spans[5:]]
+
+    def between_sends(work):
+        result = work()
+        pipeline.send(parts.pop(0))
+        return result
+
+    pipeline.ingest.erase(Erasure(ids=["gone"]), purge=False)
+    pipeline.store.purge(between_sends)
+    pipeline.restart()
+    assert not parts
+    assert pipeline.rows("SELECT id, spans, (SELECT count(*) FROM spans) FROM runs") == [("kept", 7, 7)]
+
+
+def test_absurd_times_cost_no_request(pipeline):
+    pipeline.send([{**span, "startTimeUnixNano": "1700000000"} for span in run_spans("a", 20)])
+    assert pipeline.run("a").tool_calls == 20
 
 
 def test_a_newer_format_is_refused(home):

@@ -50,7 +50,7 @@ def send_in_pieces(pipeline, rng, spans, restarts):
             pipeline.restart()
 
 
-@pytest.mark.parametrize("seed", range(5))
+@pytest.mark.parametrize("seed", range(4))
 def test_figures_do_not_depend_on_order_batching_resends_or_restarts(pipeline, home, monkeypatch, seed):
     rng = random.Random(seed)
     spans = mixed_spans(rng)

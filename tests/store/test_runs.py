@@ -23,6 +23,17 @@ def test_a_run_has_its_figures_trajectory_and_text(pipeline):
     assert (pipeline.store.run("b"), pipeline.store.trajectory("b"), pipeline.store.span("a", "0")) == (None, [], None)
 
 
+def test_a_step_shows_the_agent_whose_span_encloses_it(pipeline):
+    step, tool, root = run_spans("a", 1)
+    root = with_attributes(root, gen_ai__agent__name="lead")
+    helper = with_attributes(child_of(root), gen_ai__agent__name="helper")
+    request = http_call(helper)
+    pipeline.send([{**step, "parentSpanId": request["spanId"]}, tool])
+    pipeline.send([request, helper, root])
+    calls = [entry for entry in pipeline.store.trajectory("a") if entry.kind in ("step", "tool")]
+    assert [(entry.agent, entry.depth) for entry in calls] == [("helper", 2), ("lead", 1)]
+
+
 def test_a_resend_counts_once_and_keeps_each_text_with_its_span(pipeline):
     spans = list(run_spans("a", 4))
     pipeline.send(spans[:3], spans[:2])

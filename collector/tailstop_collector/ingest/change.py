@@ -27,7 +27,7 @@ class Change:
         """Those of the runs that exist."""
         ids = [id for id in ids if self._cache.may_hold(id)]
         self._take(ids)
-        return [run for id in ids if (run := self._taken[id]).revision]
+        return [run for id in ids if (run := self._taken[id]).records]
 
     def touch(self, run: Tracked) -> None:
         self._changed[run.id] = run
@@ -111,7 +111,7 @@ class Change:
     def _move(self, move: Move, source: Tracked, target: Tracked) -> None:
         if not (removed := source.remove(move.span_id)):
             return
-        moving, copies = [], []
+        moving, copies = list[Record](), list[Record]()
         for record in removed:
             record.run_id = target.id
             (copies if (record.trace_id, record.span_id) in target.assembly else moving).append(record)

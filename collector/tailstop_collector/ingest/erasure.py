@@ -85,6 +85,7 @@ class Erasure(Struct, kw_only=True):
 
 def forget_snapshots(config: Config, ids: list[str]) -> None:
     """Those that guards on this machine saved in a folder."""
-    for place in {snapshots.location(setting, id) for id in ids for setting in {None, config.snapshots}}:
-        if not place.startswith(snapshots.S3):
-            Path(place).unlink(missing_ok=True)
+    for folder in {snapshots.folder(None), snapshots.folder(config.snapshots)}:
+        if not folder.startswith(snapshots.S3) and Path(folder).is_dir():
+            for id in ids:
+                Path(snapshots.location(folder, id)).unlink(missing_ok=True)

@@ -12,6 +12,7 @@ from tailstop.core.judge import Verdict
 CHECKPOINT_EVENTS = 256
 MAX_NAMES = 64  # of tools, and of models, that a run's figures tell apart
 OTHER_NAMES = "(others)"
+MOST = 2**63 - 1
 
 See = Callable[[Facts, Event], Sequence[Verdict]]
 
@@ -96,3 +97,5 @@ def _count_use(tools: dict[str, list[int]], call: ToolCall) -> None:
     use[0] += 1
     use[1] += call.failed
     use[2] += call.end_ns - call.start_ns
+    if use[2] > MOST:  # a sender that counts in seconds makes calls of fifty years
+        use[2] = MOST

@@ -20,11 +20,12 @@ from tailstop_collector.ingest.change import Change
 from tailstop_collector.ingest.erasure import Erased, Erasure, forget_snapshots
 from tailstop_collector.ingest.judging import Judging
 from tailstop_collector.ingest.tracked import silent_ending, unpack_memo
-from tailstop_collector.ingest.writer import Delivery, Overloaded, Writer, promise
+from tailstop_collector.ingest.writer import Delivery, Writer, promise
 from tailstop_collector.otlp.spans import Batch
 from tailstop_collector.store import Store
 from tailstop_collector.store.details import frames_of
 from tailstop_collector.store.edits import Edits
+from tailstop_collector.store.faults import Overloaded
 from tailstop_collector.store.tables import records_in
 
 ROUTER_MEMORY_SPANS = 50_000  # replayed to a new router, which links spans that arrive apart
@@ -84,14 +85,17 @@ class Ingest:
         return done
 
     def tick(self, now_ns: int) -> None:
+        config = self._config_file.current()
         if not self.healthy:
             self._writer.call(self._writer.mend)
-        if self.healthy:
-            config = self._config_file.current()
+        try:
             self.sync_ledger()
             self._watch_clocks(now_ns)
             self._end_silent_runs(config, now_ns)
             self._retain(config.retention_days, now_ns)
+        except Overloaded:
+            self._writer.call(self._writer.mend)  # so that a failure shows in `healthy` although no span arrives
+            raise
 
     def sync_ledger(self) -> None:
         """Kills, resumes and flags show in `runs` when this returns. It waits for the writer only if there are any."""
@@ -137,6 +141,7 @@ class Ingest:
 
         def work(ids: list[str], first_seq: int) -> int:
             self._cache.forget(ids)
+            self._router = None if purge else self._router  # it remembers the runs' sessions
             return self._edits.erase(ids, first_seq, self._edits.next_seq)
 
         erased = Erased()
@@ -148,7 +153,13 @@ class Ingest:
             erased.runs += len(ids) if are_runs else 0
         if purge:
             self._ledger.do(erasure.in_ledger())
-            self._writer.call(self._purge)
+            try:
+                self._store.purge(self._writer.call)
+            except Overloaded as error:
+                raise Overloaded(
+                    f"the runs and their text are gone, but their names may remain in unused parts of a file ({error});"
+                    " delete again to clear those"
+                ) from error
         return erased
 
     def _prices_of(self, config: Config) -> Prices:
@@ -248,10 +259,6 @@ class Ingest:
                     run.memo.fold.note(verdict)
                     change.judging.act(run, verdict)
                     change.touch(run)
-
-    def _purge(self) -> None:
-        self._router = None  # it remembers the runs that are gone
-        self._edits.purge()
 
     def _recover(self) -> None:
         self._router = None  # it has seen spans that were not stored

@@ -14,11 +14,11 @@ from tailstop.core.story import story
 from tailstop.ledger import RunInfo, RunState, Stop
 from tailstop_collector.dialects.assembly import Assembly
 from tailstop_collector.dialects.record import Record
-from tailstop_collector.ingest.fold import Fold, figures_of
+from tailstop_collector.ingest.fold import MOST, Fold, figures_of
 from tailstop_collector.store.tables import Filing, RunRow, run_row
 
 UNNAMED_SILENCE_SECONDS = 600  # finishes a run that was inferred from a session or a transcript
-_MOST = 2**63 - 1
+_OUTCOMES: dict[str, Outcome] = {"success": "success", "failure": "failure"}
 
 
 class Memo(Struct, array_like=True):
@@ -128,7 +128,7 @@ class Tracked:
             task=summary.task,
             session=summary.session or None,
             status=self._status(config, now_ns),
-            outcome=memo.outcome or summary.outcome or None,
+            outcome=memo.outcome or _OUTCOMES.get(summary.outcome),
             labels=summary.labels,
             models=list(summary.models),
             started_at=datetime.fromtimestamp(summary.start_ns / NS_PER_SECOND, UTC),
@@ -165,7 +165,7 @@ class Tracked:
             ended=summary.ended,
             unnamed=summary.unnamed,
             by_session=summary.by_session,
-            cost_nanos=min(summary.cost_nanos, _MOST),
+            cost_nanos=min(summary.cost_nanos, MOST),
             tokens=summary.input_tokens + summary.output_tokens,
             memo=pack_memo(memo),
         )
@@ -232,7 +232,7 @@ def silent_ending(unnamed: bool, config: Config) -> tuple[Status, float]:
 
 def _uses(by_name: dict[str, list[int]]) -> list[tuple[object, ...]]:
     return [
-        (name, *(use if max(use) <= _MOST else (min(figure, _MOST) for figure in use)))
+        (name, *(use if max(use) <= MOST else (min(figure, MOST) for figure in use)))
         for name, use in sorted(by_name.items())
         if use[0]
     ]

@@ -11,6 +11,7 @@ from msgspec import Struct
 from tailstop.faults import TailstopError, log
 from tailstop_collector.dialects.record import Record
 from tailstop_collector.store.details import Frame
+from tailstop_collector.store.faults import Overloaded
 
 Result = TypeVar("Result")
 
@@ -18,12 +19,6 @@ Result = TypeVar("Result")
 MAX_QUEUED_SPANS = 50_000
 MAX_QUEUED_BYTES = 128 << 20
 GROUP_SPANS = 4096  # a larger group would save little, and make a kill wait
-
-
-class Overloaded(TailstopError):
-    """Nothing of the request was stored, and sending it again later can succeed."""
-
-    retry_after_seconds = 1  # exporters give up on a wait that passes their deadline of ten seconds
 
 
 class Delivery(Struct):
@@ -133,6 +128,9 @@ class Writer:
             job.done.set_result(job.work())
         except Exception as error:
             self.mend()
+            if not isinstance(error, TailstopError):
+                self._report(error)
+                error = Overloaded(f"the store could not be changed: {error}")
             job.done.set_exception(error)
 
     def _write(self, group: list[Delivery]) -> None:

@@ -16,6 +16,7 @@ from msgspec import Struct
 
 FILE = "details.sqlite"
 FRAME_BYTES = 1 << 20  # unpacked; reading one span costs a whole frame
+FRAMES_AT_ONCE = 32
 
 _codec = pa.Codec("zstd", 1)
 _parse = msgspec.msgpack.Decoder(list[bytes]).decode
@@ -51,7 +52,8 @@ class Details:
         self._lock = threading.Lock()
         self._connection = sqlite3.connect(self._path, check_same_thread=False)
         self._connection.executescript("""
-            PRAGMA page_size = 16384; PRAGMA journal_mode = WAL; PRAGMA synchronous = FULL; PRAGMA secure_delete = ON;
+            PRAGMA page_size = 16384; PRAGMA auto_vacuum = INCREMENTAL; PRAGMA secure_delete = ON;
+            PRAGMA journal_mode = WAL; PRAGMA synchronous = FULL; PRAGMA journal_size_limit = 33554432;
             CREATE TABLE IF NOT EXISTS frames (seq INTEGER PRIMARY KEY, spans INTEGER, size INTEGER, data BLOB);
         """)
 
@@ -68,22 +70,13 @@ class Details:
         return found[1].details()[seq - found[0]] if found else b""
 
     def erase(self, seqs: Sequence[int]) -> None:
-        """`seqs` is sorted."""
+        """`seqs` is sorted. Small transactions keep the log small, since the disk may be nearly full."""
         done = 0
-        with self._transaction():
-            while done < len(seqs):
-                if not (found := self._frame_holding(seqs[done])):
-                    done += 1
-                    continue
-                first, frame = found
-                end = bisect_left(seqs, first + frame.spans, done)
-                details = frame.details()
-                for seq in seqs[done:end]:
-                    details[seq - first] = b""
-                self._connection.execute("DELETE FROM frames WHERE seq = ?", [first])
-                if any(details):
-                    self._put(first, Frame.of(details))
-                done = end
+        while done < len(seqs):
+            with self._transaction():
+                for _ in range(FRAMES_AT_ONCE):
+                    if done < len(seqs):
+                        done = self._erase_in_frame(seqs, done)
 
     def drop_after(self, seq: int) -> None:
         """Frames are written before their spans, so a commit that failed leaves some behind."""
@@ -94,10 +87,11 @@ class Details:
         with self._lock:
             self._connection.execute("PRAGMA user_version = 0")
 
-    def purge(self) -> None:
-        """The write-ahead log still holds what was erased."""
+    def purge(self) -> bool:
+        """Gives some free pages back and empties the log, which still holds what was erased. True when all is done."""
         with self._lock:
-            self._connection.execute("PRAGMA wal_checkpoint(TRUNCATE)")
+            self._connection.executescript("PRAGMA incremental_vacuum(1000); PRAGMA wal_checkpoint(TRUNCATE)")
+            return not self._connection.execute("PRAGMA freelist_count").fetchone()[0]
 
     def copy_to(self, folder: Path) -> None:
         with closing(sqlite3.connect(self._path)) as source:
@@ -110,6 +104,21 @@ class Details:
     def _transaction(self) -> Iterator[None]:
         with self._lock, self._connection:
             yield
+
+    def _erase_in_frame(self, seqs: Sequence[int], start: int) -> int:
+        """Returns the place of the first of `seqs` beyond that frame."""
+        if not (found := self._frame_holding(seqs[start])):
+            return start + 1
+        first, frame = found
+        end = bisect_left(seqs, first + frame.spans, start)
+        self._connection.execute("DELETE FROM frames WHERE seq = ?", [first])
+        if end - start < frame.spans:
+            details = frame.details()
+            for seq in seqs[start:end]:
+                details[seq - first] = b""
+            if any(details):
+                self._put(first, Frame.of(details))
+        return end
 
     def _put(self, seq: int, frame: Frame) -> None:
         self._connection.execute("INSERT INTO frames VALUES (?, ?, ?, ?)", (seq, frame.spans, frame.size, frame.data))

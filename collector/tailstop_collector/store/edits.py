@@ -80,11 +80,6 @@ class Edits:
             self._drop_runs(ids)
             return self._erase_spans(OF_RUNS, {"ids": ids, "first_seq": first_seq, "last_seq": last_seq})
 
-    def purge(self) -> None:
-        """Leaves no trace in the files of what was erased."""
-        self._store.details.purge()
-        self._database.purge()
-
     def recover(self) -> None:
         """Raises while the store still cannot be written."""
         self._database.recover()

@@ -17,7 +17,7 @@ from tailstop_collector.dialects.record import Record
 from tailstop_collector.otlp.spans import EVENTS, STATUS_MESSAGE
 from tailstop_collector.store import trajectory
 from tailstop_collector.store.details import Details
-from tailstop_collector.store.duck import DuckDB, Parameters
+from tailstop_collector.store.duck import DuckDB, OnWriter, Parameters
 from tailstop_collector.store.owner import claim
 from tailstop_collector.store.tables import FORMAT_VERSION, RUN_COLUMNS, records_in, runs_in
 
@@ -54,6 +54,12 @@ class Store:
     def copy_to(self, folder: Path) -> None:
         self.database.copy_to(folder)
         self.details.copy_to(folder)
+
+    def purge(self, on_writer: OnWriter) -> None:
+        """Leaves no trace in the files of what was erased, and gives its space back."""
+        while not on_writer(self.details.purge):
+            pass
+        self.database.purge(on_writer)
 
     def query(self, sql: str, params: Parameters = None) -> pa.Table:
         return self.database.query(sql, params)

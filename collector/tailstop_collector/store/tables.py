@@ -35,7 +35,7 @@ def _columns(shape: type[Struct], names: Sequence[str]) -> list[tuple[str, pa.Da
 # What SQL can see of a span. The whole Record is in the column `record`, and its text is outside the table.
 _RECORD_FIELDS = [
     *("run_id", "trace_id", "span_id", "parent_id", "name", "kind", "counted", "start_ns", "end_ns", "failed"),
-    *("agent", "worker", "depth", "state", "model", "tool", "mark", "mark_name", "actions"),
+    *("agent", "worker", "depth", "state", "model", "tool", "mark", "mark_name", "guard", "actions"),
     *("input_tokens", "cache_read_tokens", "cache_write_tokens", "output_tokens", "context_tokens"),
     *("cost_nanos", "estimated", "arguments", "result", "reply"),
 ]

@@ -1,0 +1,68 @@
+"""How the DuckDB file is opened and laid out. No table has an index or a key: an upsert on one can corrupt it."""
+
+import os
+from pathlib import Path
+
+import duckdb
+
+from tailstop_collector.store.tables import FORMAT_VERSION, RUNS, SPANS
+
+FILE = "spans.duckdb"
+MAX_THREADS = 4  # each needs its share of the memory
+# Small row groups keep a checkpoint, and so the slowest commit, short.
+OPTIONS = "ROW_GROUP_SIZE 16384, STORAGE_VERSION 'v1.5.0'"
+VIEWS = """
+    CREATE VIEW run_models AS SELECT * EXCLUDE (one), one.name AS model, one.steps AS model_steps,
+        one.errors AS model_errors, one.input_tokens AS model_input_tokens, one.output_tokens AS model_output_tokens,
+        one.cost_nanos / 1e9 AS model_cost_usd, one.busy_ns / 1e9 AS model_seconds
+    FROM (SELECT *, unnest(model_use) AS one FROM runs);
+    CREATE VIEW run_tools AS SELECT * EXCLUDE (one), one.name AS tool, one.uses AS tool_uses,
+        one.errors AS tool_errors, one.busy_ns / 1e9 AS tool_seconds
+    FROM (SELECT *, unnest(tool_use) AS one FROM runs);
+"""
+
+
+def connect(path: Path, scratch: Path) -> duckdb.DuckDBPyConnection:
+    """The file is attached as `store`. Nothing else can be reached afterwards but the folder `scratch`."""
+    connection = duckdb.connect(
+        config={
+            "memory_limit": os.environ.get("TAILSTOP_STORE_MEMORY") or "256MB",
+            "threads": min(os.cpu_count() or 1, MAX_THREADS),
+            "temp_directory": str(scratch / "spill"),
+            "autoinstall_known_extensions": False,
+            "autoload_known_extensions": False,
+            "python_enable_replacements": False,
+        }
+    )
+    attach(connection, path, "store")
+    connection.execute(f"""
+        USE store; SET GLOBAL TimeZone = 'UTC'; SET GLOBAL late_materialization_max_rows = 2000;
+        SET allowed_directories = [{_literal(scratch)}];
+        SET enable_external_access = false; SET lock_configuration = true
+    """)
+    if not connection.execute("SHOW TABLES").fetchall():
+        _create(connection)
+    return connection
+
+
+def attach(connection: duckdb.DuckDBPyConnection, path: Path, name: str) -> None:
+    connection.execute(f"ATTACH {_literal(path)} AS {name} ({OPTIONS})")
+
+
+def _create(connection: duckdb.DuckDBPyConnection) -> None:
+    connection.begin()
+    for table, schema in {"spans": SPANS, "runs": RUNS}.items():
+        types = connection.from_arrow(schema.empty_table()).types
+        columns = (
+            f'"{name}" {kind}' + (" USING COMPRESSION zstd" if kind.id == "blob" else "")
+            for name, kind in zip(schema.names, types, strict=True)
+        )
+        connection.execute(f"CREATE TABLE {table} ({', '.join(columns)})")
+    connection.execute(VIEWS)
+    connection.execute("CREATE TABLE meta (format INTEGER, ledger_cursor BIGINT, recoveries BIGINT)")
+    connection.execute(f"INSERT INTO meta VALUES ({FORMAT_VERSION}, 0, 0)")
+    connection.commit()
+
+
+def _literal(path: Path) -> str:
+    return "'" + str(path).replace("'", "''") + "'"
