@@ -136,6 +136,14 @@ def test_a_reply_cut_at_a_share_is_tried_again_with_all_that_is_left(world):
     assert "cut short" in result.stop.reason
 
 
+def test_a_stream_gets_nine_tenths_until_the_run_has_made_calls_side_by_side(local):
+    info, cost = run(max_usd=1), writing(streams=True)
+    assert [local.admit(info, cost, call_id).output_limit for call_id in "ab"] == [90_000, 4096]
+    for call_id in "ab":
+        local.do(Settle("run", call_id, step()))
+    assert kinds([local.admit(info, cost) for _ in range(12)]) == [12, 0, 0]
+
+
 def test_a_reply_cut_by_a_shared_budget_is_refused_without_a_kill(local):
     local.configure("budgets: [{name: daily, per: all, every: day, max_usd: 0.05}]")
     assert local.admit(run(), writing(), "cut").output_limit == 5000

@@ -100,7 +100,7 @@ def test_a_loop_is_nudged_then_killed_and_resume_quiets_the_rule(world):
     answers = loop(world, 15, run())
     assert sum(bool(answer.nudge) for answer in answers if isinstance(answer, Admitted)) == 1
     assert (answers[-1].stop.rule, world.state().looped) == ("loop", True)
-    assert world.do(Resume("run", by="ana")).quiet == ["loop"]
+    assert world.do(Resume("run", by="ana")).resumes[0].rule == "loop"
     assert all(isinstance(answer, Admitted) for answer in loop(world, 15, run()))
 
 

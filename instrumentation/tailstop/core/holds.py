@@ -22,6 +22,7 @@ class CallCost(Struct, gc=False, omit_defaults=True):
     choices: Annotated[int, Meta(ge=1, le=LARGEST)] = 1
     least_output: Count = 16  # the smallest limit that the provider takes
     can_limit: bool = True
+    streams: bool = False  # so a reply that our limit cuts cannot be asked for again
 
 
 def affordable(left: int, fixed: int, rate: float) -> int:
@@ -31,6 +32,11 @@ def affordable(left: int, fixed: int, rate: float) -> int:
     if left < fixed:
         return -1
     return int((left - fixed) / rate) if rate else UNLIMITED
+
+
+def lions_share(alone: int) -> int:
+    """The limit for a stream in a run that has made its calls one at a time. A cut there ends the run."""
+    return alone - alone // 10 if alone // 10 >= LATER_SHARE else alone
 
 
 def share(alone: int, now: int, longest_reply: int) -> int:

@@ -19,6 +19,8 @@ def place(tx: Transaction, chain: list[RunRecord], covers: list[Cover], call_id:
             hold.accounts.append((cover.run.info.id, cover.key))
     run = chain[0]
     run.holds[call_id] = hold
+    if run.account.in_flight and hold.tool is None:
+        run.history.side_by_side = True
     run.due_ns = min(run.due_ns, hold.expires_ns)
     hold.accounts += [(outer.info.id, "") for outer in chain[1:]]
     _move(tx, run, hold, held=1, counted=1)

@@ -33,6 +33,7 @@ from tailstop.ledger.upkeep import Tick
 FILE_NAME = "ledger.sqlite"
 RENEW_SECONDS = 5
 LONGEST_CALL_SECONDS = 3600  # a hold that is never settled is renewed this long
+LONGEST_WAIT_SECONDS = 900  # the hold in the way may be the waiting caller's own open stream
 LONGEST_POLL_SECONDS = 0.5
 MOST_QUEUED = 10_000
 
@@ -82,6 +83,8 @@ class Ledger:
     def _admit(self, admit: Admit) -> Admitted | Wait | Refused:
         now = time.monotonic()
         waited = now - self._waiting.get(admit.call_id, now)
+        if waited > LONGEST_WAIT_SECONDS:
+            admit = structs.replace(admit, patient=False)
         try:
             answer: Admitted | Wait | Refused = self._apply(
                 admit, optional=self._outage.probe_at > now and not self._outage.needs_ledger(admit)

@@ -100,7 +100,8 @@ class History(Struct, gc=False, omit_defaults=True):
     looped: bool = False
     hit_ceiling: bool = False
     nudges: dict[str, str] = {}  # by worker, until its next call
-    long_replies: bool = False
+    long_replies: bool = False  # one has outgrown its share of the budget
+    side_by_side: bool = False  # it has had calls in flight together
     usage_missing: int = 0  # replies in a row
     errors: int = 0  # in a row
     last_error_ns: int = 0

@@ -6,7 +6,7 @@ from msgspec import Struct
 
 from tailstop.core.budgets import LARGEST, UNLIMITED, Measure, in_words
 from tailstop.core.events import NS_PER_SECOND
-from tailstop.core.holds import TYPICAL_OUTPUT, CallCost, affordable, share
+from tailstop.core.holds import TYPICAL_OUTPUT, CallCost, affordable, lions_share, share
 from tailstop.ledger.covers import Cover
 from tailstop.ledger.records import RunRecord
 
@@ -113,14 +113,21 @@ def _within(room: Room, cover: Cover, run: RunRecord, cost: CallCost, want: int,
     if want == least or (want <= room.alone if chosen else want <= room.now // 2):
         tokens = want
     else:
-        tokens = room.alone if run.history.long_replies else share(room.alone, room.now, run.longest_reply)
-        tokens = max(least, min(want, tokens))
+        tokens = max(least, min(want, _share(room, run, cost)))
     if tokens > room.now:
         return Busy(room.fullest or cover)
     fits = _holding(cost, tokens)
     if tokens < want:
         fits.output_limit, fits.limited_by, fits.partial = tokens, cover.limit.name, tokens < room.alone
     return fits
+
+
+def _share(room: Room, run: RunRecord, cost: CallCost) -> int:
+    if run.history.long_replies:
+        return room.alone
+    if cost.streams and room.now == room.alone and not run.history.side_by_side:
+        return lions_share(room.alone)
+    return share(room.alone, room.now, run.longest_reply)
 
 
 def _holding(cost: CallCost, output: int) -> Fits:

@@ -35,7 +35,6 @@ class RunState(Struct, kw_only=True):
     flags: list[Flag]
     looped: bool
     hit_ceiling: bool
-    quiet: list[str]
     resumes: list[Resumed]
 
 
@@ -60,7 +59,6 @@ def state_of(tx: Transaction, run: RunRecord) -> RunState:
         flags=history.flags,
         looped=history.looped,
         hit_ceiling=history.hit_ceiling,
-        quiet=[resumed.rule for resumed in history.resumes if resumed.rule],
         resumes=history.resumes,
     )
 
