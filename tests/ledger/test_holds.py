@@ -75,7 +75,7 @@ def test_spending_survives_a_restart(world):
 def test_repeating_an_operation_changes_nothing(world):
     admit, settle = Admit(run(max_usd=1), "once", fixed(0.6)), Settle("run", "once", step(0.5, 70))
     assert world.do(admit) == world.do(admit)
-    assert [world.do(settle).counted for _ in range(2)] == [True, False]
+    assert world.do(settle) == world.do(settle)
     spent = world.state().spent
     assert (spent.nanos, spent.tokens, spent.steps) == (usd(0.5), 70, 1)
 

@@ -18,6 +18,7 @@ from tailstop.ledger.runs import enter, gate, judge_clock, kill_in, see, standin
 from tailstop.ledger.transaction import Operation, Transaction
 
 WAIT_SECONDS = 0.02
+MOST_TAKEN_OVER = 1024
 
 
 class Admit(Operation[Admitted | Wait | Refused]):
@@ -49,6 +50,7 @@ class Admit(Operation[Admitted | Wait | Refused]):
         covers = [cover for cover in loaded if cover.tool is None or cover.tool == self.tool]
         if earlier_id is not None:
             holds.cancel(tx, run, earlier_id)
+            run.history.taken_over = [*run.history.taken_over[-MOST_TAKEN_OVER:], earlier_id]
         room = fit(run, covers, self.cost, self.tool is not None)
         state = standing(tx, chain, covers)
         stop = state.stop or gate(tx, run, covers) or too_many(run, self.marks, self.at_most)

@@ -24,7 +24,8 @@ ATTEMPTS = 3
 DEFAULTS = {"connect_timeout": 5, "tcp_user_timeout": 15_000, "keepalives_idle": 10, "application_name": "tailstop"}
 # A collector that freezes in a transaction must not keep its locks.
 SESSION = """SET search_path = tailstop; SET default_transaction_isolation = 'read committed';
-    SET idle_in_transaction_session_timeout = '10s'; SET lock_timeout = '15s'; SET plan_cache_mode = force_generic_plan"""
+    SET idle_in_transaction_session_timeout = '10s'; SET lock_timeout = '15s';
+    SET plan_cache_mode = force_generic_plan"""
 
 logging.getLogger("psycopg.pool").setLevel(logging.ERROR)  # it warns of every attempt, and an outage is logged once
 

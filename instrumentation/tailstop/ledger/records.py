@@ -106,7 +106,8 @@ class History(Struct, gc=False, omit_defaults=True):
     errors: int = 0  # in a row
     last_error_ns: int = 0
     not_before_ns: int = 0
-    answered: list[str] = []  # the latest calls that were dealt with and have no hold
+    settled_late: list[str] = []  # the latest calls that went ahead with no hold
+    taken_over: list[str] = []  # calls that another guard has counted, until their own guard settles them
     charged: dict[str, Amount] = {}  # the total that an unguarded run was last charged to each shared budget
     erased: bool = False
 
@@ -144,6 +145,3 @@ class RunRecord(Struct, array_like=True, gc=False):
         if key not in self.accounts:
             self.accounts[key] = Account(opened_ns=self.clock_ns(now_ns))
         return self.accounts[key]
-
-    def mark_answered(self, call_id: str) -> None:
-        self.history.answered = [*self.history.answered[-31:], call_id]

@@ -43,7 +43,9 @@ class Settle(Operation[Standing]):
         chain = tx.chain(run)
         if (hold := run.holds.get(self.call_id)) is None:
             result = standing(tx, chain, call_covers(tx, chain))
-            result.counted = False
+            if self.call_id in run.history.taken_over:
+                run.history.taken_over.remove(self.call_id)
+                result.counted = False
             return result
         at_ns = hold.at_ns if self.cut_short or tx.settings.alerts or hold.tool is not None else None
         covers = call_covers(tx, chain, hold.agents, _listed(hold.tool), None, at_ns)
@@ -69,7 +71,7 @@ class Settle(Operation[Standing]):
     def _hold_late(self, tx: Transaction, admit: Admit) -> RunRecord:
         chain = enter(tx, admit.run)
         run = chain[0]
-        if self.call_id not in run.holds and self.call_id not in run.history.answered:
+        if self.call_id not in run.holds and self.call_id not in run.history.settled_late:
             answer = Admitted(held=Amount(steps=int(admit.tool is None), tool_calls=int(admit.tool is not None)))
             hold = Hold(answer, tx.now, tx.now + LEASE_NS, admit.agents, admit.tool, [], [])
             covers = call_covers(tx, chain, admit.agents, _listed(admit.tool), admit.allowance, tx.now)
@@ -78,7 +80,7 @@ class Settle(Operation[Standing]):
                 if run.tally.counts(report):
                     see(tx, run, report.call)
         if self.call_id in run.holds:
-            run.mark_answered(self.call_id)
+            run.history.settled_late = [*run.history.settled_late[-31:], self.call_id]
         return run
 
     def _charge(self, tx: Transaction, run: RunRecord, hold: Hold) -> None:
