@@ -11,6 +11,7 @@ import argparse
 import gzip
 import json
 import statistics
+from itertools import pairwise
 from pathlib import Path
 
 from msgspec import Raw
@@ -41,7 +42,7 @@ def rebuilt(run):
     """The run's messages, and how many of them each request had."""
     steps = run["steps"]
     messages, lengths = [message("user", "x" * steps[0]["input_tokens"] * CHARS_PER_TOKEN)], [1]
-    for number, (step, following) in enumerate(zip(steps, steps[1:], strict=False)):
+    for number, (step, following) in enumerate(pairwise(steps)):
         growth = max(following["input_tokens"] - step["input_tokens"], 0) * CHARS_PER_TOKEN
         results = [call["result"] or "" for call in step["calls"]]
         cut = [text[-10:-8] == "…#" for text in results]

@@ -251,7 +251,7 @@ class TestTwoGuards:
         agent.configure("policies: [{routing: {model: gpt-4.1-mini}}]")
         go, _ = self.through_both(agent, [CHAT.user("Hello")], in_run())
 
-        for headers in (go.headers, {"x-tailstop-call": "job/0123"}):
+        for headers in (go.headers, {"x-tailstop-call": b"job".hex() + "/0123"}):
             self.relay(agent, headers, CHAT.body([CHAT.user("Again")]), in_run())
 
         assert [request.model for request in provider.requests] == ["gpt-4.1-mini"] * 3

@@ -1,7 +1,6 @@
 """Asks the ledger to hold a model call, for as long as it says to wait."""
 
 import time
-from urllib.parse import unquote
 
 from msgspec import structs
 
@@ -43,8 +42,8 @@ class Admission:
 
     def _ask(self) -> ledger.Admitted | ledger.Wait | ledger.Refused:
         if not self.call_id:
-            run_id, _, call_id = self._prompt.headers.get(CALL_HEADER, "").partition("/")
-            self._prepare((unquote(run_id), call_id) if call_id else None, bare=bool(call_id))
+            earlier = _hold_in(self._prompt.headers.get(CALL_HEADER, "")) if self._desk.name == "gateway" else None
+            self._prepare(earlier, bare=earlier is not None)
         answer = self._desk.ledger.do(self._operation)
         if isinstance(answer, ledger.Admitted) and self._bare:
             if answer.took_over:
@@ -63,7 +62,8 @@ class Admission:
 
     def _prepare(self, takes_over: tuple[str, str] | None, bare: bool = False, may_escalate: bool = True) -> None:
         prompt, scope = self._prompt, self.scope
-        prompt.unshape()
+        if prompt.shaped:
+            prompt.unshape()
         self.plan = plan = plan_call(self._desk, prompt, scope, bare, may_escalate)
         self._bare, self.call_id = bare, new_trace_id()
         self._operation = operation = ledger.Admit(scope.run, self.call_id, plan.cost, scope.agents)
@@ -109,3 +109,12 @@ class Admission:
                 memory.agents.discard((scope.agent, scope.worker))
             else:
                 memory.state = ""
+
+
+def _hold_in(header: str) -> tuple[str, str] | None:
+    """The run and the call."""
+    run_id, _, call_id = header.partition("/")
+    try:
+        return (bytes.fromhex(run_id).decode(), call_id) if call_id else None
+    except ValueError:
+        return None

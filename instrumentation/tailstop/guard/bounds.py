@@ -22,7 +22,7 @@ SERVER_SEARCHES = 5
 OUTPUT_MOST_TOKENS = 128_000
 UNLIMITED_OUTPUT_TOKENS = 16_000  # for a request that has no limit and can be given none
 
-MOSTLY = 0.9  # with this much of the last request kept, a fresh guess is not worth its time
+MOSTLY = 0.9
 _SAMPLE_BYTES = 2048
 _PROSE = (string.ascii_lowercase + " ").encode()
 _IMAGES = {"image", "image_url", "input_image", "computer_screenshot"}
@@ -53,7 +53,7 @@ def measure(request: Request, digests: list[int], last: Measured | None) -> Meas
     if request.tools and digests[0] != last.digests[0]:
         bound += TOOL_PROMPT_TOKENS
     kept = (size - sum(map(len, new))) / (last.size or 1)
-    if kept >= MOSTLY:
+    if kept >= MOSTLY or 3 * bound < 2 * size:  # a fresh guess would be little lower, if at all
         return Measured(digests, size, other_bytes, bound, int(last.guessed * min(kept, 1)) + of_new)
     guessed = of_new + _guess(old) + _framing(request, other_bytes)
     unexplained = max(last.tokens - last.guessed, 0)

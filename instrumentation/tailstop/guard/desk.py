@@ -123,7 +123,7 @@ class Desk:
     def _snapshot(self, scope: Scope, stop: Stop, memory: RunMemory) -> str | None:
         """A process that only finds the run killed leaves alone the snapshot of the one that saw it happen."""
         where = self.snapshot_location(stop.run_id)
-        if not memory.unsaved and (memory.saved or stop.step):
+        if not memory.unsaved and (memory.saved or (stop.step and snapshots.may_exist(where))):
             return memory.saved or where
         memory.unsaved, memory.saved = False, where
         snapshot = self._contents(scope, stop, memory)

@@ -103,6 +103,3 @@ class Guard:
     def last_answer(self, run_id: str) -> str | None:
         memory = self.desk.runs.get(run_id)
         return memory.last_answer if memory else None
-
-    def snapshot_location(self, run_id: str) -> str:
-        return self.desk.snapshot_location(run_id)

@@ -3,7 +3,6 @@
 from msgspec import Struct
 
 from tailstop.core.policies import Escalation, Policy, Routing
-from tailstop.core.prices import Tariff
 from tailstop.guard import bounds, shaping
 from tailstop.guard.desk import Desk
 from tailstop.guard.lean import Caching
@@ -18,7 +17,6 @@ from tailstop.providers.bodies import Json, read_fields
 class Plan(Struct):
     memory: RunMemory
     quirks: Quirks
-    tariff: Tariff
     size: Measured  # of what the request shows
     input_tokens: int  # with the context that the provider holds
     cost: CallCost
@@ -37,42 +35,30 @@ def plan_call(desk: Desk, prompt: Prompt, scope: Scope, bare: bool = False, may_
     transcript, route = prompt.transcript, prompt.route
     memory = desk.note_request(scope.run.id, transcript.request.body) if transcript.tail else desk.memory(scope.run.id)
     policy = desk.policy(scope) if transcript.tail and not bare else None
-    actions, allowance = _shape(desk, prompt, scope, policy, memory, may_escalate)
+    shapes = policy or memory.unsigned_messages
+    actions, allowance = _shape(desk, prompt, scope, policy, memory, may_escalate) if shapes else ([], None)
     answered, measured = desk.answers.get(transcript.earlier) or (None, None)
     if memory.answered and memory.answered.digests == transcript.digests:
         answered = memory.answered
-    size = _size(prompt, [measured, memory.measured.get(prompt.model)])
+    if measured is None or measured.model != prompt.model:  # another model counts the same text differently
+        measured = memory.measured.get(prompt.model)
+    size = bounds.measure(prompt.request, prompt.digests, measured)
     held_name = prompt.request.continues or prompt.request.cache
     held = desk.recall(held_name) if held_name else None
     held_tokens = held.tokens if held else max(memory.context_tokens, bounds.HELD_CONTEXT_TOKENS) if held_name else 0
-    tariff = desk.prices.tariff(
-        prompt.model, route.provider, 0, _dearest_tier(prompt.request.service_tier), prompt.request.speed
-    )
+    tier = "" if prompt.request.service_tier == "flex" else prompt.request.service_tier  # flex may not be served
+    tariff = desk.prices.tariff(prompt.model, route.provider, 0, tier, prompt.request.speed)
     input_tokens = size.tokens + held_tokens
     quirks = desk.quirks.get((route.host, prompt.model)) or Quirks()
-    tool_calls = [] if bare else tool_calls_in(transcript, scope, answered or memory.answered, held)
+    reports = transcript.results and not bare
+    tool_calls = tool_calls_in(transcript, scope, answered or memory.answered, held) if reports else []
     cost = prompt.cost(tariff, input_tokens + (0 if bare or not transcript.tail else bounds.ADVICE_TOKENS), quirks)
-    return Plan(memory, quirks, tariff, size, input_tokens, cost, tool_calls, actions, allowance, policy is not None)
-
-
-def _size(prompt: Prompt, earlier: list[Measured | None]) -> Measured:
-    """Another model counts the same text differently."""
-    last = next((measured for measured in earlier if measured and measured.model == prompt.model), None)
-    size = bounds.measure(prompt.request, prompt.digests, last)
-    size.model = prompt.model
-    return size
-
-
-def _dearest_tier(asked: str) -> str:
-    """A request for a cheap tier may be served at the ordinary one."""
-    return "" if asked in ("flex", "auto", "default") else asked
+    return Plan(memory, quirks, size, input_tokens, cost, tool_calls, actions, allowance, policy is not None)
 
 
 def _shape(
     desk: Desk, prompt: Prompt, scope: Scope, policy: Policy | None, memory: RunMemory, may_escalate: bool
 ) -> tuple[list[str], Escalation | None]:
-    if policy is None and not memory.unsigned_messages:
-        return [], None
     if not prompt.editable:
         return ["policy: not applied, since the request is signed or unreadable"], None
     actions, allowance = _apply(desk, prompt, scope, policy, may_escalate) if policy else ([], None)

@@ -26,7 +26,7 @@ class Prompt:
     def __init__(self, route: Route, request: Request, headers: Mapping[str, str], readable: bool = True) -> None:
         self.route, self.wire = route, route.format
         self.transcript = Transcript(self.wire, request)
-        self.readable = readable
+        self.readable, self.streams = readable, request.stream or route.streams
         self._signed = headers.get("authorization", "").startswith("AWS4-")
         self.editable = readable and not self._signed
         self.headers = headers
@@ -50,13 +50,13 @@ class Prompt:
 
     def unshape(self) -> None:
         self.request, self.digests = self.transcript.request, self.transcript.digests
-        self.model, self._shaped = self.route.model or self.request.model, False
+        self.model, self.shaped = self.route.model or self.request.model, False
 
     def reshape(self, fields: Json, model: str) -> None:
         if model != self.model and (self.request.model or not self.route.model):
             fields["model"] = model
         self.request = self.wire.request(encode(fields))
-        self.digests, self.model, self._shaped = digests_of(self.request), model, True
+        self.digests, self.model, self.shaped = digests_of(self.request), model, True
 
     def drop_thinking(self, first_messages: int) -> str:
         """Some models bind a thinking block to all that came before it, and take none whose past was edited."""
@@ -92,6 +92,7 @@ class Prompt:
             choices=choices,
             least_output=min(max(request.least_output, 1), LARGEST_LIMIT),
             can_limit=can_limit,
+            streams=self.streams,
         )
 
     def asks_for_usage(self, quirks: Quirks) -> bool:
@@ -110,7 +111,7 @@ class Prompt:
         go = self.sent_as_it_is()
         if self.route.model and self.model != self.route.model:
             go.model = self.model
-        if self._shaped or body is not request.body:
+        if self.shaped or body is not request.body:
             go.body = gzip.compress(body, 1) if self.headers.get("content-encoding") == "gzip" else body
         return go
 

@@ -21,8 +21,6 @@ class Seen(Struct, gc=False):
 
 def tool_calls_in(transcript: Transcript, scope: Scope, last: Answered | None, held: Held | None) -> list[Seen]:
     """`last` is the exchange that came before this request, as well as we know it."""
-    if not transcript.results:
-        return []
     if last:
         transcript.widen(last.digests)
     earlier = held.asked if held else []

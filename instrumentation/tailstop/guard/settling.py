@@ -64,7 +64,9 @@ def remember(
         notes |= naming.notes_left(transcript, reply, step.failed)
     measured = None
     if settled.outcome == "reported" and not (prompt.request.continues or prompt.request.cache):
-        measured = memory.measured[prompt.model] = structs.replace(plan.size, tokens=step.context_tokens)
+        memory.measured[step.model] = measured = structs.replace(
+            plan.size, tokens=step.context_tokens, model=step.model
+        )
     if step.failed or not transcript.tail:
         return notes
     text = reply.text

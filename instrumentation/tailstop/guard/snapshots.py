@@ -21,6 +21,10 @@ def location(folder: str, run_id: str) -> str:
     return f"{folder}/{_file_name(run_id)}"
 
 
+def may_exist(where: str) -> bool:
+    return where.startswith(S3) or Path(where).exists()
+
+
 def save(where: str, run_id: str, snapshot: Json) -> str | None:
     """Where it went. When the configured place fails, the home is better than losing it."""
     data = msgspec.json.format(encode(scrub(snapshot)))

@@ -1,5 +1,6 @@
 """The spans that a guard writes, by the GenAI conventions."""
 
+from itertools import compress
 from typing import Any
 
 import msgspec
@@ -47,8 +48,9 @@ def scope_attributes(scope: Scope, guard: str) -> Attributes:
 
 
 def step_span(scope: Scope, guard: str, route: Route, settled: Settlement, reply: Reply, actions: list[str]) -> Span:
-    step, usage, error = settled.step, settled.usage, settled.error
-    attributes = scope_attributes(scope, guard) | {
+    step, usage = settled.step, settled.usage
+    attributes = {
+        **scope_attributes(scope, guard),
         "gen_ai.operation.name": route.operation,
         "gen_ai.provider.name": route.provider,
         "gen_ai.request.model": step.model,
@@ -58,25 +60,24 @@ def step_span(scope: Scope, guard: str, route: Route, settled: Settlement, reply
         keys.COST_NANOS: step.cost_nanos,
         keys.CONTEXT_TOKENS: step.context_tokens,
     }
-    for key, value in (
-        ("gen_ai.response.model", reply.model),
-        ("gen_ai.response.id", reply.id),
-        ("gen_ai.response.finish_reasons", reply.finish_reason and [reply.finish_reason]),
-        ("gen_ai.usage.cache_read.input_tokens", usage.cache_read_tokens),
-        ("gen_ai.usage.cache_write.input_tokens", usage.cache_write_tokens),
-        ("gen_ai.usage.reasoning.output_tokens", usage.reasoning_tokens),
-        ("error.type", error),
-        (keys.ESTIMATED, step.estimated),
-        (keys.BLANK, step.blank),
-        (keys.TOOLS_ASKED, step.tools_asked),
-        (keys.COMPACTION, step.compaction),
-        (keys.USER_MESSAGE, step.user_message),
-        (keys.REPLY, step.reply),
-        (keys.ACTIONS, actions),
-    ):
-        if value:
-            attributes[key] = value
-    return _span(f"{route.operation} {step.model}".strip(), scope, step, attributes, error, client=True)
+    if_any = {
+        "gen_ai.response.model": reply.model,
+        "gen_ai.response.id": reply.id,
+        "gen_ai.response.finish_reasons": reply.finish_reason and [reply.finish_reason],
+        "gen_ai.usage.cache_read.input_tokens": usage.cache_read_tokens,
+        "gen_ai.usage.cache_write.input_tokens": usage.cache_write_tokens,
+        "gen_ai.usage.reasoning.output_tokens": usage.reasoning_tokens,
+        "error.type": settled.error,
+        keys.ESTIMATED: step.estimated,
+        keys.BLANK: step.blank,
+        keys.TOOLS_ASKED: step.tools_asked,
+        keys.COMPACTION: step.compaction,
+        keys.USER_MESSAGE: step.user_message,
+        keys.REPLY: step.reply,
+        keys.ACTIONS: actions,
+    }
+    attributes.update(compress(if_any.items(), if_any.values()))
+    return _span(f"{route.operation} {step.model}".strip(), scope, step, attributes, settled.error, client=True)
 
 
 def tool_span(scope: Scope, guard: str, call: ToolCall, call_id: str, actions: list[str] | None = None) -> Span:
@@ -93,7 +94,7 @@ def tool_span(scope: Scope, guard: str, call: ToolCall, call_id: str, actions: l
         keys.COST_NANOS: call.cost_nanos,
         keys.ACTIONS: actions,
     }
-    attributes |= {key: value for key, value in if_any.items() if value}
+    attributes.update(compress(if_any.items(), if_any.values()))
     return _span(f"execute_tool {call.tool}", scope, call, attributes, error)
 
 

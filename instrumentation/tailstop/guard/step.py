@@ -1,7 +1,6 @@
 """A model call's way through the ledger: held before it is sent, and settled to what it used."""
 
 import time
-from urllib.parse import quote
 
 from tailstop import ledger
 from tailstop.core.events import NS_PER_SECOND
@@ -19,6 +18,7 @@ from tailstop.guard.settling import Settlement, flat_settlement, remember, settl
 from tailstop.providers.reading import Reading
 from tailstop.providers.wire import Reply
 
+LEAST_MODEL_LIMIT = 2048  # no model's own limit on output is lower
 FRAMING_EVENTS = 64  # of a stream, that carry no token
 
 
@@ -55,25 +55,24 @@ class GuardedStep:
         """By the budget, and not by a limit that the application or the model has."""
         if not (reply.at_limit and self.open and self.admitted.for_budget and self.limit):
             return False
-        return reply.usage is None or 2 * reply.usage.output_tokens > self.limit
+        written = reply.usage.output_tokens if reply.usage else self.limit
+        return not LEAST_MODEL_LIMIT <= written < 0.9 * self.limit
 
     def overran(self, reading: Reading) -> bool:
-        """Whether a stream has gone past its hold under a ceiling, as when the server ignores output limits."""
+        """Whether a stream has gone past what the budget pays for, as when the server ignores output limits."""
         permitted = self.admitted.held.tokens - self.plan.cost.input_tokens
-        if not self.admitted.for_budget and self.plan.cost.can_limit:
-            return False
-        return self.admitted.capped and reading.events - FRAMING_EVENTS > permitted > 0
+        return self.admitted.for_budget and reading.events > permitted + FRAMING_EVENTS
 
     def mend(self, error: str) -> bool:
         """Whether the provider rejected an edit of ours, which the next `admit` then leaves out."""
         quirks, prompt, memory = self.plan.quirks, self._prompt, self.plan.memory
         added_limit = self.limit is not None and self.plan.cost.output_limit is None and not self.relayed
-        if self.asked_for_usage and "stream_options" in error:
+        if self.asked_for_usage and rejections.knows_no_field(error, "stream_options"):
             quirks.refuses_stream_options = True
         elif added_limit and not quirks.old_limit_field and rejections.knows_no_field(error, "max_completion_tokens"):
             quirks.old_limit_field = True
         elif added_limit and self.limit and rejections.limit_too_large(error):
-            if (most := rejections.stated_output_most(error)) < self.limit:
+            if LEAST_MODEL_LIMIT <= (most := rejections.stated_output_most(error)) < self.limit:
                 quirks.output_most = most
             self.limit = None
         elif (
@@ -93,9 +92,8 @@ class GuardedStep:
         limit = self.limit or cost.output_limit
         permitted = 0 if not cost.output_most else None if limit is None else limit * cost.choices
         seconds = (time.time_ns() - self._start_ns) / NS_PER_SECOND
-        return Attempt(
-            self.plan.input_tokens, permitted, seconds, status, stream=request.stream and not request.background
-        )
+        stops_unread = self._prompt.streams and not request.background
+        return Attempt(self.plan.input_tokens, permitted, seconds, status, stream=stops_unread)
 
     def settle(self, reading: Reading | None, attempt: Attempt) -> Refusal | None:
         """A refusal when the reply was cut short for the budget, so that it must not pass for an answer."""
@@ -104,8 +102,8 @@ class GuardedStep:
         try:
             settled = settlement_of(self._desk, self._prompt, self.plan, reply, charge_for(attempt, reading))
             notes = remember(self._desk, self._prompt, self.plan, self.scope, self._call_id, reply, settled)
-            if self.limit and settled.usage.output_tokens > self.limit * self.plan.cost.choices:
-                self._try_other_limit_field()
+            if settled.usage.output_tokens > (self.limit or self.plan.cost.output_most) * self.plan.cost.choices:
+                self._distrust_server()
         except Exception:
             report_own_fault("working out a call's cost")
             settled, notes = flat_settlement(self.admitted.held), {}
@@ -119,9 +117,9 @@ class GuardedStep:
         withheld = cut_short and attempt.unseen  # so the earlier guard never learns what it cost
         if withheld if self.relayed else standing.counted or not attempt.refused_upstream:
             self._emit(reply, settled)
-        if cut_short and standing.stop:
-            return self._desk.refusal(scope, standing.stop)
-        return None
+        # Even for a reply that stands, since this saves the snapshot and there may be no next call.
+        refusal = self._desk.refusal(scope, standing.stop) if standing.stop else None
+        return refusal if cut_short else None
 
     def _begin(self, admission: Admission, admitted: ledger.Admitted) -> None:
         self.plan, self._call_id, self._advice = admission.plan, admission.call_id, admission.advice
@@ -136,12 +134,14 @@ class GuardedStep:
         go = prompt.sent(self.limit, self._advice, self.plan.quirks)
         self.asked_for_usage = prompt.asks_for_usage(self.plan.quirks)
         if self._desk.name == "sdk" and not prompt.route.own_host:
-            go.headers[CALL_HEADER] = f"{quote(self.scope.run.id, safe='', errors='replace')}/{self._call_id}"
+            go.headers[CALL_HEADER] = f"{self.scope.run.id.encode(errors='replace').hex()}/{self._call_id}"
         return go
 
-    def _try_other_limit_field(self) -> None:
-        self.plan.quirks.old_limit_field = not self._prompt.route.own_host
-        self._desk.quirks.put((self._prompt.route.host, self._prompt.model), self.plan.quirks)
+    def _distrust_server(self) -> None:
+        """It wrote more than we thought it could, so it may know only the older name for a limit."""
+        quirks, route = self.plan.quirks, self._prompt.route
+        quirks.output_most, quirks.old_limit_field = 0, not route.own_host
+        self._desk.quirks.put((route.host, self._prompt.model), quirks)
 
     def _emit(self, reply: Reply, settled: Settlement) -> None:
         actions = self.plan.actions

@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from typing import Any
 
-from msgspec import Raw, Struct, field
+from msgspec import Raw, Struct
 
 from tailstop.core.events import Usage
 from tailstop.providers.bodies import Json, reader, text_of, with_inner_field, with_text
@@ -65,6 +65,9 @@ class Details(Struct):
     reasoning_tokens: int | None = None
 
 
+NO_DETAILS = Details()
+
+
 class WireUsage(Struct):
     prompt_tokens: int | None = None
     completion_tokens: int | None = None
@@ -75,13 +78,13 @@ class WireUsage(Struct):
 
     def usage(self) -> Usage:
         """Some compatible servers count reasoning in the total alone."""
-        read, details = self.prompt_tokens or 0, self.prompt_tokens_details or Details()
+        read, details = self.prompt_tokens or 0, self.prompt_tokens_details or NO_DETAILS
         return Usage(
             input_tokens=read,
             output_tokens=max(self.completion_tokens or 0, (self.total_tokens or 0) - read),
             cache_read_tokens=details.cached_tokens or self.prompt_cache_hit_tokens or 0,
             cache_write_tokens=details.cache_write_tokens or 0,
-            reasoning_tokens=(self.completion_tokens_details or Details()).reasoning_tokens or 0,
+            reasoning_tokens=(self.completion_tokens_details or NO_DETAILS).reasoning_tokens or 0,
         )
 
 
@@ -95,7 +98,7 @@ class Choice(Struct):
 class Completion(Struct):
     id: str | None = None
     model: str | None = None
-    choices: list[Choice] | None = field(default_factory=list)
+    choices: list[Choice] | None = None
     usage: WireUsage | None = None
     service_tier: str | None = None
     error: Any = None

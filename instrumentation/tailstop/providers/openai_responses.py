@@ -8,7 +8,7 @@ from msgspec import Raw, Struct
 
 from tailstop.core.events import Usage
 from tailstop.providers.bodies import Json, encode, reader, text_of
-from tailstop.providers.openai_chat import Details
+from tailstop.providers.openai_chat import NO_DETAILS, Details
 from tailstop.providers.tools import offer_listed
 from tailstop.providers.wire import ABSENT, Asked, Format, Message, Reply, Request, Result, Rewrite
 
@@ -173,12 +173,12 @@ def _fold(reply: Reply, response: Response) -> None:
         reply.texts = [text_of(item.content) for item in items if item.type == "message" and item.role != "user"]
         reply.asked = [item.asked() for item in items if item.type in _CLIENT_CALLS]
     if usage := response.usage:
-        details = usage.input_tokens_details or Details()
+        details = usage.input_tokens_details or NO_DETAILS
         reply.usage = Usage(
             input_tokens=usage.input_tokens,
             output_tokens=usage.output_tokens,
             cache_read_tokens=details.cached_tokens or 0,
             cache_write_tokens=details.cache_write_tokens or 0,
-            reasoning_tokens=(usage.output_tokens_details or Details()).reasoning_tokens or 0,
+            reasoning_tokens=(usage.output_tokens_details or NO_DETAILS).reasoning_tokens or 0,
             web_searches=sum(item.type == "web_search_call" for item in items),
         )

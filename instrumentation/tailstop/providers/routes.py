@@ -76,6 +76,7 @@ class Route(Struct, frozen=True):
     host: str
     certain: bool  # it is a provider's, whatever its body is like
     own_host: bool  # the provider's own, which no gateway of ours stands behind
+    streams: bool = False  # by its path; other formats say so in the body
     model: str = ""
     flat_usd: float = 0.0
     fetches: str = ""  # the id of the stored response that it reads or cancels
@@ -89,12 +90,13 @@ def find_route(method: str, url: str, api: str = "") -> Route | None:
     known = own or (_APIS.get(api, OPENAI) if api else "")
     named = _MODEL.search(path)
     model = named[named.lastindex or 0] if named else ""
+    streams = "stream" in path.rpartition("/")[2].rpartition(":")[2]
 
     def route(wire: Format, family: str, operation: str = "", usd: float = 0, fetches: str = "") -> Route:
         provider = own or (AZURE if "/openai/deployments/" in path else family)
         certain = bool(known or model or usd) or isinstance(wire, OpenAIChat)
         operation = operation or wire.operation
-        return Route(wire, provider, family, operation, host, certain, bool(own), model, usd, fetches)
+        return Route(wire, provider, family, operation, host, certain, bool(own), streams, model, usd, fetches)
 
     if (stored := _STORED.search(path)) and method == ("POST" if stored[2] else "GET"):
         return route(RESPONSES, OPENAI, fetches=stored[1])
