@@ -172,9 +172,8 @@ def litellm_proxy(environment, folder, provider_url):
     }
     (path := folder / "litellm.yaml").write_text(json.dumps(config))
     bundled = ["MODEL_COST_MAP", "ANTHROPIC_BETA_HEADERS", "AUTOROUTER_PRESETS", "BLOG_POSTS", "POLICY_TEMPLATES"]
-    settings = {"LITELLM_LOG": "ERROR", "LITELLM_MODE": "PRODUCTION"} | {
-        f"LITELLM_LOCAL_{name}": "True" for name in bundled
-    }
+    settings = {f"LITELLM_LOCAL_{name}": "True" for name in bundled}
+    settings |= {"LITELLM_LOG": "ERROR", "LITELLM_MODE": "PRODUCTION"}
     port, others = free_port(), set(psutil.Process().children())
     command = [environment.absolute() / "bin/litellm", "--config", path, "--host", "127.0.0.1", "--port", str(port)]
     with serving(command, settings, folder, port, "/health/liveliness"):

@@ -50,7 +50,7 @@ def test_parallel_actions_stay_under_the_ceiling(site, agent, run_id):
     assert any(answers)
     assert 270_000_000 <= run.spent.nanos <= 305_000_000
     assert site.provider.bill_usd <= 0.305
-    assert run.held.nanos == 0
+    assert run.held.tokens == 0
 
 
 def test_a_budget_that_alerts_stops_nothing(site, agent, run_id):
@@ -82,4 +82,4 @@ def test_a_kill_holds_until_a_person_resumes(site, agent, run_id):
 def test_a_deadline_ends_a_hang(site, agent, run_id):
     assert "one-second" in agent.act(run_id, "hurried", HANG)
     eventually(lambda: agent.was_cancelled() or not agent.began())
-    assert site.books.run(run_id).held.nanos == 0
+    assert site.books.run(run_id).held.tokens == 0

@@ -114,7 +114,7 @@ def test_sigterm_lets_calls_end_and_a_second_settles_the_rest(home, provider):
         gateway.process.send_signal(signal.SIGTERM)
         assert gateway.process.wait(30) == 0
         assert cut.exception()
-        assert (books.run("cut").spent.steps, books.run("cut").held.nanos) == (1, 0)
+        assert (books.run("cut").spent.steps, books.run("cut").held.tokens) == (1, 0)
 
 
 def accepts_connections(gateway):

@@ -101,10 +101,8 @@ def test_any_mangled_line_gets_exactly_one_answer(shared):
         fields = ["arguments", "_meta", "requestState", "inputResponses"]
         params = {field: chance.choice(values) for field in chance.sample(fields, 2)}
         if number % 3 == 0:
-            params["_meta"] = {
-                "traceparent": chance.choice(values),
-                "baggage": f"tailstop.run.id={chance.choice(values)}",
-            }
+            odd = chance.choice(values)
+            params["_meta"] = {"traceparent": odd, "baggage": f"tailstop.run.id={odd}"}
         line = bytearray(call(chance.choice([number, str(number), 0.5, "\ud83d"]), **params))
         for _ in range(chance.choice([0, 0, 1, 3])):
             line[chance.randrange(len(line))] = chance.choice(b'\r\t\x00\xff"\\{}[]:,e0 ')
@@ -148,7 +146,7 @@ def test_a_server_that_dies_fails_its_calls_and_gives_its_status(home):
     with guard("--id", "job") as process, Books(home) as books:
         assert b"ended during this call" in ask(process, call(1, "exit"))
         assert process.wait(30) == 7
-        assert books.run("job").held.tool_calls == 0
+        assert books.run("job").held.tokens == 0
 
 
 def test_sigterm_ends_the_server_too(home):

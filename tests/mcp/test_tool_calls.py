@@ -71,9 +71,8 @@ def books(gateway):
 @pytest.fixture(scope="module", params=list(itertools.product(["stdio", "http"], MODES)), ids=" ".join)
 def shop(request, gateway):
     transport, revision = request.param
-    with connected(
-        guarded_stdio(gateway.home) if transport == "stdio" else f"{gateway.url}/events", revision
-    ) as session:
+    server = guarded_stdio(gateway.home) if transport == "stdio" else f"{gateway.url}/events"
+    with connected(server, revision) as session:
         yield session
 
 
@@ -119,9 +118,7 @@ def test_a_tools_budget_refuses_only_that_tool(shop, books, run_id):
 
 
 def test_size_counts_as_tokens_and_dollars(shop, books, run_id):
-    results = [
-        shop.call("search", {"query": query, "words": 1500}, run=run_id, task="small") for query in ("one", "two")
-    ]
+    results = [shop.call("search", {"query": word, "words": 1500}, run=run_id, task="small") for word in ("on", "up")]
     assert refused(results) == [False, True]
     assert 0.1 < books.run(run_id).spent.nanos / 1e9 < 0.3
 
@@ -176,7 +173,7 @@ def test_the_clients_cancellation_reaches_the_server_and_settles(shop, books, no
     eventually(lambda: noted(f"hang {run_id}"))
     call.cancel()
     eventually(lambda: noted(f"cancelled {run_id}"))
-    eventually(lambda: (books.run(run_id).spent.tool_calls, books.run(run_id).held.tool_calls) == (1, 0))
+    eventually(lambda: (books.run(run_id).spent.tool_calls, books.run(run_id).held.tokens) == (1, 0))
 
 
 @pytest.mark.parametrize("revision", MODES)
@@ -200,9 +197,27 @@ def test_with_no_name_each_http_session_is_a_run(gateway):
             assert refused(look_up(shop, 3)) == [False, False, True]
 
 
+def test_in_a_session_a_dropped_connection_is_no_cancellation(gateway, books, noted, run_id):
+    def post(session=None, **message):
+        headers = {"Accept": "application/json, text/event-stream", **({"Mcp-Session-Id": session} if session else {})}
+        body = {"jsonrpc": "2.0", **message}
+        return gateway.request("POST", f"/t/run={run_id}/events", json=body, headers=headers, preload_content=False)
+
+    hello = {"protocolVersion": "2025-11-25", "capabilities": {}, "clientInfo": {"name": "test", "version": "1"}}
+    session = post(id=0, method="initialize", params=hello).headers["Mcp-Session-Id"]
+    post(session, method="notifications/initialized")
+    post(session, id=1, method="tools/call", params={"name": "hang", "arguments": {"order": run_id}}).close()
+    eventually(lambda: noted(f"hang {run_id}"))
+    post(session, id=2, method="ping").read()
+    assert books.run(run_id).held.tokens
+    assert not noted(f"cancelled {run_id}")
+    books.kill(run_id)
+    eventually(lambda: noted(f"cancelled {run_id}"))
+
+
 @pytest.mark.parametrize(("upstream", "status"), [("events", 404), ("closed", 502)])
 def test_a_call_that_http_rejects_holds_nothing(gateway, books, run_id, upstream, status):
     call = {"jsonrpc": "2.0", "id": 1, "method": "tools/call", "params": {"name": "lookup"}}
     headers = {"Mcp-Session-Id": "unknown", "Accept": "application/json, text/event-stream"}
     assert gateway.chat(call, path=f"/{upstream}", headers=headers, run=run_id).status == status
-    assert books.run(run_id).held.nanos == 0
+    assert books.run(run_id).held.tokens == 0

@@ -78,7 +78,9 @@ class Books:
 
     def settled(self, run_id, steps=1):
         """The run, once it has made so many steps and holds nothing."""
-        return eventually(lambda: (run := self.run(run_id)) and run.spent.steps >= steps and not run.held.steps and run)
+        return eventually(
+            lambda: (run := self.run(run_id)) and run.spent.steps >= steps and not run.held.tokens and run
+        )
 
     def kill(self, run_id):
         self.ledger.do(Kill(run_id, reason="Stopped by the test"))

@@ -8,21 +8,8 @@ from tailstop.access import Denied
 from tailstop.core.upstreams import NAMING_PREFIX
 
 # What a caller can say of its call, in the path or after `X-Tailstop-`.
-NAMES = frozenset(
-    [
-        "run",
-        "task",
-        "session",
-        "agent",
-        "state",
-        "blocker",
-        "labels",
-        "max-usd",
-        "max-tokens",
-        "max-steps",
-        "max-seconds",
-    ]
-)
+CEILINGS = {"max-usd": float, "max-tokens": int, "max-steps": int, "max-seconds": float}
+NAMES = {"run", "task", "session", "agent", "state", "blocker", "labels", *CEILINGS}
 BASE_PATHS = {"OPENAI_BASE_URL": "openai/v1", "ANTHROPIC_BASE_URL": "anthropic", "GOOGLE_GEMINI_BASE_URL": "gemini"}
 # Servers differ over these, so with one the guard and the upstream could see different routes.
 AMBIGUOUS_PATH = re.compile(r"/\.\.?(/|$)|[\\;?#%\x00-\x1f\x7f]")

@@ -6,7 +6,7 @@ from urllib.parse import unquote
 from multidict import MultiMapping
 
 from tailstop.access import Denied
-from tailstop.gateway.addresses import NAMES
+from tailstop.gateway.addresses import CEILINGS, NAMES
 from tailstop.guard import Scope
 from tailstop.ledger import Agent, Ceilings, RunInfo
 from tailstop.trace_context import MAX_NAME_LENGTH, is_name, with_task, within_trace
@@ -15,7 +15,6 @@ DEFAULT_TASK = "gateway"
 OWN_HEADERS = "x-tailstop-"
 OTHER_HEADERS = {"token", "call"}  # the second is from the SDK's guard to ours
 SESSION_HEADERS = ("x-claude-code-session-id", "session-id", "session_id")
-CEILINGS = {"max-usd": float, "max-tokens": int, "max-steps": int, "max-seconds": float}
 MAX_CEILING = 10**9
 MAX_LABELS = 32
 
