@@ -39,7 +39,7 @@ def test_the_charge_is_the_providers_bill(agent, provider, wire, stream, zipped)
     assert ESTIMATED not in step
     assert step["tailstop.cost.nanos"] / 1e9 == agent.usd() == pytest.approx(provider.bill_usd)
     assert agent.state().held.nanos == 0
-    assert agent.guard.last_answer("job") == "Let me see."
+    assert agent.ask(scope=in_run(max_steps=1)).refusal.last_answer == "Let me see."
 
 
 @every_format

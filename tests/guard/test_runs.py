@@ -140,6 +140,15 @@ class TestToolCalls:
 
         assert len(agent.tool_calls) == 1
 
+    def test_a_result_that_cannot_be_printed_is_still_settled(self, agent):
+        class Unprintable:
+            def __repr__(self):
+                raise RuntimeError("detached")
+
+        use_tool(agent.guard, "lookup", {"id": 1}, Unprintable())
+
+        assert (len(agent.tool_calls), agent.state().spent.tool_calls) == (1, 1)
+
     def test_a_failure_is_the_providers_flag(self, agent):
         asked, results = ANTHROPIC.used([("a", "lookup", {}, "No such account")])
         results["content"][0]["is_error"] = True

@@ -99,7 +99,3 @@ class Guard:
                 reason = "a WebSocket to a model cannot be metered, and this run has a ceiling; use HTTP"
                 refusal = Refusal(run_id=scope.run.id, rule="unmetered", reason=reason, killed=False)
         return refusal and in_words_of(family, refusal)
-
-    def last_answer(self, run_id: str) -> str | None:
-        memory = self.desk.runs.get(run_id)
-        return memory.last_answer if memory else None

@@ -20,26 +20,32 @@ from tailstop.providers.wire import Request
 MOST_CHOICES = 10_000
 LARGEST_LIMIT = 1_000_000
 COMPRESSION_RATIO = 4  # assumed of a body that we cannot unpack
+_GZIP_MAGIC = b"\x1f\x8b"
 
 
 class Prompt:
-    def __init__(self, route: Route, request: Request, headers: Mapping[str, str], readable: bool = True) -> None:
+    def __init__(
+        self, route: Route, request: Request, headers: Mapping[str, str], readable: bool = True, zipped: bool = False
+    ) -> None:
         self.route, self.wire = route, route.format
         self.transcript = Transcript(self.wire, request)
         self.readable, self.streams = readable, request.stream or route.streams
         self._signed = headers.get("authorization", "").startswith("AWS4-")
         self.editable = readable and not self._signed
-        self.headers = headers
+        self.headers, self._zipped = headers, zipped
         self.unshape()
 
     @classmethod
     def read(cls, route: Route, headers: Mapping[str, str], body: bytes) -> "Prompt | None":
         """None when only the path looked like a model's."""
+        zipped = body.startswith(_GZIP_MAGIC)  # not the header, since a gateway may have unpacked the body already
         try:
-            request = route.format.request(inflate(body) if headers.get("content-encoding") == "gzip" else body)
+            request = route.format.request(inflate(body) if zipped else body)
         except ValueError:
             return cls.unread(route, headers, body) if route.certain else None
-        return cls(route, request, headers) if route.certain or request.model or route.format is RESPONSES else None
+        if route.certain or request.model or route.format is RESPONSES:
+            return cls(route, request, headers, zipped=zipped)
+        return None
 
     @classmethod
     def unread(cls, route: Route, headers: Mapping[str, str], body: bytes) -> "Prompt":
@@ -112,7 +118,7 @@ class Prompt:
         if self.route.model and self.model != self.route.model:
             go.model = self.model
         if self.shaped or body is not request.body:
-            go.body = gzip.compress(body, 1) if self.headers.get("content-encoding") == "gzip" else body
+            go.body = gzip.compress(body, 1) if self._zipped else body
         return go
 
     def sent_as_it_is(self) -> Go:

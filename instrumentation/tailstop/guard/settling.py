@@ -64,9 +64,8 @@ def remember(
         notes |= naming.notes_left(transcript, reply, step.failed)
     measured = None
     if settled.outcome == "reported" and not (prompt.request.continues or prompt.request.cache):
-        memory.measured[step.model] = measured = structs.replace(
-            plan.size, tokens=step.context_tokens, model=step.model
-        )
+        tokens = step.context_tokens + settled.usage.reasoning_tokens  # which can come back as a mere id
+        memory.measured[step.model] = measured = structs.replace(plan.size, tokens=tokens, model=step.model)
     if step.failed or not transcript.tail:
         return notes
     text = reply.text

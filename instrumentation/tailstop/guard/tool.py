@@ -82,9 +82,12 @@ class Tool:
     def _settle(self, start_ns: int, result: object, failed: bool) -> ledger.Stop | None:
         scope, desk = self.scope, self._desk
         call = ToolCall(start_ns, time.time_ns(), scope.agent, scope.worker, scope.depth, self.name, failed=failed)
-        call.arguments = fingerprints.of_arguments(self.arguments)
-        call.result = fingerprints.of_result("" if result is None else result, failed)
-        call.tokens, call.cost_nanos = self._weigh(self.arguments, result)
+        try:
+            call.tokens, call.cost_nanos = self._weigh(self.arguments, result)
+            call.arguments = fingerprints.of_arguments(self.arguments)
+            call.result = fingerprints.of_result("" if result is None else result, failed)
+        except Exception:  # an application's object can fail to print, and the call must still be settled
+            call.cost_nanos = desk.prices.tool_cost(self.name)
         key, notes = key_of(self._id), naming.session_note(scope)
         standing = desk.ledger.do(
             ledger.Settle(scope.run.id, self._id, call, key=key, source=desk.name, remember=notes)
@@ -98,5 +101,7 @@ class Tool:
 
     def _weigh(self, *texts: object) -> tuple[int, int]:
         """Tokens and nanodollars. Only the MCP guard counts tokens, as elsewhere they are in the next prompt."""
+        if self._desk.name != "mcp" and not self._desk.config.prices:
+            return 0, 0
         tokens = estimate_tokens(sum(len(str(text)) for text in texts))
         return tokens if self._desk.name == "mcp" else 0, self._desk.prices.tool_cost(self.name, tokens)
