@@ -330,6 +330,21 @@ def test_a_failure_that_outlasts_the_window_is_still_counted():
     assert "9 times across changes in steps 4 to 36" in until_killed(read_edit_edit_test, Play()).kill.reason
 
 
+@pytest.mark.parametrize("shape", [handing_back_and_forth, two_agents_talking_past_each_other])
+def test_each_handoff_counts_once_however_it_shows(shape):
+    assert 10 <= until_killed(shape, Play()).kill.step <= 11
+
+
+def test_a_call_that_keeps_failing_is_killed_sooner_amid_other_failures():
+    def thrash(run, n):
+        run.call("read", {"file": n}, f"{PAGE} {n}")
+        run.call("install", {"version": n}, f"no version {n}", failed=True)
+        run.call("edit", {"patch": n}, "ok")
+        run.call("start", {}, "module not found", failed=True)
+
+    assert until_killed(thrash, Play()).kill.reason.endswith("(thrashing >= 3)")
+
+
 def test_a_retry_storm_is_killed_but_a_few_retries_are_not():
     run = Play()
     for _ in range(10):

@@ -56,7 +56,7 @@ class _Check:
 
     def verdict(self, facts: Facts) -> Verdict:
         rule = self.rule
-        loop = current_loop(facts)
+        loop = _current_loop(facts)
         holding = [branch for branch, holds in self.branches if holds(facts)]
         branch = next((branch for branch in holding if loop and Fact(loop.sign) in leaves(branch)), holding[0])
         figures = {str(leaf): compiled(leaf, self.bind)(facts) for leaf in leaves(branch)}
@@ -113,7 +113,7 @@ class Judge:
         checks = [
             _Check(rule, baselines)
             for rule in self._rules
-            if fnmatchcase(task, rule.task) and has_history(rule, baselines)
+            if fnmatchcase(task, rule.task) and _has_history(rule, baselines)
         ]
         return _Checks(
             always=[check for check in checks if check.floors is None],
@@ -123,12 +123,12 @@ class Judge:
         )
 
 
-def has_history(rule: Rule, baselines: Mapping[str, float]) -> bool:
+def _has_history(rule: Rule, baselines: Mapping[str, float]) -> bool:
     """A rule stays silent for a task that lacks one of its baselines."""
     return all(str(statistic) in baselines for statistic in rule.statistics)
 
 
-def current_loop(facts: Facts) -> Loop | None:
+def _current_loop(facts: Facts) -> Loop | None:
     loop = facts.loop
     return loop if loop and facts.signs and facts.signs.get(loop.sign) == loop.count else None
 
@@ -137,7 +137,7 @@ def _verdicts(checks: list[_Check], facts: Facts, labels: Mapping[str, str]) -> 
     verdicts: tuple[Verdict, ...] = ()
     for check in checks:
         if check.name not in facts.tripped and check.holds(facts) and has_labels(labels, check.rule.labels):
-            if check.rule.then == "nudge" and check.floors and (loop := current_loop(facts)):
+            if check.rule.then == "nudge" and check.floors and (loop := _current_loop(facts)):
                 if not _is_another_loop(check.name, loop, facts):
                     continue
             else:

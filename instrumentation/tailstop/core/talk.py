@@ -30,6 +30,7 @@ class Talk(Struct, array_like=True, gc=False):
     speaker: str = ""
     quiet_since_ns: int = 0
     reported_at_step: int = 0
+    bounced_after_step: int = 0
 
     def end(self, *signs: str) -> None:
         for sign in signs:
@@ -75,8 +76,8 @@ class Talk(Struct, array_like=True, gc=False):
         """One handoff can show as a tool call, a mark and a change of speaker, and counts once."""
         if self.is_new_move(xxh32_digest(f"{giver}\0{taker}".encode("utf-8", "replace"))):
             return {}
-        streak = self.streaks.get("bounces")
-        return {} if streak and number and streak.last_step >= number else {"bounces": 1}
+        counted, self.bounced_after_step = 0 < number == self.bounced_after_step, number
+        return {} if counted else {"bounces": 1}
 
     def after_report(self, progress: int, number: int) -> dict[str, int]:
         steps = min(number - self.reported_at_step, _STALLED_PER_REPORT)
