@@ -19,6 +19,7 @@ budgets:
   - {name: thirty-cents, task: capped, max_usd: 0.305}
   - {name: one-second, task: hurried, max_seconds: 1}
   - {name: only-a-warning, task: watched, max_usd: 0.15, then: alert}
+  - {name: everything, per: all, max_usd: 1000, then: alert}
 rules:
   - {name: too-dear, task: ruled, when: "cost_usd > 0.15", then: kill}
 """

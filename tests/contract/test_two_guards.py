@@ -6,6 +6,7 @@ import openai
 import pytest
 
 import tailstop
+from tailstop.ledger import BudgetUse
 from tests.contract.agents import ACTION_USD, Hooked
 from tests.support.gateway import chat_body
 from tests.support.mcp_client import text_of
@@ -13,9 +14,20 @@ from tests.support.provider import Reply, in_turn
 from tests.support.waiting import eventually
 
 
+def spent_by_all(site):
+    return sum(use.cost_usd for use in site.books.ledger.do(BudgetUse()) if use.budget == "everything")
+
+
+@pytest.fixture(autouse=True)
+def note_earlier_spending(site):
+    site.spent_earlier = spent_by_all(site)
+
+
 def assert_charged(site, run_id, *, steps, tool_calls, usd):
+    """To this run, and to no other."""
     spent = site.books.settled(run_id, steps).spent
     assert (spent.steps, spent.tool_calls, spent.nanos) == (steps, tool_calls, round(usd * 1e9))
+    assert spent_by_all(site) - site.spent_earlier == pytest.approx(usd)
     expected = steps, tool_calls, pytest.approx(usd)
 
     def figures():
