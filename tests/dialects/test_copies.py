@@ -1,5 +1,6 @@
 """A call counts once, however many spans report it."""
 
+import json
 import random
 
 import pytest
@@ -133,3 +134,18 @@ def test_a_long_run_redoes_only_the_events_after_a_late_span():
     assembly, records = Assembly(), read_all(*spans)[0]
     assembly.add(records[:1990] + records[1991:])
     assert assembly.add([records[1990]]).keep == 1990
+
+
+def test_spans_of_earlier_versions_that_name_no_operation():
+    totals = {"gen_ai.usage.input_tokens": 200, "gen_ai.usage.output_tokens": 40}
+    workflow = span(TRACE, 0, 9, totals)
+    runner = span(TRACE, 0, 9, {"agent_name": "helper", **totals}, parent=workflow)
+    usage = {"input_tokens": 30, "cache_read_input_tokens": 70, "output_tokens": 20}
+    logged = {
+        "logfire.span_type": "span",
+        "request_data": json.dumps({"model": "claude-sonnet-4-5"}),
+        "response_data": json.dumps({"usage": usage}),
+    }
+    calls = [span(TRACE, at, at + 1, logged, parent=runner) for at in (1, 5)]
+    run = figures(workflow, runner, *calls, span(TRACE, 3, 4, {"gen_ai.tool.name": "search"}, parent=runner))
+    assert (run.steps, run.tool_calls, run.input_tokens, run.cost_estimated) == (2, 1, 200, False)

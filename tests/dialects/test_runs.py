@@ -2,6 +2,7 @@
 
 import itertools
 import json
+import random
 
 import pytest
 
@@ -184,3 +185,20 @@ def test_a_loop_is_seen_in_the_messages_when_there_are_no_tool_spans(ingest):
     messages = {"gen_ai.input.messages": json.dumps([asked, answered]), "gen_ai.output.messages": json.dumps([asked])}
     ingest.take(*(chat(trace, at, at + 0.5, more=messages) for at in range(25)))
     assert ingest.run(trace).kill.rule == "loop"
+
+
+@pytest.mark.parametrize("session", [None, "talk"])
+@pytest.mark.parametrize("seed", range(3))
+def test_a_call_that_a_second_library_put_into_a_trace_of_its_own(ingest, session, seed):
+    root = agent(new_trace(), 0, 9)
+    spans = [root]
+    for at in (1, 3, 5):
+        spans.append(chat(root["traceId"], at, at + 1, parent=root, id=f"resp_{at}", scope="framework"))
+        spans.append(chat(new_trace(), at + 0.1, at + 0.9, more={"session.id": session}, parent=None, id=f"resp_{at}"))
+    for number, one in enumerate(random.Random(seed).sample(spans, len(spans)) + spans):
+        ingest.take(one)
+        if number == 3 * seed + 2:
+            ingest.restart()
+    assert [(run.id, run.steps, run.spans, run.status) for run in ingest.runs()] == [
+        (root["traceId"], 3, 7, "finished")
+    ]

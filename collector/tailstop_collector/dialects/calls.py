@@ -44,6 +44,8 @@ def read_cost(record: Record, attributes: Attributes, plan: Plan, prices: Prices
     speed = first_name(attributes, keys.speed) if keys.speed else ""
     answered = first_name(attributes, keys.model) if keys.model else ""
     requested = first_name(attributes, keys.requested_model)
+    if not (requested or answered) and keys.prompt and isinstance(request := parsed(attributes[keys.prompt[0]]), dict):
+        requested = name_of(request.get("model"))
     if plan.plain_usage:
         used = Usage(first_count(attributes, keys.input), first_count(attributes, keys.output))
     else:
@@ -52,7 +54,7 @@ def read_cost(record: Record, attributes: Attributes, plan: Plan, prices: Prices
     if whole or keys.usage:
         objects = [attributes[key] for key in keys.usage]
         if whole:
-            objects.append(whole.get("usage"))
+            objects.append(whole.get("usage") or whole.get("usage_metadata") or whole.get("usageMetadata"))
             tier, answered = tier or name_of(whole.get("service_tier")), answered or name_of(whole.get("model"))
         for found in filter(None, map(usage.reported, objects)):
             tier, speed = tier or found.service_tier, speed or found.speed

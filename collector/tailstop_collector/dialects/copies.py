@@ -32,6 +32,8 @@ def ids_differ(one: str, other: str) -> bool:
 
 def wraps(outer: Record, inner: Record) -> bool:
     """For spans of which one lies directly inside the other. A tool may well call another."""
+    if outer.kind == "step" and inner.kind == "agent":  # a workflow that was taken for a call, because of its totals
+        return outer.metered and not (outer.guard or outer.response_id)
     if outer.kind != inner.kind or (outer.guard and inner.guard):
         return False
     if outer.kind == "tool":
@@ -89,7 +91,9 @@ def _sums_up(node: Node, linked: list[Node]) -> bool:
     if record.guard or not record.metered:
         return False
     inner = (other.record for other in linked if other.above is node)
-    return any(one.metered and not one.failed and not _same_counts(record, one) for one in inner)
+    return any(
+        one.kind == "agent" or (one.metered and not one.failed and not _same_counts(record, one)) for one in inner
+    )
 
 
 def _fits(node: Node, other: Node, call: list[Node]) -> bool:

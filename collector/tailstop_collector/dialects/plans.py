@@ -55,13 +55,11 @@ def _plan(span: Span, operation: str) -> Plan:
     keys = _present(spoken, attributes)
     prompt = _numbered([dialect.numbered_prompt for dialect in spoken], attributes)
     reply = _numbered([dialect.numbered_reply for dialect in spoken], attributes)
-    # A model's name alone makes no step, since HTTP and database spans inherit it.
-    calls_model = keys.input or keys.output or keys.usage or prompt or reply
     details = (keys.fresh_input, keys.cache_read, keys.cache_write, keys.cache_write_1h, keys.reasoning, keys.total)
     return Plan(
         keys=keys,
         roles=tuple(dialect.role for dialect in spoken if dialect.role),
-        default_role=genai.ROLES.get(operation, "step" if calls_model else None),
+        default_role=genai.ROLES.get(operation) or _implied_role(keys, bool(prompt or reply), attributes),
         restaters=tuple(dialect.restate for dialect in spoken if dialect.restate),
         numbered_prompt=prompt,
         numbered_reply=reply,
@@ -72,6 +70,13 @@ def _plan(span: Span, operation: str) -> Plan:
         by_session=any(dialect.by_session for dialect in spoken),
         partial_usage=any(dialect.partial_usage for dialect in spoken),
     )
+
+
+def _implied_role(keys: Keys, has_messages: bool, attributes: Attributes) -> Role | None:
+    """For a span that does not say what it is. A model's name implies nothing, as HTTP and database spans inherit it."""
+    if keys.input or keys.output or keys.usage or has_messages:
+        return "agent" if "agent_name" in attributes and not keys.requested_model else "step"
+    return "tool" if "gen_ai.tool.name" in attributes and genai.OPERATION not in attributes else None
 
 
 def _present(spoken: Sequence[Dialect], attributes: Attributes) -> Keys:

@@ -102,13 +102,18 @@ class _Calls:
             yield from ((step.input_tokens, step.output_tokens, step.end_ns // _BUCKET_NS + by) for by in shifts)
 
 
+def _standing(step: Record) -> tuple[bool, bool, bool, str]:
+    return step.naming == "named", bool(step.parent_id), step.naming == "session", step.trace_id
+
+
 class Router:
-    """A trace joins the first run that one of its spans names, or whose guard saw one of its calls."""
+    """A trace joins the first run that one of its spans names, or that holds another report of one of its calls."""
 
     def __init__(self, session_runs: SessionRuns) -> None:
         self._session_runs = session_runs
         self._joined = _Recent[str]()  # a run that was named stands for itself, and joins no other
         self._sessions = _Recent[list[_Stretch]]()
+        self._answered = _Recent[Record]()  # by response id
         self._guarded, self._unguarded = _Calls(), _Calls()
         self._unindexed: deque[Record] = deque(maxlen=REMEMBERED)  # indexing waits until a guard shows up
 
@@ -119,8 +124,13 @@ class Router:
                 self._joined.put(record.run_id, record.run_id)
             if record.run_id != record.trace_id and self._joined.get(record.trace_id) is None:
                 self._joined.put(record.trace_id, record.run_id)
-            if record.kind == "step":
-                (self._guarded.add if record.guard else self._unindexed.append)(record)
+            if record.kind == "step" and record.guard:
+                self._guarded.add(record)
+            elif record.kind == "step":
+                self._unindexed.append(record)
+                self._answered.put(
+                    record.response_id, max(record, self._answered.get(record.response_id) or record, key=_standing)
+                )
 
     def route(self, records: Sequence[Record]) -> list[Move]:
         """Sets each record's run. Routing a record again changes nothing."""
@@ -129,14 +139,16 @@ class Router:
             if record.naming != "trace":
                 self._claim(record, moves)
         steps = [record for record in records if record.kind == "step" and not record.guard]
-        copies = [(step, self._guarded_run(step, moves)) for step in steps] if self._guarded else []
+        guarded = [(step, run_id) for step in steps if self._guarded and (run_id := self._guarded_run(step, moves))]
+        for step, run_id in guarded:
+            step.run_id = run_id
+        for step in steps:
+            if step.response_id:
+                self._meet(step, moves)
         self._unindexed.extend(steps)
         if self._joined:
             for record in records:
-                if record.naming in ("trace", "session"):
-                    record.run_id = self._final(record.run_id)
-        for step, run_id in copies:
-            step.run_id = run_id or step.run_id
+                record.run_id = self._final(record.run_id)
         return moves
 
     def _claim(self, record: Record, moves: list[Move]) -> None:
@@ -152,6 +164,20 @@ class Router:
                 self._unguarded.add(self._unindexed.popleft())
             for copy in self._unguarded.copies_of(record):
                 self._fetch(copy, record.run_id, moves)
+
+    def _meet(self, step: Record, moves: list[Move]) -> None:
+        """Two libraries that do not share a context put one call into two traces."""
+        other = self._answered.get(step.response_id) or step
+        goes, stays = (step, other) if other is step else sorted((step, other), key=_standing)
+        self._answered.put(step.response_id, stays)
+        if other.library == step.library or goes.end_ns < stays.start_ns or stays.end_ns < goes.start_ns:
+            return
+        source, target = self._final(goes.run_id), self._final(stays.run_id)
+        if source == goes.trace_id:
+            self._join_unnamed(source, target, moves)
+        elif source != target and goes.naming == "session":
+            moves.append(Move(source, target, goes.span_id))
+            goes.run_id = target
 
     def _fetch(self, copy: _Call, run_id: str, moves: list[Move]) -> None:
         source = self._final(copy.run_id)

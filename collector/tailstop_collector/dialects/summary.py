@@ -59,6 +59,7 @@ class Heading:
         self.parent_run_id = ""
         self.namings: set[str] = set()
         self.escalated = self.guarded = self.skewed = self.bounded = False
+        self.is_trace = False  # its id is that of a trace with a step in it
         self.active_ns = 0  # when a step last started, or a guard last opened the run
         self.root: Record | None = None
         self.closing: Record | None = None
@@ -79,8 +80,9 @@ class Heading:
             if record.labels and (record.labels is not labels or at < labels_ns):
                 labels, labels_ns = record.labels, at
                 self._add_labels(record)
-            if record.kind == "step" and at > self.active_ns:
-                self.active_ns = at
+            if record.kind == "step":
+                self.active_ns = at if at > self.active_ns else self.active_ns
+                self.is_trace |= record.run_id == record.trace_id
             if record.naming != "trace" or not record.parent_id or record.outcome or record.skewed or record.escalated:
                 self._add_rarer(record)
         self.start_ns, self.end_ns = start_ns, end_ns
@@ -92,7 +94,7 @@ class Heading:
         summary.session, summary.outcome = self.session[1], self.outcome[1]
         summary.labels = {name: self.labels[name][1] for name in sorted(self.labels)[:MAX_LABELS]}
         summary.parent_run_id, summary.escalated, summary.guarded = self.parent_run_id, self.escalated, self.guarded
-        summary.by_session = "session" in self.namings and not self.namings & {"named", "inferred"}
+        summary.by_session = self.namings - {"trace"} == {"session"} and not self.is_trace
         summary.unnamed = summary.by_session or ("inferred" in self.namings and not self.bounded)
         last = self.closing if self.bounded or summary.unnamed else self.root
         summary.skewed = self.skewed

@@ -78,7 +78,7 @@ class Tree:
                 ancestor.earliest_ns = node.earliest_ns
             ancestor, hops = ancestor.above, hops + 1
         node.above = above
-        if above.record.kind == node.record.kind and copies.wraps(above.record, node.record):
+        if above.record.kind != "agent" and copies.wraps(above.record, node.record):
             self._link(node, above)
 
     def _match_response(self, node: Node) -> None:

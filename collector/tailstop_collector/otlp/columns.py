@@ -1,6 +1,6 @@
 """Reads many protobuf spans at once: ptars turns them into Arrow columns, which become Python objects in bulk."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from itertools import islice, repeat
 from typing import Any
 
@@ -29,8 +29,10 @@ def spans(items: list[bytes], sources: list[Source]) -> list[Span]:
     return list(
         map(
             Span,
-            *(map(bytes.hex, table[name].to_pylist()) for name in ("trace_id", "span_id", "parent_id")),
-            _repeated_texts(table["name"]),
+            _shared(table["trace_id"], bytes.hex),
+            map(bytes.hex, table["span_id"].to_pylist()),
+            _shared(table["parent_id"], bytes.hex),
+            _shared(table["name"], bytes.decode),
             table["start_ns"].to_pylist(),
             table["end_ns"].to_pylist(),
             [code == STATUS_ERROR for code in status.field("code").to_pylist()],
@@ -42,7 +44,7 @@ def spans(items: list[bytes], sources: list[Source]) -> list[Span]:
 
 def _attributes(lists: pa.ListArray) -> list[Attributes]:
     pairs = lists.values
-    remaining = zip(_repeated_texts(pairs.field("key")), _values(pairs.field("value")), strict=True)
+    remaining = zip(_shared(pairs.field("key"), bytes.decode), _values(pairs.field("value")), strict=True)
     return list(map(dict, map(islice, repeat(remaining), lists.value_lengths().to_pylist())))
 
 
@@ -60,7 +62,7 @@ def _values(column: pa.StructArray) -> list[Any]:
     return values
 
 
-def _repeated_texts(column: pa.BinaryArray) -> Iterator[str]:
-    """Equal texts become one object, which is made and hashed once."""
+def _shared(column: pa.BinaryArray, as_text: Callable[[bytes], str]) -> Iterator[str]:
+    """Equal texts become one object, which is made, hashed and kept once."""
     encoded = column.dictionary_encode()
-    return map(encoded.dictionary.cast(pa.string()).to_pylist().__getitem__, encoded.indices.to_pylist())
+    return map(list(map(as_text, encoded.dictionary.to_pylist())).__getitem__, encoded.indices.to_pylist())

@@ -1,7 +1,6 @@
 """Keeps credentials out of whatever is stored or logged."""
 
 import re
-from functools import lru_cache
 from typing import Any
 
 REDACTED = "__REDACTED__"
@@ -9,14 +8,14 @@ REDACTED = "__REDACTED__"
 # Names end in these. Most names that end in `token` hold no secret, such as `next_page_token`.
 _NAMES = (
     r"authorization|cookie|passw(?:or)?d|passphrase|secret|credentials?"
-    r"|(?:api|access|secret|private|subscription|signing|master)[_.-]?key"
+    r"|(?:api|access|secret|private|subscription|signing|master|auth|client|openai|anthropic|gemini|azure)[_.-]?key"
     r"|(?:access|auth|authorization|bearer|refresh|session|security|id|api|bot|admin|agent|github|hf|ad|tailstop)"
     r"[_.-]?token|\btoken"
 )
 _KEYS = (
     r"(?:sk-[\w-]{20,}|AIza[\w-]{30,}|(?:AKIA|ASIA)[0-9A-Z]{16}\b|ABSK[\w+/=]{40,}|ya29\.[\w.-]{20,}"
     r"|(?:gsk|hf|gh[pousr]|github_pat|whsec|lsv2|sk_live|rk_live)_[\w+/=]{20,}|(?:xai|pplx|xox[abps])-[\w-]{20,}"
-    r"|eyJ[\w-]{10,}\.eyJ[\w-]{10,}\.[\w-]+|Bearer [\w.~+/=-]{12,})"
+    r"|eyJ[\w-]{10,300}\.eyJ[\w-]{10,}\.[\w-]+|Bearer [\w.~+/=-]{12,})"
 )
 _PRIVATE_KEY = r"-----BEGIN [A-Z ]{0,20}PRIVATE KEY-----(?:[\w+/=\s]|\\+[nr])*"
 _IN_URL = r"://[^\s/:@\"']*:[^\s/@\"']+@"
@@ -26,20 +25,21 @@ SUSPECT = rf"""(?i:{_NAMES})\\*["']?\s*[:=]|(?:\b|\\[nrt]){_KEYS}|{_PRIVATE_KEY}
 
 _SECRET_NAME = re.compile(rf"(?:{_NAMES})$", re.IGNORECASE)
 _WHOLE = re.compile(rf"(?:\b|(?<=\\[nrt])){_KEYS}|{_PRIVATE_KEY}", re.ASCII)
-_URL_PASSWORD = re.compile(r"(://[^\s/:@\"']{0,200}:)[^\s/@\"']{1,500}@")
-# A field inside JSON text (perhaps escaped again), a Python repr, a header or a query string.
-_FIELD = re.compile(
-    rf"""(?P<name>{_NAMES})(?:
-        (?P<before>\\{{0,7}}["']?\s{{0,4}}[:=]\s{{0,4}}(?:\[\s{{0,4}})?(?P<quote>(?P<escape>\\{{0,7}})["']))
-            (?:(?P=escape)\\(?:(?P=escape)\\|(?P=quote))|(?!(?P=quote)).){{1,8000}}+
-      | (?P<sign>=|(?<=authorization):[ ]?(?:\w+[ ])?|(?<=key):[ ]?|(?<=[_-]token):[ ]?)(?!=)[^\s&"'\\,;)}}\]]{{4,}}
-    )""",
+_URL_PASSWORD = re.compile(r"(://[^\s/:@\"']{0,200}+:)[^\s/@\"']{1,500}+@")
+# How those names end, in lower case. Finding these is far quicker than trying every name at every character.
+_ENDING = re.compile(
+    r"""(?:authorization|cookie|passw(?:or)?d|passphrase|secret|credentials?|key|token)(?=\\{0,7}["']?\s{0,4}[:=])"""
+)
+# What follows a name in JSON text (perhaps escaped again), a Python repr, a header or a query string.
+_VALUE = re.compile(
+    r"""\\*["']?\s*[:=]\s{0,4}(?:\[\s{0,4})?(?P<quote>(?P<escape>\\{0,7})["'])
+            (?P<quoted>(?:(?P=escape)\\(?:(?P=escape)\\|(?P=quote))|(?!(?P=quote)).){1,8000}+)
+      | (?:=|(?<=authorization):[ ]?(?:\w+[ ])?|(?<=key):[ ]?|(?<=[_-]token):[ ]?)(?!=)(?P<bare>[^\s&"'\\,;)}\]]{4,})
+    """,
     re.IGNORECASE | re.VERBOSE,
 )
-_NAME_PARTS = ("authorization", "cookie", "passw", "passphrase", "secret", "credential", "key", "token")
 
 
-@lru_cache(8192)
 def is_secret_name(name: str) -> bool:
     return _SECRET_NAME.search(name[-40:]) is not None
 
@@ -49,10 +49,13 @@ def scrub_text(text: str) -> str:
     text = _WHOLE.sub(REDACTED, text)
     if "@" in text:
         text = _URL_PASSWORD.sub(rf"\1{REDACTED}@", text)
-    lowered = text.lower()
-    if any(part in lowered for part in _NAME_PARTS):
-        text = _FIELD.sub(lambda field: field["name"] + (field["before"] or field["sign"]) + REDACTED, text)
-    return text
+    kept, done = [], 0
+    for name in _ENDING.finditer(text.replace("İ", "i").lower()):  # that one letter grows when it is lowered
+        end = name.end()
+        if end > done and is_secret_name(text[max(end - 40, 0) : end]) and (value := _VALUE.match(text, end)):
+            kept += text[done : value.start("quoted" if value["quoted"] else "bare")], REDACTED
+            done = value.end()
+    return "".join([*kept, text[done:]])
 
 
 def scrub(value: Any) -> Any:

@@ -9,6 +9,8 @@ ROLES: dict[str, Role] = {
     "generate_content": "step",
     "text_completion": "step",
     "completion": "step",
+    "chat.completions": "step",
+    "chat.streaming_completions": "step",
     "embeddings": "step",
     "execute_tool": "tool",
     "invoke_agent": "agent",
@@ -32,7 +34,7 @@ DIALECT = Dialect(
     speaks=lambda span: True,
     keys=Keys(
         session=("gen_ai.conversation.id", "session.id", "gen_ai.session.id"),
-        agent=("gen_ai.agent.name",),
+        agent=("gen_ai.agent.name", "agent_name"),
         worker=("gen_ai.agent.call.id", "gen_ai.agent.id"),
         model=("gen_ai.response.model",),
         requested_model=("gen_ai.request.model",),

@@ -11,9 +11,10 @@ def _role(span: Span) -> Role | None:
     kind = span.attributes[_TYPE]
     if kind == "pending_span":  # announces a span that will come again under another id
         return "dropped"
+    if "request_data" not in span.attributes:
+        return None
     # A streamed call is a span that ends with the headers, and then a log that has the reply.
-    opens_stream = kind == "span" and "request_data" in span.attributes and not span.failed and not _ANSWERED(span)
-    return "other" if opens_stream else None
+    return "step" if kind == "log" or span.failed or _ANSWERED(span) else "other"
 
 
 DIALECT = Dialect(
