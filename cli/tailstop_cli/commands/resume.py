@@ -13,6 +13,7 @@ from tailstop_cli.terminal import printable
 @click.argument("run_id", metavar="[ID]", required=False)
 @click.option("--rule", metavar="NAME", help="Resume every run that this rule killed, in place of one run.")
 @ceiling_options
+@click.option("--max-tool-calls", type=click.IntRange(0, 10**15), metavar="N")
 @decision_options
 @config_option
 def command(run_id: str | None, rule: str | None, by: str, reason: str, **ceilings: Any) -> None:
