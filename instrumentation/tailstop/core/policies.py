@@ -1,12 +1,11 @@
 """How a task's runs are shaped before they need killing. Each part is off until it is declared."""
 
 from collections.abc import Iterable, Mapping
-from fnmatch import fnmatchcase
 from typing import Literal
 
 from msgspec import Struct, structs
 
-from tailstop.core.selecting import selects
+from tailstop.core.selecting import matches_any, selects
 
 
 class State(Struct, kw_only=True, forbid_unknown_fields=True, omit_defaults=True):
@@ -18,7 +17,7 @@ class State(Struct, kw_only=True, forbid_unknown_fields=True, omit_defaults=True
         _at_least(1, max_visits=self.max_visits)
 
     def allows(self, tool: str) -> bool:
-        return self.tools is None or matches(tool, self.tools)
+        return self.tools is None or matches_any(tool, self.tools)
 
 
 class ToolPolicy(Struct, kw_only=True, forbid_unknown_fields=True, omit_defaults=True):
@@ -131,10 +130,6 @@ def policy_for(
             if part is not None:
                 setattr(merged, name, part)
     return merged
-
-
-def matches(name: str, patterns: Iterable[str]) -> bool:
-    return any(fnmatchcase(name, pattern) for pattern in patterns)
 
 
 def _at_least(least: int, **values: int | None) -> None:

@@ -34,10 +34,12 @@ class Admission:
             return Refusal(run_id=self.scope.run.id, rule=ESCALATION, reason=reason, killed=False)
         if isinstance(answer, ledger.Wait):
             return Wait(answer.seconds)
-        self._emit(answer)
+        if self.plan.tool_calls or self._operation.marks:
+            self._emit(answer)
         if isinstance(answer, ledger.Refused):
             return self._desk.refusal(self.scope, answer.stop)
-        self._take_advice(answer)
+        if answer.nudge or answer.pressure:
+            self._take_advice(answer)
         return answer
 
     def _ask(self) -> ledger.Admitted | ledger.Wait | ledger.Refused:

@@ -7,7 +7,7 @@ from tailstop.faults import report_own_fault
 from tailstop.guard import rejections
 from tailstop.guard.answers import AGAIN, REFUSAL_HEADER, Again, Go, Refusal, Wait, in_words_of, refusal_in
 from tailstop.guard.background import PATIENCE_SECONDS, Background
-from tailstop.guard.charges import Attempt
+from tailstop.guard.charges import Ending
 from tailstop.guard.desk import Desk
 from tailstop.guard.prompt import Prompt
 from tailstop.guard.scope import Scope
@@ -23,10 +23,8 @@ class Call:
         self._desk, self._background, self._prompt = desk, background, prompt
         self._step = GuardedStep(desk, prompt, scope)
         self._reading: Reading | None = None
-        self._status = 0
-        self._whole = False
-        self._refused_upstream = ""
-        self._checked_at = 0.0
+        self._ending = Ending()
+        self._checked_at = time.monotonic()
 
     @property
     def scope(self) -> Scope:
@@ -45,7 +43,7 @@ class Call:
         return None if deadline is None else max(deadline - time.monotonic(), 0)
 
     def admit(self) -> Go | Wait | Refusal:
-        self._reading, self._status = None, 0
+        self._reading, self._ending = None, Ending()
         try:
             if self._background:
                 self._background.give_up(older_than=PATIENCE_SECONDS)
@@ -57,13 +55,15 @@ class Call:
 
     def respond(self, status: int, headers: Mapping[str, str], decoded: bool = False) -> bool:
         """True if the reply must be read whole, and finished, before the caller sees any of it."""
-        self._status, self._checked_at = status, time.monotonic()
-        self._reading = Reading(self._prompt.wire, headers, decoded, self._step.asked_for_usage)
-        self.streaming, self.alters_reply = self._reading.splitter is not None, self._reading.hides_usage
-        self._refused_upstream = headers.get(REFUSAL_HEADER, "") if status >= 400 else ""
-        limited = status < 300 and self._step.limit is not None and not self.streaming
-        self._whole = limited or status in rejections.STATUSES or bool(self._refused_upstream)
-        return self._whole
+        self._reading = reading = Reading(self._prompt.wire, headers, decoded, self._step.asked_for_usage)
+        self.streaming, self.alters_reply = reading.splitter is not None, reading.hides_usage
+        ending = self._ending
+        if status < 300:
+            ending.status, ending.unseen = status, self._step.limit is not None and not self.streaming
+        else:
+            ending.status, ending.refused_upstream = status, headers.get(REFUSAL_HEADER, "")
+            ending.unseen = status in rejections.STATUSES or bool(ending.refused_upstream)
+        return ending.unseen
 
     def feed(self, chunk: bytes) -> bytes:
         try:
@@ -88,26 +88,33 @@ class Call:
             return self._settle()
         refusal, seconds = self._desk.standing(self.scope)
         if refusal is None and reading and self._step.overran(reading):
-            return self._settle(left=True, overran=True)
+            self._ending.left = self._ending.overran = True
+            return self._settle()
         if refusal is None and seconds is not None:
             self._step.deadline = self._checked_at + seconds
         if refusal is None or (reading and reading.reply.ended):  # what is whole and paid for is not thrown away
             return None
-        self._settle(left=True)
+        self._ending.left = True
+        self._settle()
         return self._cut(refusal)
 
     def finish(self) -> Refusal | Again | None:
         """For a reply that has ended, or that the caller has closed."""
         if not self._step.open:
             return None
-        self.drain()
-        reading = self._reading
-        if self._refused_upstream:
+        if (reading := self._reading) and not reading.reply.ended:
+            self.drain()
+        if self._ending.refused_upstream:
             self._settle()
-            return self._worded(self._desk.standing(self.scope)[0] or refusal_in(self._refused_upstream))
-        if reading and self._status in rejections.STATUSES and self._step.mend(reading.body.decode(errors="replace")):
+            return self._worded(self._desk.standing(self.scope)[0] or refusal_in(self._ending.refused_upstream))
+        if (
+            reading
+            and self._ending.status in rejections.STATUSES
+            and self._step.mend(reading.body.decode(errors="replace"))
+        ):
             return AGAIN
-        refusal = self._settle(left=reading is None)
+        self._ending.left = reading is None
+        refusal = self._settle()
         return AGAIN if self._step.again else refusal
 
     def fail(self, error: BaseException | str, sent: bool = True) -> Refusal | None:
@@ -115,15 +122,19 @@ class Call:
         if not self._step.open:
             return None
         self.drain()
-        name = error if isinstance(error, str) else type(error).__name__
-        self._settle(broke=name, sent=sent, left=not isinstance(error, Exception | str))
+        ending = self._ending
+        ending.broke, ending.connected = error if isinstance(error, str) else type(error).__name__, sent
+        ending.left, ending.unseen = not isinstance(error, Exception | str), False
+        self._settle()
         refusal = self._desk.standing(self.scope)[0]
         return refusal and self._cut(refusal)
 
     def _admit_unread(self) -> Go | Wait | Refusal:
         """A request that we fail to understand is still held and charged, by its size."""
         try:
-            self._settle(broke="fault", sent=False)
+            self._ending = Ending(broke="fault", connected=False)
+            self._settle()
+            self._ending = Ending()
             self._prompt = self._prompt.as_unread()
             self._step = GuardedStep(self._desk, self._prompt, self.scope)
             return self._step.admit()
@@ -131,32 +142,29 @@ class Call:
             report_own_fault("admitting a call by its size")
             return self._desk.refusal_after_fault(self.scope) or Go()
 
-    def _settle(self, broke: str = "", sent: bool = True, left: bool = False, overran: bool = False) -> Refusal | None:
+    def _settle(self) -> Refusal | None:
         """A refusal when the reply was cut short for the budget, so that it must not pass for an answer."""
         step, reading = self._step, self._reading
         if not step.open:
             return None
-        if reading and reading.reply.pending and reading.reply.id and self._prompt.request.background:
+        if self._prompt.request.background and reading and reading.reply.pending and reading.reply.id:
             step.open = False
             self._background.add(reading.reply.id, self.scope.run.id, self._settle_late)
             return None
-        attempt = step.attempt(self._status)
-        attempt.broke, attempt.sent, attempt.left, attempt.overran = broke, sent, left, overran
-        attempt.unseen, attempt.refused_upstream = self._whole and not broke, bool(self._refused_upstream)
-        refusal = self._settle_safely(reading, attempt)
+        try:
+            refusal = step.settle(reading, self._ending)
+        except Exception:
+            report_own_fault("settling a call")
+            return None
         return refusal and self._cut(refusal)
 
     def _settle_late(self, last: Reading | None) -> None:
         """With no last word from the provider, the work is taken to have used all that it could."""
         self._step.open = True
-        self._settle_safely(last or self._reading, self._step.attempt(200))
-
-    def _settle_safely(self, reading: Reading | None, attempt: Attempt) -> Refusal | None:
         try:
-            return self._step.settle(reading, attempt)
+            self._step.settle(last or self._reading, Ending(200))
         except Exception:
-            report_own_fault("settling a call")
-            return None
+            report_own_fault("settling a background response")
 
     def _cut(self, refusal: Refusal) -> Refusal:
         refusal = self._worded(refusal)
@@ -180,5 +188,5 @@ class Fetch(Call):
 
     def finish(self) -> None:
         self.drain()
-        if self._reading and self._status == 200 and self._reading.reply.ended:
+        if self._reading and self._ending.status == 200 and self._reading.reply.ended:
             self._background.settle(self._prompt.route.fetches, self._reading)

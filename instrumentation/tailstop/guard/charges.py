@@ -7,6 +7,7 @@ from msgspec import Struct, structs
 from tailstop.core.events import Usage
 from tailstop.core.prices import estimate_tokens
 from tailstop.providers.reading import Reading
+from tailstop.providers.wire import Reply
 
 UNSEEN_TOKENS = 256  # written by the provider and still on their way
 UNSEEN_TOKENS_PER_SECOND = 100  # a model that reasons shows nothing meanwhile
@@ -24,70 +25,70 @@ class Charge(Struct, gc=False):
     error: str = ""
     whole: bool = False  # we have seen all of the reply
 
-    @property
-    def free(self) -> bool:
-        return bool(self.error) and not self.estimated and not self.usage.input_tokens
 
-
-class Attempt(Struct, gc=False):
-    """What was sent, and how it ended."""
-
-    input_tokens: int
+class Sent(Struct, gc=False):
+    input_tokens: int  # our bound
     output_tokens: int | None  # the most that it allowed
-    seconds: float = 0
+    seconds: float  # ago
+    stream: bool
+
+
+class Ending(Struct, gc=False):
     status: int = 0
-    broke: str = ""  # the error that ended it
-    left: bool = False  # the caller or the guard ended it
-    sent: bool = True
-    stream: bool = False
-    overran: bool = False  # the guard ended it because it had used up its hold
     unseen: bool = False  # the caller has seen nothing of the reply
-    refused_upstream: bool = False  # by another guard
+    refused_upstream: str = ""  # what another guard said
+    broke: str = ""  # the error that ended it
+    connected: bool = True
+    left: bool = False  # the caller or the guard ended it
+    overran: bool = False  # the guard ended it because it had used up its hold
 
 
-def charge_for(attempt: Attempt, reading: Reading | None) -> Charge:
-    ending: Outcome = "interrupted" if attempt.left else "error"
-    if not attempt.sent:
-        return Charge(ending, Usage(), error=attempt.broke or "not_sent")
-    if reading is None or attempt.status in MAYBE_BILLED:
-        return Charge(ending, _unanswered(attempt), True, attempt.broke or str(attempt.status or "unanswered"))
-    if attempt.status >= 300:
-        transient = attempt.status in (408, 429) or attempt.status >= 500
-        return Charge("error" if transient else "rejected", Usage(), error=str(attempt.status))
-    reply = reading.reply
-    if reply.usage and not _plausible(reply.context_tokens, *structs.astuple(reply.usage)):
+def reported_charge(reply: Reply) -> Charge | None:
+    """For a whole reply with usage that can be believed."""
+    if (usage := reply.usage) is None:
+        return None
+    counts = reply.context_tokens, *structs.astuple(usage)
+    if min(counts) < 0 or not 0 < max(counts) < MOST_TOKENS:
         reply.usage, reply.context_tokens = None, 0
-    if reply.pending and not attempt.stream:
-        return Charge("interrupted", _unanswered(attempt), True)
-    whole = reply.ended or (bool(reply.finish_reason) and not attempt.broke and not attempt.left)
-    if whole and reply.usage and (reply.usage.input_tokens or reply.usage.output_tokens):
-        return Charge("error" if reply.error else "reported", reply.usage, error=reply.error, whole=True)
-    if whole:
-        written = attempt.output_tokens if reply.at_limit and attempt.output_tokens else _written(reading)
-        return Charge("missing", Usage(attempt.input_tokens, _within(attempt, written)), True, reply.error, True)
+        return None
+    return Charge("error" if reply.error else "reported", usage, False, reply.error, True) if reply.ended else None
+
+
+def other_charge(sent: Sent, ending: Ending, reading: Reading | None) -> Charge:
+    outcome: Outcome = "interrupted" if ending.left else "error"
+    if not ending.connected:
+        return Charge(outcome, Usage(), error=ending.broke or "not_sent")
+    if reading is None or ending.status in MAYBE_BILLED:
+        return Charge(outcome, _unanswered(sent), True, ending.broke or str(ending.status or "unanswered"))
+    if ending.status >= 300:
+        transient = ending.status in (408, 429) or ending.status >= 500
+        return Charge("error" if transient else "rejected", Usage(), error=str(ending.status))
+    reply = reading.reply
+    if reply.pending and not sent.stream:
+        return Charge("interrupted", _unanswered(sent), True)
+    reply.ended |= bool(reply.finish_reason) and not ending.broke and not ending.left  # some servers never say "done"
+    if reply.ended:
+        written = sent.output_tokens if reply.at_limit and sent.output_tokens else _written(reading)
+        guess = Usage(sent.input_tokens, _within(sent, written))
+        return reported_charge(reply) or Charge("missing", guess, True, reply.error, True)
     if reading.splitter is None:
-        error = attempt.broke or ("unreadable_reply" if reading.size else "")
-        return Charge(ending if attempt.broke else "missing", _unanswered(attempt), True, error)
-    written = _written(reading) + _unseen(attempt)
-    known = reply.usage if reply.usage and reply.usage.input_tokens else Usage(attempt.input_tokens)
-    usage = structs.replace(known, output_tokens=max(known.output_tokens, _within(attempt, written)))
-    error = reply.error or attempt.broke
-    return Charge("error" if reply.error else ending if error else "interrupted", usage, True, error)
+        error = ending.broke or ("unreadable_reply" if reading.size else "")
+        return Charge(outcome if ending.broke else "missing", _unanswered(sent), True, error)
+    known = reply.usage if reply.usage and reply.usage.input_tokens else Usage(sent.input_tokens)
+    written = max(known.output_tokens, _within(sent, _written(reading) + _unseen(sent)))
+    outcome = "error" if reply.error else outcome if ending.broke else "interrupted"
+    return Charge(outcome, structs.replace(known, output_tokens=written), True, reply.error or ending.broke)
 
 
-def _plausible(*counts: int) -> bool:
-    return min(counts) >= 0 and max(counts) < MOST_TOKENS
+def _unseen(sent: Sent) -> int:
+    return UNSEEN_TOKENS + int(sent.seconds * UNSEEN_TOKENS_PER_SECOND)
 
 
-def _unseen(attempt: Attempt) -> int:
-    return UNSEEN_TOKENS + int(attempt.seconds * UNSEEN_TOKENS_PER_SECOND)
-
-
-def _unanswered(attempt: Attempt) -> Usage:
+def _unanswered(sent: Sent) -> Usage:
     """A provider stops writing a stream that nobody reads, but finishes any other reply."""
-    if attempt.stream:
-        return Usage(attempt.input_tokens, _within(attempt, _unseen(attempt)))
-    return Usage(attempt.input_tokens, UNANSWERED_TOKENS if attempt.output_tokens is None else attempt.output_tokens)
+    if sent.stream:
+        return Usage(sent.input_tokens, _within(sent, _unseen(sent)))
+    return Usage(sent.input_tokens, UNANSWERED_TOKENS if sent.output_tokens is None else sent.output_tokens)
 
 
 def _written(reading: Reading) -> int:
@@ -97,5 +98,5 @@ def _written(reading: Reading) -> int:
     return max(estimate_tokens(characters), reading.events, 1)
 
 
-def _within(attempt: Attempt, tokens: int) -> int:
-    return tokens if attempt.output_tokens is None else min(tokens, attempt.output_tokens)
+def _within(sent: Sent, tokens: int) -> int:
+    return tokens if sent.output_tokens is None else min(tokens, sent.output_tokens)

@@ -10,8 +10,9 @@ from collections.abc import Callable
 from msgspec import Raw, Struct
 from xxhash import xxh3_64_intdigest
 
-from tailstop.core.policies import LeanContext, matches
+from tailstop.core.policies import LeanContext
 from tailstop.core.prices import Rates
+from tailstop.core.selecting import matches_any
 from tailstop.core.wording import count, plural
 from tailstop.faults import log
 from tailstop.guard.memory import Recent
@@ -128,7 +129,7 @@ def _rewrite(wire: Format, raw: Raw, tools: dict[str, str], policy: LeanContext,
 
     def rewrite(result: Result) -> str | None:
         tool = result.name or tools.get(result.id) or "the tool"
-        if matches(tool, policy.exempt_tools):
+        if matches_any(tool, policy.exempt_tools):
             return None
         if stale and len(result.text) > SHORTEST_STALE_CHARS:
             text = _capped(_stand_in(tool, result, policy.summariser), policy.max_result_chars)

@@ -37,7 +37,7 @@ def plan_call(desk: Desk, prompt: Prompt, scope: Scope, bare: bool = False, may_
     policy = desk.policy(scope) if transcript.tail and not bare else None
     shapes = policy or memory.unsigned_messages
     actions, allowance = _shape(desk, prompt, scope, policy, memory, may_escalate) if shapes else ([], None)
-    answered, measured = desk.answers.get(transcript.earlier) or (None, None)
+    answered, measured = (transcript.earlier and desk.answers.get(transcript.earlier)) or (None, None)
     if memory.answered and memory.answered.digests == transcript.digests:
         answered = memory.answered
     if measured is None or measured.model != prompt.model:  # another model counts the same text differently

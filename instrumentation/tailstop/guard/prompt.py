@@ -106,6 +106,8 @@ class Prompt:
 
     def sent(self, limit: int | None, advice: str, quirks: Quirks) -> Go:
         request, body = self.request, self.request.body
+        if limit is None and not advice and not self.shaped and request.reports_usage:
+            return self.sent_as_it_is()
         if advice:
             body = with_field(body, self.wire.transcript_field, self.wire.with_advice(request.messages, advice))
         if limit is not None:

@@ -10,8 +10,8 @@ from tailstop.core import attributes as keys
 from tailstop.core.events import Mark, Step, ToolCall
 from tailstop.core.secrets import scrub, scrub_text
 from tailstop.export import Span, new_span_id
+from tailstop.guard.charges import Charge
 from tailstop.guard.scope import Scope
-from tailstop.guard.settling import Settlement
 from tailstop.providers.bodies import encode, read_any
 from tailstop.providers.routes import Route
 from tailstop.providers.wire import Asked, Message, Reply
@@ -47,8 +47,10 @@ def scope_attributes(scope: Scope, guard: str) -> Attributes:
     return attributes
 
 
-def step_span(scope: Scope, guard: str, route: Route, settled: Settlement, reply: Reply, actions: list[str]) -> Span:
-    step, usage = settled.step, settled.usage
+def step_span(
+    scope: Scope, guard: str, route: Route, step: Step, charge: Charge, reply: Reply, actions: list[str]
+) -> Span:
+    usage = charge.usage
     attributes = {
         **scope_attributes(scope, guard),
         "gen_ai.operation.name": route.operation,
@@ -67,7 +69,7 @@ def step_span(scope: Scope, guard: str, route: Route, settled: Settlement, reply
         "gen_ai.usage.cache_read.input_tokens": usage.cache_read_tokens,
         "gen_ai.usage.cache_write.input_tokens": usage.cache_write_tokens,
         "gen_ai.usage.reasoning.output_tokens": usage.reasoning_tokens,
-        "error.type": settled.error,
+        "error.type": charge.error,
         keys.ESTIMATED: step.estimated,
         keys.BLANK: step.blank,
         keys.TOOLS_ASKED: step.tools_asked,
@@ -77,7 +79,7 @@ def step_span(scope: Scope, guard: str, route: Route, settled: Settlement, reply
         keys.ACTIONS: actions,
     }
     attributes.update(compress(if_any.items(), if_any.values()))
-    return _span(f"{route.operation} {step.model}".strip(), scope, step, attributes, settled.error, client=True)
+    return _span(f"{route.operation} {step.model}".strip(), scope, step, attributes, charge.error, client=True)
 
 
 def tool_span(scope: Scope, guard: str, call: ToolCall, call_id: str, actions: list[str] | None = None) -> Span:

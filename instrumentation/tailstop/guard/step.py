@@ -3,18 +3,18 @@
 import time
 
 from tailstop import ledger
-from tailstop.core.events import NS_PER_SECOND
+from tailstop.core.events import NS_PER_SECOND, Step
 from tailstop.core.wording import count
 from tailstop.faults import report_own_fault
 from tailstop.guard import rejections, spans
 from tailstop.guard.admission import Admission
 from tailstop.guard.answers import CALL_HEADER, Go, Refusal, Wait
-from tailstop.guard.charges import Attempt, charge_for
+from tailstop.guard.charges import Charge, Ending, Sent, other_charge, reported_charge
 from tailstop.guard.desk import Desk
 from tailstop.guard.plan import Plan
 from tailstop.guard.prompt import Prompt
 from tailstop.guard.scope import Scope
-from tailstop.guard.settling import Settlement, flat_settlement, remember, settlement_of
+from tailstop.guard.settling import notes_of, priced_step, remember, whole_hold
 from tailstop.providers.reading import Reading
 from tailstop.providers.wire import Reply
 
@@ -87,39 +87,44 @@ class GuardedStep:
         self._desk.quirks.put((prompt.route.host, prompt.model), quirks)
         return True
 
-    def attempt(self, status: int = 0) -> Attempt:
-        cost, request = self.plan.cost, self._prompt.request
-        limit = self.limit or cost.output_limit
-        permitted = 0 if not cost.output_most else None if limit is None else limit * cost.choices
-        seconds = (time.time_ns() - self._start_ns) / NS_PER_SECOND
-        stops_unread = self._prompt.streams and not request.background
-        return Attempt(self.plan.input_tokens, permitted, seconds, status, stream=stops_unread)
-
-    def settle(self, reading: Reading | None, attempt: Attempt) -> Refusal | None:
+    def settle(self, reading: Reading | None, ending: Ending) -> Refusal | None:
         """A refusal when the reply was cut short for the budget, so that it must not pass for an answer."""
+        desk, prompt, scope = self._desk, self._prompt, self.scope
         reply = reading.reply if reading else Reply()
-        cut_short, self.open = attempt.overran or self.cut_short(reply), False
+        cut_short, self.open = ending.overran or (reply.at_limit and self.cut_short(reply)), False
+        notes = {}
         try:
-            settled = settlement_of(self._desk, self._prompt, self.plan, reply, charge_for(attempt, reading))
-            notes = remember(self._desk, self._prompt, self.plan, self.scope, self._call_id, reply, settled)
-            if settled.usage.output_tokens > (self.limit or self.plan.cost.output_most) * self.plan.cost.choices:
+            charge = reported_charge(reply) or other_charge(self._sent(), ending, reading)
+            step = priced_step(desk, prompt, self.plan, reply, charge)
+            remember(desk, prompt, self.plan, self._call_id, reply, step, charge)
+            if scope.unnamed or prompt.request.stored or prompt.request.continues:
+                notes = notes_of(desk, prompt, scope, reply, step)
+            if charge.usage.output_tokens > (self.limit or self.plan.cost.output_most) * self.plan.cost.choices:
                 self._distrust_server()
         except Exception:
             report_own_fault("working out a call's cost")
-            settled, notes = flat_settlement(self.admitted.held), {}
-        step, scope = settled.step, self.scope
-        step.start_ns, step.agent, step.worker, step.depth = self._start_ns, scope.agent, scope.worker, scope.depth
-        operation = ledger.Settle(
-            scope.run.id, self._call_id, step, settled.outcome, cut_short, attempt.unseen, remember=notes
+            step, charge = whole_hold(self.admitted.held)
+        step.start_ns = self._start_ns
+        if scope.agents or scope.depth:
+            step.agent, step.worker, step.depth = scope.agent, scope.worker, scope.depth
+        standing = desk.ledger.do(
+            ledger.Settle(scope.run.id, self._call_id, step, charge.outcome, cut_short, ending.unseen, remember=notes)
         )
-        standing = self._desk.ledger.do(operation)
         self.again = standing.retry
-        withheld = cut_short and attempt.unseen  # so the earlier guard never learns what it cost
-        if withheld if self.relayed else standing.counted or not attempt.refused_upstream:
-            self._emit(reply, settled)
+        withheld = cut_short and ending.unseen  # so the earlier guard never learns what it cost
+        if withheld if self.relayed else standing.counted or not ending.refused_upstream:
+            self._emit(step, charge, reply)
         # Even for a reply that stands, since this saves the snapshot and there may be no next call.
-        refusal = self._desk.refusal(scope, standing.stop) if standing.stop else None
+        refusal = desk.refusal(scope, standing.stop) if standing.stop else None
         return refusal if cut_short else None
+
+    def _sent(self) -> Sent:
+        cost, limit = self.plan.cost, self.limit or self.plan.cost.output_limit
+        permitted = 0 if not cost.output_most else None if limit is None else limit * cost.choices
+        seconds = (time.time_ns() - self._start_ns) / NS_PER_SECOND
+        return Sent(
+            self.plan.input_tokens, permitted, seconds, self._prompt.streams and not self._prompt.request.background
+        )
 
     def _begin(self, admission: Admission, admitted: ledger.Admitted) -> None:
         self.plan, self._call_id, self._advice = admission.plan, admission.call_id, admission.advice
@@ -143,11 +148,11 @@ class GuardedStep:
         quirks.output_most, quirks.old_limit_field = 0, not route.own_host
         self._desk.quirks.put((route.host, self._prompt.model), quirks)
 
-    def _emit(self, reply: Reply, settled: Settlement) -> None:
+    def _emit(self, step: Step, charge: Charge, reply: Reply) -> None:
         actions = self.plan.actions
         if self.limit is not None:
             actions = [*actions, f"limit: at most {count(self.limit)} output tokens"]
-        span = spans.step_span(self.scope, self._desk.name, self._prompt.route, settled, reply, actions)
+        span = spans.step_span(self.scope, self._desk.name, self._prompt.route, step, charge, reply, actions)
         if self._desk.config.capture_content:
             span.attributes |= spans.step_content(self._prompt.transcript.tail, reply)
         self._desk.emit(span)
