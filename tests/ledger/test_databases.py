@@ -57,6 +57,24 @@ def test_no_spending_is_lost_across_a_fork(world):
     assert (child.exitcode, world.state().spent.nanos) == (0, usd(1.01))
 
 
+def test_a_process_sees_at_its_next_call_what_others_have_changed(world):
+    own = world.process("budgets: [{name: own, max_steps: 50}]")
+    for ledger in [own, own, world.ledger] * 2:
+        world.call(run(), 1, ledger=ledger)
+    assert world.state().spent.nanos == usd(6)
+
+    def stopped_by(run_id, change):
+        assert world.calls_that_pass(3, run(run_id), ledger=own) == 3
+        change()
+        return world.call(run(run_id), ledger=own).stop.rule
+
+    assert stopped_by("a", lambda: world.do(Kill("a"))) == "manual"
+    assert stopped_by("b", lambda: world.configure("budgets: [{name: new, max_steps: 3}]")) == "new"
+    world.configure("")
+    file = next(world.folder.glob("own*.yaml"))
+    assert stopped_by("c", lambda: file.write_text("budgets: [{name: edited, max_steps: 3}]")) == "edited"
+
+
 def test_a_newer_or_damaged_file_is_refused_and_left_alone(home):
     open_ledger().close()
     file = home / "ledger.sqlite"

@@ -65,7 +65,7 @@ def test_a_call_in_flight_is_still_charged_after_a_kill(world):
     world.admit(run(), fixed(1), "open")
     world.do(Kill("run"))
     result = world.do(Settle("run", "open", step(0.4), "interrupted"))
-    assert (result.stop.killed, result.spent.nanos) == (True, usd(0.4))
+    assert (result.stop.killed, world.state().spent.nanos) == (True, usd(0.4))
 
 
 def test_only_resume_raises_a_ceiling(world):

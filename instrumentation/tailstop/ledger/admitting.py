@@ -13,7 +13,7 @@ from tailstop.ledger.answers import Admitted, Agent, Allowance, Refused, RunInfo
 from tailstop.ledger.covers import Cover, call_covers
 from tailstop.ledger.kills import hit, overspent
 from tailstop.ledger.records import LEASE_NS, Hold, RunRecord
-from tailstop.ledger.room import Blocked, Busy, Fits, fit, pressure
+from tailstop.ledger.room import Blocked, Busy, Fits, fit, pressure, share_used
 from tailstop.ledger.runs import enter, gate, judge_clock, kill_in, see, standing, too_many
 from tailstop.ledger.transaction import Operation, Transaction
 
@@ -37,6 +37,9 @@ class Admit(Operation[Admitted | Wait | Refused]):
     takes_advice: bool = True  # the guard can pass a nudge or budget pressure on to the model
     patient: bool = True
 
+    def sole_run(self) -> str:
+        return self.takes_over[0] if self.takes_over else self.run.id
+
     def apply(self, tx: Transaction) -> Admitted | Wait | Refused:
         info, earlier_id = self._taken_over(tx)
         chain = enter(tx, info)
@@ -45,15 +48,18 @@ class Admit(Operation[Admitted | Wait | Refused]):
             return hold.answer
         earlier = None if earlier_id is None else run.holds[earlier_id]
         agents = earlier.agents if earlier else self.agents
-        tools = {report.call.tool for report in self.reports} if self.tool is None else {self.tool}
-        loaded = call_covers(tx, chain, agents, tools, self.allowance, tx.now)
-        covers = [cover for cover in loaded if cover.tool is None or cover.tool == self.tool]
+        tools = {report.call.tool for report in self.reports} if self.reports else set()
+        covers = loaded = call_covers(
+            tx, chain, agents, tools if self.tool is None else [self.tool], self.allowance, tx.now
+        )
+        if tools:
+            covers = [cover for cover in loaded if cover.tool is None]
         if earlier_id is not None:
             holds.cancel(tx, run, earlier_id)
             run.history.taken_over = [*run.history.taken_over[-MOST_TAKEN_OVER:], earlier_id]
         room = fit(run, covers, self.cost, self.tool is not None)
         state = standing(tx, chain, covers)
-        stop = state.stop or gate(tx, run, covers) or too_many(run, self.marks, self.at_most)
+        stop = state.stop or gate(tx, run, covers) or (too_many(run, self.marks, self.at_most) if self.marks else None)
         if not stop and (wait := self._wait(tx, run, room)):
             if self.patient:
                 tx.discard()
@@ -125,8 +131,9 @@ class Admit(Operation[Admitted | Wait | Refused]):
     ) -> Admitted:
         is_tool = self.tool is not None
         held = Amount(room.nanos, room.tokens, int(not is_tool), int(is_tool))
+        used = share_used(covers, tx.now) if state.capped else 0.0
         answer = Admitted(
-            room.output_limit, bool(room.limited_by), held, None, None, state.seconds_left, state.used, state.capped
+            room.output_limit, bool(room.limited_by), held, None, None, state.seconds_left, used, state.capped
         )
         if advise and (nudges := run.history.nudges):
             answer.nudge = nudges.pop(self._worker, None) or nudges.pop("", None)

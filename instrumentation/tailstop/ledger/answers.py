@@ -43,8 +43,8 @@ class Stop(Struct, gc=False, omit_defaults=True):
 class Standing(Struct, gc=False, omit_defaults=True):
     stop: Stop | None = None
     seconds_left: float | None = None
-    used: float = 0.0  # the largest share used of any user's ceiling
     capped: bool = False  # a user's ceiling applies
+    used: float = 0.0  # as in Admitted. A settle leaves out this and the next two.
     spent: Amount = field(default_factory=Amount)
     ceilings: Ceilings = NO_CEILINGS
     retry: bool = False  # the reply was cut at a share of the budget, and a new attempt gets all that is left
@@ -58,7 +58,7 @@ class Admitted(Struct, tag=True, gc=False, omit_defaults=True):
     nudge: str | None = None
     pressure: str | None = None
     seconds_left: float | None = None
-    used: float = 0.0
+    used: float = 0.0  # the largest share used of any ceiling that a user chose
     capped: bool = False
     step: int = 0
     repeated: list[int] = []  # the positions of the reports that had been counted before

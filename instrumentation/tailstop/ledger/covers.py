@@ -71,8 +71,12 @@ def call_covers(
     at_ns: int | None = None,
 ) -> list[Cover]:
     """Every limit on one call. Shared ones are left out unless `at_ns` says which of their windows is meant."""
+    if tx.covers is not None and not allowance and (not agents or all(a.ceilings == NO_CEILINGS for a in agents)):
+        return tx.covers
     covers = run_covers(tx, chain)
     run = chain[0]
+    if len(chain) == 1 and not tx.settings.chosen(run.info).others:
+        tx.covers = covers.copy()
     for agent in agents:
         if agent.ceilings != NO_CEILINGS:
             limits = [limit_of(f"agent:{agent.name}", agent.ceilings)]

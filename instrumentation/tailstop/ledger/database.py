@@ -45,6 +45,9 @@ class Database(Protocol):
     def transact(self, work: Callable[[Session], T], writes: bool) -> T:
         """Commits unless `work` raises. It may call `work` more than once."""
 
+    def swap(self, lock: bytes, sql: str, parameters: Sequence[Any]) -> bool:
+        """Whether this statement, as a transaction of its own, changed a row. False for any trouble too."""
+
     def scrub(self) -> None:
         """Leaves no copy of deleted rows where that can be helped."""
 

@@ -14,9 +14,11 @@ from tailstop.ledger import alerts, upkeep
 from tailstop.ledger.courier import Courier
 from tailstop.ledger.database import Database, Session, T
 from tailstop.ledger.settings import Published, Settings
+from tailstop.ledger.settling import Settle
 from tailstop.ledger.transaction import MustWrite, Operation, Result, Transaction
 
 PRUNE_EVERY_NS = 600 * NS_PER_SECOND
+MOST_WARM = 2048
 NO_CONFIG = Config()
 
 
@@ -32,20 +34,36 @@ class Engine:
         self.courier = Courier(self.transact, collector)
         self._config_file, self._collector, self._clock = config_file, collector, clock
         self._settings: dict[bytes | None, tuple[int, Config, Settings]] = {}
+        self._warm: dict[str, tuple[Transaction, Config, bytes | None]] = {}  # by run
         self._prune_at_ns = 0
 
     def apply(self, operation: Operation[Result], added: bytes = b"") -> Result:
         """`added` is the configuration of the remote process that sent the operation."""
+        run_id = operation.sole_run()
+        if run_id is not None and (warm := self._warm.pop(run_id, None)):
+            tx, own, sender = warm
+            # A call is settled under the file that admitted it, which saves a look at the disk.
+            if sender == added and (type(operation) is Settle or own is self._own()):
+                tx.now = self._clock()
+                try:
+                    result = operation.apply(tx)
+                    if tx.swap(self.database):
+                        self._warm[run_id] = warm
+                        return result
+                except MustWrite:
+                    pass
         if type(operation) is upkeep.Tick:
             return cast(Result, self._tick())
         try:
-            return self.transact(operation.apply, not operation.reads_only, added)
+            return self.transact(operation.apply, not operation.reads_only, added, run_id)
         except MustWrite:
             return self.transact(operation.apply, True, added)
 
-    def transact(self, work: Callable[[Transaction], T], writes: bool, added: bytes | None = b"") -> T:
+    def transact(
+        self, work: Callable[[Transaction], T], writes: bool, added: bytes | None = b"", run_id: str | None = None
+    ) -> T:
         """When `added` is None, even this process's own file is left out, unless it is a collector."""
-        own = self._config_file.current() if self._config_file and (added is not None or self._collector) else NO_CONFIG
+        own = self._own() if added is not None or self._collector else NO_CONFIG
 
         def attempt(session: Session) -> tuple[Transaction, T]:
             tx = Transaction(session, self._clock(), writes, partial(self._settings_at, own, added))
@@ -59,6 +77,10 @@ class Engine:
             self.courier.start(tx.lanes)
         if tx.scrub:
             self.database.scrub()
+        if run_id is not None and tx.keep_warm(run_id):
+            if len(self._warm) >= MOST_WARM:
+                self._warm.clear()
+            self._warm[run_id] = tx, own, added
         return result
 
     def deliver(self) -> None:
@@ -70,6 +92,9 @@ class Engine:
     def close(self) -> None:
         self.courier.close()
         self.database.close()
+
+    def _own(self) -> Config:
+        return self._config_file.current() if self._config_file else NO_CONFIG
 
     def _tick(self) -> None:
         run_ids, alert_keys = self.transact(lambda tx: (upkeep.due_runs(tx), upkeep.ended_alerts(tx)), False)

@@ -87,11 +87,9 @@ class Connection(psycopg.Connection[Row]):
         """Gives the last one's result. A cursor would take several times the CPU that the server does."""
         result = self.pgconn.exec_(statements)
         if result.status == ExecStatus.FATAL_ERROR:
-            raise (
-                psycopg.OperationalError(result.get_error_message())
-                if self.closed
-                else errors.error_from_result(result)
-            )
+            if self.closed:
+                raise psycopg.OperationalError(result.get_error_message())
+            raise errors.error_from_result(result)
         return result
 
 
@@ -130,6 +128,10 @@ class Postgres:
                     raise self._unreachable(error) from None
                 if not isinstance(error, errors.DeadlockDetected):
                     pool.drain()  # after a restart or a failover, the idle connections are no good either
+
+    def swap(self, lock: bytes, sql: str, parameters: Sequence[Any]) -> bool:
+        # With no BEGIN, the lock and the statement that are sent together are one transaction.
+        return self.transact(lambda session: bool(session.rows(f"{sql} RETURNING 1", parameters, [lock])), False)
 
     def scrub(self) -> None:
         """PostgreSQL's own vacuum does that."""

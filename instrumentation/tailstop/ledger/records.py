@@ -36,6 +36,11 @@ class Account(Struct, array_like=True, gc=False):
     def spent(self) -> Amount:
         return Amount(self.nanos, self.tokens, self.steps, self.tool_calls, self.time_ns)
 
+    def hold(self, amount: Amount, flies: bool, sign: int) -> None:
+        self.held_nanos += sign * amount.nanos
+        self.held_tokens += sign * amount.tokens
+        self.in_flight += sign * flies
+
     def add(self, amount: Amount, sign: int = 1) -> None:
         for measure in amount.__struct_fields__:
             setattr(self, measure, max(0, getattr(self, measure) + sign * getattr(amount, measure)))

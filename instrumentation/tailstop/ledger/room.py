@@ -54,10 +54,10 @@ class Room(Struct, gc=False):
 def fit(run: RunRecord, covers: list[Cover], cost: CallCost, is_tool: bool) -> Fits | Blocked | Busy:
     own = cost.output_limit
     want = cost.output_most if own is None or not cost.output_most else own
-    cap = min([cover.limit.output for cover in covers], default=UNLIMITED) if cost.can_limit else UNLIMITED
-    capped = max(cap, cost.least_output) < want
-    if capped:
-        want = max(cap, cost.least_output)
+    capped = False
+    for cover in covers:
+        if cover.limit.output < want and cost.can_limit and cost.least_output < want:
+            capped, want = True, max(cover.limit.output, cost.least_output)
     typical = min(want, max(TYPICAL_OUTPUT, run.longest_reply))
     strict, loose, busy = Room(), Room(), None
     for cover in covers:
@@ -138,6 +138,18 @@ def _holding(cost: CallCost, output: int) -> Fits:
 def _too_little(cover: Cover, measure: Measure, cost: CallCost, output: int) -> Blocked:
     needed = getattr(_holding(cost, output), measure)
     return Blocked(cover, measure, f", and the next call could take {in_words(measure, needed)}")
+
+
+def share_used(covers: list[Cover], now_ns: int) -> float:
+    used = 0.0
+    for cover in covers:
+        limit, account = cover.limit, cover.account
+        if limit.caps:
+            shares = account.nanos / (limit.nanos or 1), account.tokens / (limit.tokens or 1)
+            used = max(used, *shares, account.steps / (limit.steps or 1))
+            if limit.time_ns != UNLIMITED:
+                used = max(used, cover.used("time_ns", now_ns) / (limit.time_ns or 1))
+    return used
 
 
 def pressure(run: RunRecord, covers: list[Cover], cost: CallCost, held: Fits, now_ns: int) -> str | None:

@@ -13,6 +13,7 @@ from tailstop.ledger.answers import Agent, RunInfo, Standing, Stop
 from tailstop.ledger.covers import Cover, call_covers, ceilings_in_force
 from tailstop.ledger.kills import hit, obey
 from tailstop.ledger.records import DAY_NS, RUN, RunRecord
+from tailstop.ledger.room import share_used
 from tailstop.ledger.transaction import Operation, Transaction, encode
 
 MOST_ENTRIES = 256
@@ -24,6 +25,7 @@ def enter(tx: Transaction, info: RunInfo) -> list[RunRecord]:
     run = tx.run_or_new(info)
     known = run.info
     if known != info and not run.kill:
+        tx.covers = None
         if info.ceilings not in (known.ceilings, NO_CEILINGS):
             known.lower_only = info.lower_only and (known.lower_only or known.ceilings == NO_CEILINGS)
             known.ceilings = known.ceilings.lowered(info.ceilings)
@@ -33,7 +35,7 @@ def enter(tx: Transaction, info: RunInfo) -> list[RunRecord]:
         known.resource = info.resource or known.resource
         known.snapshot = info.snapshot or known.snapshot
     run.guarded = True
-    chain = tx.chain(run)
+    chain = tx.chain(run) if known.parent_id else [run]
     for member in chain:
         member.active_ns = tx.now
     if not run.running_since_ns and not run.kill:
@@ -65,12 +67,10 @@ def kill_in(chain: list[RunRecord]) -> Stop | None:
 def standing(tx: Transaction, chain: list[RunRecord], covers: list[Cover]) -> Standing:
     """Kills the run if a deadline has passed."""
     run = chain[0]
-    result = Standing(kill_in(chain), None, 0.0, False, run.account.spent, ceilings_in_force(covers))
+    result = Standing(kill_in(chain))
     for cover in covers:
-        limit, account = cover.limit, cover.account
-        if not limit.stops:
-            continue
-        if limit.time_ns != UNLIMITED:
+        limit = cover.limit
+        if limit.time_ns != UNLIMITED and limit.stops:
             used_ns = cover.used("time_ns", tx.now)
             if used_ns >= limit.time_ns and cover.kills and not result.stop:
                 result.stop = hit(tx, run, cover, "time_ns")
@@ -79,12 +79,15 @@ def standing(tx: Transaction, chain: list[RunRecord], covers: list[Cover]) -> St
                 result.seconds_left = left if result.seconds_left is None else min(left, result.seconds_left)
             if cover.kills and cover.key == RUN:
                 cover.run.due_ns = min(cover.run.due_ns, tx.now + limit.time_ns - used_ns + GRACE_NS)
-            result.used = max(result.used, used_ns / (limit.time_ns or 1))
         if limit.caps:
             result.capped = run.capped = True
-            shares = account.nanos / (limit.nanos or 1), account.tokens / (limit.tokens or 1)
-            result.used = max(result.used, *shares, account.steps / (limit.steps or 1))
-    result.used = round(result.used, 6)
+    return result
+
+
+def full_standing(tx: Transaction, chain: list[RunRecord], covers: list[Cover]) -> Standing:
+    result = standing(tx, chain, covers)
+    result.used = share_used(covers, tx.now)
+    result.spent, result.ceilings = chain[0].account.spent, ceilings_in_force(covers)
     return result
 
 
@@ -116,12 +119,15 @@ class Observe(Operation[Standing]):
     agents: list[Agent] = []
     at_most: dict[str, int] = {}
 
+    def sole_run(self) -> str:
+        return self.run.id
+
     def apply(self, tx: Transaction) -> Standing:
         chain = enter(tx, self.run)
         refusal = too_many(chain[0], self.marks, self.at_most)
         for mark in () if refusal or kill_in(chain) else self.marks:
             see(tx, chain[0], mark)
-        result = standing(tx, chain, call_covers(tx, chain, self.agents))
+        result = full_standing(tx, chain, call_covers(tx, chain, self.agents))
         result.stop = result.stop or refusal
         return result
 
@@ -131,10 +137,13 @@ class Start(Operation[Standing]):
     run: RunInfo
     entry: str = ""
 
+    def sole_run(self) -> str:
+        return self.run.id
+
     def apply(self, tx: Transaction) -> Standing:
         chain = enter(tx, self.run)
         run, covers = chain[0], call_covers(tx, chain)
-        result = standing(tx, chain, covers)
+        result = full_standing(tx, chain, covers)
         result.stop = result.stop or gate(tx, run, covers) or self._spent(tx, run, covers)
         if result.stop is None:
             if self.entry not in run.entries:
@@ -168,7 +177,7 @@ class End(Operation[Standing]):
         chain = tx.chain(run)
         if self.abandon_holds:
             holds.expire(tx, run, UNLIMITED)
-        result = standing(tx, chain, call_covers(tx, chain))
+        result = full_standing(tx, chain, call_covers(tx, chain))
         run.entries = [entry for entry in run.entries if entry != self.entry and not self.abandon_holds]
         if not run.entries:
             run.stop_clock(tx.now)
@@ -190,4 +199,4 @@ class Check(Operation[Standing]):
         chain = tx.chain(run)
         if run.running_since_ns:
             judge_clock(tx, run)
-        return standing(tx, chain, call_covers(tx, chain, self.agents))
+        return full_standing(tx, chain, call_covers(tx, chain, self.agents))

@@ -36,11 +36,14 @@ class Settle(Operation[Standing]):
     remember: dict[int, bytes] = {}
     unheld: Admit | None = None  # what would have admitted a call that went ahead while the ledger was away
 
+    def sole_run(self) -> str:
+        return self.run_id
+
     def apply(self, tx: Transaction) -> Standing:
         run = self._hold_late(tx, self.unheld) if self.unheld else tx.run(self.run_id)
         if run is None:
             return Standing()
-        chain = tx.chain(run)
+        chain = tx.chain(run) if run.info.parent_id else [run]
         if (hold := run.holds.get(self.call_id)) is None:
             result = standing(tx, chain, call_covers(tx, chain))
             if self.call_id in run.history.taken_over:
@@ -51,7 +54,7 @@ class Settle(Operation[Standing]):
         covers = call_covers(tx, chain, hold.agents, _listed(hold.tool), None, at_ns)
         counted = self._is_first_report(run) or not hold.expires_ns
         if counted:
-            self._charge(tx, run, hold)
+            self._charge(tx, run)
             see(tx, run, self.event)
             self._note_outcome(tx, run, hold)
         else:
@@ -83,18 +86,17 @@ class Settle(Operation[Standing]):
             run.history.settled_late = [*run.history.settled_late[-31:], self.call_id]
         return run
 
-    def _charge(self, tx: Transaction, run: RunRecord, hold: Hold) -> None:
+    def _charge(self, tx: Transaction, run: RunRecord) -> None:
         event = self.event
-        nanos, tokens = min(max(event.cost_nanos, 0), LARGEST), min(max(event.tokens, 0), LARGEST)
-        time_ns = min(max(event.end_ns - event.start_ns, 0), LARGEST)
-        if not hold.expires_ns:
-            tx.changed(run)
+        figures = nanos, tokens, time_ns = event.cost_nanos, event.tokens, event.end_ns - event.start_ns
+        if not (0 <= nanos <= LARGEST and 0 <= tokens <= LARGEST and 0 <= time_ns <= LARGEST):
+            nanos, tokens, time_ns = (min(max(figure, 0), LARGEST) for figure in figures)
         holds.release(tx, run, self.call_id, nanos, tokens, time_ns)
         run.active_ns = tx.now
         if isinstance(event, Step) and self.outcome in ("reported", "missing"):
             run.last_nanos, run.last_tokens, run.last_time_ns = nanos, tokens, time_ns
-            if event.context_tokens > 0 and not event.estimated:
-                run.longest_reply = max(run.longest_reply, tokens - event.context_tokens)
+            if 0 < event.context_tokens < tokens - run.longest_reply and not event.estimated:
+                run.longest_reply = tokens - event.context_tokens
 
     def _is_first_report(self, run: RunRecord) -> bool:
         event = self.event

@@ -49,6 +49,15 @@ class SqliteFile:
     def write(self, sql: str, parameters: Sequence[Any] = ()) -> None:
         self._execute(sql, parameters)
 
+    def swap(self, lock: bytes, sql: str, parameters: Sequence[Any]) -> bool:
+        with _mutex:
+            if self._in_use or not self._connection:
+                return False
+            try:
+                return self._execute(sql, parameters).rowcount == 1
+            except sqlite3.DatabaseError:
+                return False
+
     def scrub(self) -> None:
         with _mutex:
             (self._connection or self._connect()).executescript(

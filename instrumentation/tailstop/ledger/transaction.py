@@ -4,19 +4,25 @@ Locks are taken in one order, so that transactions cannot deadlock: a run, the r
 shared accounts by key, and the counters last.
 """
 
-from collections.abc import Callable, Iterable, Sized
-from typing import ClassVar, Generic, TypeVar
+from collections.abc import Callable, Iterable, Sequence, Sized
+from functools import partial
+from typing import TYPE_CHECKING, Any, ClassVar, Generic, TypeVar
 
 from msgspec import Struct, msgpack, structs
 
 from tailstop.ledger.answers import RunInfo
-from tailstop.ledger.database import Session
+from tailstop.ledger.database import Database, Row, Session
 from tailstop.ledger.errors import UnknownRun
 from tailstop.ledger.records import DAY_NS, RunRecord, SharedAccount, key_of
 from tailstop.ledger.settings import Settings
 
+if TYPE_CHECKING:
+    from tailstop.ledger.covers import Cover
+
 Result = TypeVar("Result")
 Lane = tuple[str, int]  # a webhook's name, and one of the queues that it has
+
+SWAP = "UPDATE runs SET record = ? WHERE key = ? AND record = ? AND (SELECT version FROM published) = ?"
 
 encode = msgpack.Encoder().encode
 decode_run = msgpack.Decoder(RunRecord).decode
@@ -32,9 +38,13 @@ class Operation(Struct, Generic[Result], tag=True, omit_defaults=True):
     def apply(self, tx: "Transaction") -> Result:
         raise NotImplementedError
 
+    def sole_run(self) -> str | None:
+        """The id of the run, for an operation that comes often and usually touches nothing else."""
+        return None
+
 
 class MustWrite(Exception):
-    """An operation that seldom writes has found that it must. It is applied again, with locks."""
+    """An operation that was tried without locks has found that it needs them. It is applied again."""
 
 
 class Transaction:
@@ -46,6 +56,7 @@ class Transaction:
         self.writes = writes
         self.lanes: set[Lane] = set()  # where it has queued webhooks
         self.scrub = False
+        self.covers: list[Cover] | None = None  # those of its one run, when no others can apply
         self._session, self._settings_at = session, settings_at
         self._settings: Settings | None = None
         self._version: int | None = None
@@ -56,6 +67,7 @@ class Transaction:
 
     @property
     def settings(self) -> Settings:
+        """Loaded at first use, when the run's row has usually brought their version along."""
         if self._settings is None:
             self._settings = self._settings_at(self._session, self._version)
         return self._settings
@@ -82,7 +94,7 @@ class Transaction:
     def run_or_new(self, info: RunInfo) -> RunRecord:
         if run := self.run(info.id):
             return run
-        run = RunRecord(structs.replace(info), active_ns=self.now, due_ns=self.now + DAY_NS)
+        run = RunRecord(structs.replace(info, labels=dict(info.labels)), active_ns=self.now, due_ns=self.now + DAY_NS)
         self._runs[info.id] = key_of(info.id), run, None
         return run
 
@@ -123,6 +135,45 @@ class Transaction:
         self._accounts.clear()
         self._changed.clear()
 
+    def keep_warm(self, run_id: str) -> bool:
+        """After its commit, readies a transaction that touched one living run to serve that run's next operation.
+
+        That operation is applied to the record in memory, and `swap` stores the outcome unless the stored record or
+        the published configuration has changed meanwhile. This saves all statements but one, and the decoding.
+        """
+        if self._runs.keys() != {run_id} or self._accounts or self._changed or self._counts:
+            return False
+        key, run, _ = self._runs[run_id]
+        if run.kill or self._settings is None:
+            return False
+        self._warm, self._stored, self._due_ns = (key, run), encode(run), run.due_ns
+        self._unsent: list[tuple[str, Sequence[Any]]] = []
+        self.writes, self.rows, self.write = False, _no_rows, partial(_hold_back, self._unsent)
+        return True
+
+    def swap(self, database: Database) -> bool:
+        if self._counts or not self._runs:
+            return False
+        key, run = self._warm
+        before, self._stored = self._stored, encode(run)
+        sql, parameters = SWAP, [self._stored, key, before, self._version]
+        if run.due_ns != self._due_ns:
+            self._due_ns = run.due_ns
+            sql, parameters = SWAP.replace("SET", "SET due_ns = ?,"), [run.due_ns, *parameters]
+        if not self._unsent:
+            return database.swap(key, sql, parameters)
+
+        def with_the_rest(session: Session) -> bool:
+            swapped = bool(session.rows(f"{sql} RETURNING 1", parameters, [key]))
+            for statement in self._unsent if swapped else ():
+                session.write(*statement)
+            return swapped
+
+        try:
+            return database.transact(with_the_rest, True)
+        finally:
+            self._unsent.clear()
+
     def save(self) -> None:
         for key, run, stored_due in self._runs.values():
             if run.history.erased:
@@ -147,6 +198,14 @@ class Transaction:
             )
         for name in sorted(self._counts):
             self.write("UPDATE counters SET value = value + ? WHERE name = ?", (self._counts[name], name))
+
+
+def _no_rows(sql: str, parameters: Sequence[Any] = (), locks: Sequence[bytes] = ()) -> list[Row]:
+    raise MustWrite
+
+
+def _hold_back(unsent: list[tuple[str, Sequence[Any]]], sql: str, parameters: Sequence[Any] = ()) -> None:
+    unsent.append((sql, parameters))
 
 
 def marks(values: Sized) -> str:
