@@ -1,10 +1,13 @@
 """What a person can do to a run, and how much of its budget is gone."""
 
+from functools import reduce
 from typing import NamedTuple
 
+import msgspec
 import streamlit as st
 
 from tailstop.client import run_path
+from tailstop.core.budgets import NO_CEILINGS, Budget, Ceilings, run_limits
 from tailstop.core.events import NANOS_PER_USD
 from tailstop.core.runs import Run
 from tailstop.core.wording import count, duration, money, short
@@ -34,9 +37,17 @@ class Use(NamedTuple):
         return f"{CEILINGS[self.ceiling][1](self.spent)} of {amount(self.ceiling, self.most)}"
 
 
-def state_of(run: Run) -> api.Json:
-    """The ledger's view of the run, which is empty if it has none."""
-    return dict(api.get("ceilings", id=run.id).get(run.id, {}))
+def states_of(*runs: Run) -> dict[str, api.Json]:
+    """The ledger's view of each run. It knows neither the backstop nor most unguarded runs, so the file fills in."""
+    known = api.get("ceilings", id=[run.id for run in runs])
+    budgets = msgspec.convert(api.get("config")["config"].get("budgets", []), list[Budget])
+    for run in runs:
+        state = known.setdefault(run.id, {})
+        if not state.get("ceilings"):
+            limits = run_limits(budgets, run.task, run.labels, Ceilings(**state.get("raised", {})))
+            stopping = (limit.ceilings for limit in limits if limit.stops)
+            state["ceilings"] = reduce(Ceilings.lowered, stopping, NO_CEILINGS).given()
+    return dict(known)
 
 
 def uses(run: Run, state: api.Json) -> list[Use]:
@@ -49,7 +60,7 @@ def uses(run: Run, state: api.Json) -> list[Use]:
         "max_seconds": state.get("seconds") or run.seconds,
         "max_tool_calls": run.tool_calls,
     }
-    return against(spent, state.get("ceilings", {}))
+    return against(spent, state["ceilings"])
 
 
 def against(spent: dict[str, float], ceilings: api.Json) -> list[Use]:
@@ -75,7 +86,7 @@ def kill(run: Run) -> None:
 @st.dialog("Resume this run?")
 @api.errors_shown()
 def resume(run: Run) -> None:
-    used = uses(run, state_of(run))
+    used = uses(run, states_of(run)[run.id])
     blocks.quiet(f"{run.task} · {run.id}")
     st.text("Its calls will be let through again. A ceiling that it has spent must be raised.")
     known = {use.ceiling: use for use in used}

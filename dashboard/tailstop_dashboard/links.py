@@ -54,6 +54,5 @@ def bound(name: str, value: Any, resets: Sequence[str] = ("page",)) -> dict[str,
     Streamlit's own binding drops a value that is not among the options, and forbids links to set it.
     """
     key = f"url-{name}"
-    if key not in st.session_state or st.session_state[key] != value:
-        st.session_state[key] = value
+    st.session_state[key] = value  # on every run, or a widget that the browser draws late falls back to its default
     return {"key": key, "on_change": lambda: change(**{**dict.fromkeys(resets), name: st.session_state[key]})}

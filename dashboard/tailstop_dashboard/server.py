@@ -16,6 +16,7 @@ from tailstop_dashboard.app import main
 SETTINGS = {
     "browser.gatherUsageStats": False,
     "client.allowedOrigins": [],
+    "client.disableDataExport": True,  # a spreadsheet would run a tool name that starts with "="
     "client.showErrorLinks": False,
     "client.toolbarMode": "viewer",
     "global.developmentMode": False,
@@ -36,6 +37,8 @@ THEME = {
     "theme.grayColor": "#8791a1",
     "theme.light.grayTextColor": "#5b6575",
     "theme.dark.grayTextColor": "#a5aebc",
+    "theme.light.codeTextColor": "#1b2330",
+    "theme.dark.codeTextColor": "#e4e8ef",
     "theme.light.primaryColor": "#2563c9",
     "theme.light.textColor": "#1b2330",
     "theme.light.secondaryBackgroundColor": "#f4f6f9",

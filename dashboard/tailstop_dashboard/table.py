@@ -76,8 +76,7 @@ def paged(
 def pager(total: int, size: int, page: int, name: str = "page") -> None:
     if total > size:
         pages = -(-total // size)
-        with st.container(horizontal_alignment="center"):
-            st.pagination(pages, **links.bound(name, min(page, pages), resets=()))
+        st.pagination(pages, **links.bound(name, min(page, pages), resets=()))
 
 
 def _nothing() -> None:

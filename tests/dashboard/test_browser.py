@@ -70,7 +70,7 @@ def agent(filled):
 
             def call(times):
                 print(times, file=process.stdin, flush=True)
-                return process.stdout.readline().strip(), len(provider.calls)
+                return process.stdout.readline().strip(), provider.calls
 
             yield call
 
@@ -117,7 +117,7 @@ def test_a_chart_lists_its_runs_and_the_list_kills_one(page, dashboard, filled):
     drawn(page).locator("[aria-roledescription=bar][aria-label*='40 to 49']").first.click()
 
     expect(page.get_by_text("1 run of 40 to 49 steps")).to_be_visible()
-    click(page, "See all 1")
+    click(page, "See all")
     click(page, "Kill")
     click(page, "Kill run")
 
@@ -144,7 +144,7 @@ def test_text_from_traces_stays_text_and_times_are_the_viewers(page, dashboard, 
 
     page.goto(f"{dashboard.url}/?since=all&by=tool&task={quote(text, safe='')}")
     check(page.locator(".st-key-breakdown").get_by_text(text))
-    click(page, "See all 1")
+    click(page, "See all")
     page.get_by_text("By session").click()
     page.locator(".st-key-sessions").get_by_text(text).click()
     check(page.locator(".st-key-runs").get_by_role("link", name=text))

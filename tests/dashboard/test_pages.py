@@ -67,7 +67,7 @@ class Page:
 def api(filled, monkeypatch):
     monkeypatch.setenv("TAILSTOP_URL", filled.url)
     filled.configure(CONFIG)
-    eventually(lambda: len(filled.get("config")["config"]["rules"]) == 2)
+    eventually(lambda: [len(filled.get("config")["config"][name]) for name in ("rules", "budgets")] == [2, 2])
     return filled
 
 
@@ -139,6 +139,19 @@ def test_the_outcome_is_marked_and_the_next_run_follows_the_list(api):
     assert api.get("runs/long")["outcome"] == "failure"
     assert page.widget("button", "Previous").disabled
     assert page.click("Next").app.query_params["id"] == "short"
+
+
+def test_a_live_run_shows_its_budget_and_is_resumed_with_twice_the_ceiling_that_it_hit(api):
+    api.configure(CONFIG + "  - {name: short, task: capped, max_steps: 4}\n")
+    eventually(lambda: len(api.get("config")["config"]["budgets"]) == 3)
+    send(api, run_spans("under", 3, task="capped", ended=False), run_spans("over", 5, task="capped", ended=False))
+    assert Page("runs", task="capped", status="running").rows("runs")[0][-2:] == ["3 of 4 steps", "Kill"]
+
+    page = Page("run", id="over").click("Resume")
+    assert page.widget("number_input", "Steps at most").value == 10
+    page.widget("button", "Resume").click()  # AppTest reruns the whole page, so the dialog must open again
+    page.click("Resume run")
+    assert "5 of 10 steps" in page.text
 
 
 def test_a_run_without_calls_says_so(api):

@@ -24,6 +24,7 @@ MADE_ONCE, OTHER_REPEATS = "made once", "other repeats"
 CROSS = "M-1,-1L1,1M-1,1L1,-1"
 LANE_PIXELS = 28
 MOST_POINTS_DRAWN = 50
+LABEL_WIDTH = 0.2  # as a share of the chart
 
 
 def strip(cells: pl.DataFrame, marks: pl.DataFrame, first: int, last: int, chosen: int) -> alt.LayerChart:
@@ -74,7 +75,8 @@ def growth(points: pl.DataFrame, field: str, limits: dict[str, float], marks: pl
         tooltip=tooltips(step="Step", text="Cost so far" if dollars else "Tokens", estimated="Estimated"),
     )
     area = line.mark_area(color=BLUE, opacity=0.15, line=alt.OverlayMarkDef(color=BLUE, opacity=1))
-    levels = _levels({f"{name} {word(value)}": value for name, value in limits.items()}, field)
+    named = {f"{name} {word(value)}": value for name, value in limits.items()}
+    levels = _levels(named, field, left=not (marks["step"] < last * 0.4).any())
     return layers(area, dots, *levels, *_marks(marks, 1, last), height=190)
 
 
@@ -100,29 +102,32 @@ def _step_axis(field: str, first: int, last: int) -> alt.X:
     return alt.X(f"{field}:Q", title="step", scale=scale, axis=axis)
 
 
-def _levels(values: dict[str, float], field: str) -> list[alt.Chart]:
+def _levels(values: dict[str, float], field: str, *, left: bool) -> list[alt.Chart]:
+    """A level line for each value, named at the left end or at the right."""
     if not values:
         return []
-    frame = pl.DataFrame(
-        {field: map(float, values.values()), "label": list(values), "x": range(4, 120 * len(values), 120)}
-    )
+    frame = pl.DataFrame({field: map(float, values.values()), "label": list(values)}).with_row_index()
     base = alt.Chart(frame).encode(y=f"{field}:Q")
+    x = alt.expr("4 + 120 * datum.index" if left else "width - 4 - 120 * datum.index")
     return [
         base.mark_rule(color=INK, strokeDash=[3, 3], opacity=0.7),
-        base.mark_text(color=INK, align="left", dy=-8).encode(x=alt.X("x:Q", scale=None), text="label:N"),
+        base.mark_text(color=INK, align="left" if left else "right", x=x, dy=-8).encode(text="label:N"),
     ]
 
 
 def _marks(marks: pl.DataFrame, first: int, last: int) -> list[alt.Chart]:
-    """A line after the step at which each rule tripped. A label too near the next one is left to the tooltip."""
+    """A line after the step at which each rule tripped. Lines that are close together share a label."""
     marks = marks.filter(col("step").is_between(first, last)).sort("step", maintain_order=True)
     if marks.is_empty():
         return []
-    room = (col("step").shift(-1) - col("step")) / (last - first + 1)
-    crowded = room < col("label").shift(-1).str.len_chars() * 0.013
-    marks = marks.with_columns(at=col("step") + 0.5, text=pl.when(crowded).then(pl.lit("")).otherwise("label"))
-    base = alt.Chart(marks).encode(x="at:Q", tooltip=tooltips(label="What", rule="Rule", step="After step"))
+    marks = marks.with_columns(at=col("step") + 0.5, place=(col("step") - first + 1) / (last - first + 1))
+    labels = marks.group_by((col("place").diff().fill_null(1) > LABEL_WIDTH).cum_sum().alias("group")).agg(
+        col("at", "place").last(), text=col("label").unique(maintain_order=True).tail(2).str.join(", then ")
+    )
+    lines = alt.Chart(marks).mark_rule(color=INK, strokeWidth=1.5)
+    align = alt.expr("datum.place < 0.3 ? 'left' : 'right'")
+    words = alt.Chart(labels).mark_text(color=INK, align=align, y=-9, fontWeight=600)
     return [
-        base.mark_rule(color=INK, strokeWidth=1.5).encode(y=alt.value(-15), y2=alt.value("height")),
-        base.mark_text(color=INK, align="right", dx=-4, fontWeight=600).encode(y=alt.value(-9), text="text:N"),
+        lines.encode(x="at:Q", tooltip=tooltips(label="What", rule="Rule", step="After step")),
+        words.encode(x="at:Q", text="text:N"),
     ]

@@ -66,8 +66,8 @@ def _runs(query: Query) -> None:
     offset = (links.number("page") - 1) * PAGE_SIZE
     total, runs = api.runs(**listed, limit=PAGE_SIZE, offset=offset)
     shown = [columns.RUN, columns.STATUS, columns.STORY, columns.STEPS, columns.COST, columns.TIME, columns.STARTED]
-    if live := [run.id for run in runs if run.status == "running"]:
-        states = api.get("ceilings", id=live)
+    if live := [run for run in runs if run.status == "running"]:
+        states = decisions.states_of(*live)
         shown += [
             Column("Budget gone", lambda run: _budget(run, states.get(run.id, {})), 135),
             Column("", _kill_button, 65),

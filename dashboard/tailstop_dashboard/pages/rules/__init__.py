@@ -20,7 +20,7 @@ def show() -> None:
             label_visibility="collapsed",
             **links.bound("tab", tab, resets=list(st.query_params)),
         )
-        blocks.quiet(f"Saved in {state['path']}, and in force at once.")
+        blocks.quiet(f"Changes are written to {state['path']}, and apply at once.")
     if message := st.session_state.pop("saved", None):
         blocks.notice("green", message)
     if state["faults"]:

@@ -52,7 +52,7 @@ def show(report: api.Json, name: str | None = None) -> None:
         if not entry:
             _entries(report["entries"])
         if report["hits"]:
-            _hits(report)
+            _hits(report, named=not entry)
 
 
 def _figures(report: api.Json, entry: api.Json | None) -> None:
@@ -95,7 +95,7 @@ def _entries(entries: list[api.Json]) -> None:
     paged("entries", entries, columns, ROWS)
 
 
-def _hits(report: api.Json) -> None:
+def _hits(report: api.Json, *, named: bool) -> None:
     def outcome(hit: api.Json) -> Cell:
         return Cell(
             hit["outcome"] or ("finished" if hit["success"] else "unfinished"),
@@ -105,7 +105,7 @@ def _hits(report: api.Json) -> None:
     columns: Columns = [
         Column("Run", lambda hit: Cell(hit["task"], hit["id"]), 190),
         Column("Outcome", outcome, 110),
-        Column("Why", lambda hit: Cell(hit["reason"], hit["rule"]), wrap=True, code=True),
+        Column("Why", lambda hit: Cell(hit["reason"], hit["rule"] if named else ""), wrap=True, code=True),
         Column("At step", lambda hit: f"{hit['step']:,} of {hit['steps']:,}", 110, numeric=True),
         Column("Cost", lambda hit: money(hit["cost_usd"]), 90, numeric=True),
         Column("Spent after", lambda hit: money(hit["after_usd"]), 110, numeric=True),

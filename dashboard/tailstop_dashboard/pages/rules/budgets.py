@@ -69,10 +69,11 @@ def _editor(section: Section[Budget]) -> None:
         filled = fields["name"] and any(fields[name] is not None for name in [*decisions.CEILINGS, *OTHER_LIMITS])
         budget = section.checked(fields) if filled else None
         actions = st.container(horizontal=True, vertical_alignment="center")
-    testable = budget if budget and budget.per == "run" and not budget.shared else None
+    of_one_run = fields["per"] == "run" and not fields["every"]
+    testable = budget if of_one_run else None
     text = section.text_with(testable) if testable else None
     with actions:
-        report = backtest.button(text, testable.name) if testable else None
+        report = backtest.button(text, fields["name"]) if of_one_run else None
         section.buttons(budget)
     if report and testable:
         backtest.show(report, testable.name)

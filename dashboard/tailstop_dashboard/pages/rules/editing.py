@@ -71,9 +71,8 @@ class Section(Generic[Entry]):
 
     def buttons(self, entry: Entry | None, *, blocked: str = "") -> None:
         """Save, cancel and delete, for a horizontal container. Their failures appear at the foot of the page."""
-        ready = entry is not None and not blocked
-        if st.button("Save", type="primary" if ready else "secondary", disabled=not ready, help=blocked or None):
-            self._save(entry)
+        # Not disabled for a form that is incomplete, since the click is what hands over the latest typing.
+        save_clicked = st.button("Save", type="primary", disabled=bool(blocked), help=blocked or None)
         st.button("Cancel", on_click=st.query_params.from_dict, args=[{"tab": self.name}], type="tertiary")
         original = next((each for each in self.built_in if each.name == self.editing), None)
         if self.editing in self.entries and msgspec.to_builtins(original) != self.entries[self.editing]:
@@ -81,6 +80,10 @@ class Section(Generic[Entry]):
             with st.popover("Restore the built-in one" if original else "Delete", type="tertiary"):
                 if st.button("Yes, take it out of the file"):
                     self._save(None)
+        if save_clicked and entry is None:
+            raise TailstopError(f"Nothing was saved, because the {self.noun} is not complete.")
+        if save_clicked and not blocked:
+            self._save(entry)
 
     def _save(self, entry: Entry | None) -> None:
         now = self.entries.get(self.editing or "", {})

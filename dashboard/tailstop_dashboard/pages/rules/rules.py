@@ -59,7 +59,7 @@ def _editor(section: Section[Rule]) -> None:
     testable = rule if rule and not rule.over else None
     text = section.text_with(testable) if testable else None
     with actions:
-        report = None if fields["over"] else backtest.button(text, testable.name if testable else None)
+        report = None if fields["over"] else backtest.button(text, fields["name"])
         untested = testable and testable.then == "kill" and testable.enabled and not testable.shadow and not report
         section.buttons(rule, blocked="Backtest a rule that kills before you save it." if untested else "")
     if report and testable:
@@ -153,9 +153,9 @@ def _facts() -> None:
             format_func=FACT_KINDS.__getitem__,
             label_visibility="collapsed",
         )
-        with st.container(height=290, border=False):
+        with st.container(height=318, border=False):
             columns: list[Column[api.Json]] = [
-                Column("Name", lambda fact: f"`{fact['name']}`", 165, code=True),
+                Column("Name", lambda fact: f"`{fact['name']}`", 150, code=True),
                 Column("Meaning", lambda fact: str(fact["meaning"]), wrap=True, code=True),
             ]
             table("facts", [fact for fact in api.get("facts")["facts"] if fact["kind"] == kind], columns)

@@ -48,17 +48,17 @@ def _scores(suggestion: api.Json) -> None:
             Figure(
                 "Learned from",
                 plural(score["runs"], "run"),
-                f"{count(score['successes'])} successful, {count(score['assumed_successes'])} only assumed so",
+                f"{count(score['successes'])} successful, {count(score['assumed_successes'])} of them with no outcome",
             ),
             Figure(
                 "Good runs killed",
                 percent(score["false_kill_rate"]),
-                f"{plural(score['false_kills'], 'run')}; now {count(score['false_kills_now'])}",
+                f"{plural(score['false_kills'], 'run')}; the present rules kill {count(score['false_kills_now'])}",
             ),
             Figure(
                 "Failed runs' spend saved",
                 percent(score["saved_share"]),
-                f"{money(score['saved_usd'])}; now {percent(score['saved_share_now'])}",
+                f"{money(score['saved_usd'])}; the present rules save {percent(score['saved_share_now'])}",
             ),
         ]
     )

@@ -19,7 +19,9 @@ def show(state: api.Json) -> None:
     if "yaml" not in st.session_state:
         _load(state)
     opened = st.session_state["yaml_opened"]
-    text = st.text_area("tailstop.yaml", key="yaml", height=400, placeholder=EXAMPLE, label_visibility="collapsed")
+    text = st.text_area(
+        "tailstop.yaml", opened["text"], key="yaml", height=400, placeholder=EXAMPLE, label_visibility="collapsed"
+    )
     faults = api.post("config/check", {"text": text})["faults"]
     if faults and text != state["text"]:
         blocks.notice("orange", "This cannot be saved yet.", "\n".join(faults))
@@ -34,7 +36,7 @@ def show(state: api.Json) -> None:
     with st.container(horizontal=True, vertical_alignment="center"):
         report = backtest.button(None if faults else text)
         # Not disabled while the text is faulty or unchanged: the click is what hands over the latest typing.
-        if st.button("Save", type="primary", disabled=overtaken) and not faults:
+        if st.button("Save", type="primary" if report else "secondary", disabled=overtaken) and not faults:
             save(text, opened["version"], "Saved the file.", "rules")
         st.button("Load theirs" if overtaken else "Discard changes", on_click=_load, args=[state], type="tertiary")
     if report:

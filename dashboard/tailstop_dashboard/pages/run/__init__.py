@@ -29,7 +29,7 @@ def _live_body(run_id: str) -> None:
 
 
 def _body(run: Run) -> None:
-    state = decisions.state_of(run)
+    state = decisions.states_of(run)[run.id]
     used = decisions.uses(run, state)
     view = {name: links.number(name) for name in ("first", "last", "step", "page") if name in st.query_params}
     fold = st.query_params.get("fold") != "False"

@@ -41,7 +41,7 @@ def _outcome(run: Run) -> None:
         format_func=options.__getitem__,
         key=key,
         required=True,
-        size="medium",
+        size="large",
         label_visibility="collapsed",
     )
     if outcome and outcome != run.outcome:

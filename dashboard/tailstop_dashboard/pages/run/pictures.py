@@ -74,7 +74,7 @@ def structure(run: Run, drawn: api.Json) -> None:
 
 
 def marks(run: Run) -> pl.DataFrame:
-    rows = [(flag.step, flag_name(flag), flag.rule) for flag in run.flags]
+    rows = [(flag.step, flag_name(run, flag), flag.rule) for flag in run.flags]
     if run.kill:
         rows.append((run.kill.step, "killed" if run.kill.enforced else "kill requested", run.kill.rule))
     return pl.DataFrame(rows, schema={"step": pl.Int64, "label": pl.String, "rule": pl.String}, orient="row")

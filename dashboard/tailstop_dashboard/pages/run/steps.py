@@ -24,7 +24,7 @@ def folded(run: Run, page: api.Json) -> None:
     tripped = marks(run).rows()
 
     def happened(row: api.Json) -> Cell:
-        labels = [f"{label} by {rule}" for at, label, rule in tripped if row["first"] <= at <= row["last"]]
+        labels = [f"{rule}: {label}" for at, label, rule in tripped if row["first"] <= at <= row["last"]]
         killed = run.kill and row["first"] <= run.kill.step <= row["last"]
         return Cell(", ".join(labels), "; ".join(row["actions"]), tone="red" if killed else "orange")
 

@@ -46,9 +46,11 @@ def figures(run: Run, used: list[decisions.Use], task: api.Json) -> None:
     blocks.tiles(tiles + [Figure("Budget gone", percent(use.share), str(use)) for use in used[:1]])
 
 
-def flag_name(flag: Flag) -> str:
+def flag_name(run: Run, flag: Flag) -> str:
+    """Only a guard can deliver a nudge, and a kill is a mere flag on a run that had ended."""
     done = {"alert": "alerted", "nudge": "nudged", "kill": "killed"}[flag.action]
-    return f"would have {done}" if flag.shadow or flag.action == "kill" else done
+    happened = not flag.shadow and (flag.action == "alert" or (flag.action == "nudge" and run.guarded))
+    return done if happened else f"would have {done}"
 
 
 def _turning_point(run: Run, series: list[api.Json], task: api.Json) -> tuple[int, str]:
@@ -75,18 +77,23 @@ def _remarks(run: Run, state: api.Json) -> list[str]:
     for flag in run.flags:
         retold = run.looped and flag.action == "nudge"
         events.append(
-            (flag.step, f"Rule `{flag.rule}` {flag_name(flag)} at step {flag.step:,}", "" if retold else flag.reason)
+            (flag.step, f"Rule `{flag.rule}` {flag_name(run, flag)}{_at(flag.step)}", "" if retold else flag.reason)
         )
     for resume in state.get("resumes", []):
         when = clock.moment(datetime.fromtimestamp(resume["at_ns"] / NS_PER_SECOND, UTC))
-        lifted = f", which lifted the kill by `{resume['rule']}` at step {resume['step']:,}" if resume["rule"] else ""
+        lifted = f", which lifted the kill by `{resume['rule']}`{_at(resume['step'])}" if resume["rule"] else ""
         events.append((resume["step"], f"Resumed by {resume['by']} on {when}{lifted}", resume["reason"]))
     events = sorted(events, key=lambda event: event[0])[-MAX_REMARKS:]
     lines = [remark(text, reason) for _, text, reason in events]
     if kill := run.kill:
-        lines.append(remark(f"{status_of(run).capitalize()} by `{kill.rule}` at step {kill.step:,}", kill.reason))
+        lines.append(remark(f"{status_of(run).capitalize()} by `{kill.rule}`{_at(kill.step)}", kill.reason))
     if kill and not kill.enforced:
-        lines.append("No guard stands in its path, so only a webhook can stop it.")
-    if run.steps_after_kill:
-        lines.append(f"It went on for {plural(run.steps_after_kill, 'step')} and {money(run.cost_usd_after_kill)}.")
+        after = f" It went on for {plural(run.steps_after_kill, 'step')} and {money(run.cost_usd_after_kill)}."
+        lines.append(
+            "No guard stands in its path, so only a webhook can stop it." + (after if run.steps_after_kill else "")
+        )
     return lines
+
+
+def _at(step: int) -> str:
+    return f" at step {step:,}" if step else ""
