@@ -7,6 +7,7 @@ import threading
 import time
 from collections import deque
 from collections.abc import Callable
+from contextlib import suppress
 from functools import partial
 from typing import TYPE_CHECKING
 
@@ -37,10 +38,13 @@ _importing = threading.Lock()  # a child that is forked in the middle of an impo
 class Exporter:
     """Sends to the collector that the environment names when it is made."""
 
+    _segment: spool.Segment | None
+
     def __init__(self, copy_to: "str | SpanExporter | None" = None) -> None:
         self._url = remote_url()
         self._address_file = address_file()
         self._folder = spool.folder_for(self._url)
+        self._limit_bytes = spool.limit_bytes()
         self._copier: Copier | None = None
         if copy_to := copy_to or os.environ.get("TAILSTOP_COPY_TO"):
             self._copier = importlib.import_module("tailstop.export.copies").Copier(copy_to)
@@ -88,7 +92,7 @@ class Exporter:
         self._lock = threading.RLock()  # a signal handler or a finaliser may emit in the middle of an emit
         self._work, self._hurry = threading.Event(), threading.Event()
         self._flushes: deque[threading.Event] = deque()
-        self._segment: spool.Segment | None = None
+        self._segment = None
         self._in_memory: deque[bytes] = deque(maxlen=SEGMENTS_IN_MEMORY)
         self._spool_grew = False
         self._thread: threading.Thread | None = None
@@ -97,8 +101,10 @@ class Exporter:
 
     def _start(self) -> None:
         if self._thread is None:
-            self._thread = threading.Thread(target=self._keep_delivering, name="tailstop-export", daemon=True)
-            self._thread.start()
+            thread = threading.Thread(target=self._keep_delivering, name="tailstop-export", daemon=True)
+            with suppress(RuntimeError):  # the interpreter is exiting, and the spool keeps the spans
+                thread.start()
+                self._thread = thread
 
     def _seal(self) -> None:
         """Leaves the open segment for a later delivery."""
@@ -133,7 +139,7 @@ class Exporter:
     def _trim(self, always: bool) -> None:
         if not self._reachable and (self._spool_grew or always):
             self._spool_grew = False
-            spool.trim(self._folder)
+            spool.trim(self._folder, self._limit_bytes)
 
     def _deliver(self) -> bool:
         """The open segment goes last, so that it grows while the collector is away instead of being cut up."""

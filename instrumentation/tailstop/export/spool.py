@@ -8,7 +8,7 @@ import fcntl
 import io
 import os
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from contextlib import suppress
 from pathlib import Path
 from typing import Any, BinaryIO
@@ -17,12 +17,12 @@ import msgspec
 import xxhash
 
 from tailstop.export.span import Span, resource
-from tailstop.faults import log
+from tailstop.faults import TailstopError, log
 from tailstop.home import home
 
 SEGMENT_BYTES = 1 << 20
-LIMIT_BYTES = 256 << 20
-BLOCK_BYTES = 4096
+LIMIT_MB = 256
+LIMIT_SEGMENTS = 10_000
 
 Send = Callable[[bytes], bool]  # takes a segment's lines; true when they need not be kept
 
@@ -100,7 +100,7 @@ def parse(lines: bytes) -> tuple[dict[str, Any], list[Span]]:
 
 def drain(folder: Path, send: Send) -> bool:
     """Sends the segments that nobody holds, oldest first. False when `send` refused one."""
-    for path in sorted(folder.glob("*.jsonl")):
+    for path in _segments(folder):
         with suppress(FileNotFoundError, BlockingIOError), path.open("rb") as file:
             if not os.fstat(file.fileno()).st_size:
                 continue  # its writer has yet to lock it
@@ -114,18 +114,32 @@ def drain(folder: Path, send: Send) -> bool:
     return True
 
 
-def trim(folder: Path) -> None:
-    """Drops the oldest segments that are past the limit."""
-    room = int(float(os.environ.get("TAILSTOP_SPOOL_MB") or 0) * (1 << 20)) or LIMIT_BYTES
-    dropped = 0
-    for path in sorted(folder.glob("*.jsonl"), reverse=True):
+def limit_bytes() -> int:
+    text = os.environ.get("TAILSTOP_SPOOL_MB", "").strip() or str(LIMIT_MB)
+    if not text.isdecimal() or int(text) < 2:
+        raise TailstopError(f"TAILSTOP_SPOOL_MB must be a whole number of megabytes, 2 or more, not {text!r}")
+    return int(text) << 20
+
+
+def trim(folder: Path, room: int) -> None:
+    """Drops the oldest segments that do not fit in so many bytes."""
+    dropped = False
+    for position, path in enumerate(_segments(folder, newest_first=True)):
         with suppress(FileNotFoundError):
-            room -= max(path.stat().st_size, BLOCK_BYTES)
-            if room < 0:
+            room -= path.stat().st_size
+            if room < 0 or position >= LIMIT_SEGMENTS:
                 path.unlink()
-                dropped += 1
+                dropped = True
     if dropped:
         log.warning("No collector has taken the spans in %s, which is full: dropped the oldest", folder)
+
+
+def _segments(folder: Path, newest_first: bool = False) -> Iterator[Path]:
+    try:
+        names = sorted(os.listdir(folder), reverse=newest_first)  # noqa: PTH208
+    except OSError:
+        names = []
+    return (folder / name for name in names if name.endswith(".jsonl"))
 
 
 def _create_locked(path: Path) -> BinaryIO:

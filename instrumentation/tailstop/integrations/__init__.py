@@ -2,6 +2,7 @@
 
 import functools
 import importlib
+import inspect
 from collections.abc import Callable
 from types import ModuleType
 from typing import Any
@@ -44,7 +45,6 @@ def hook() -> None:
 
 def around(owner: Any, name: str) -> Callable[[Callable[..., Any]], None]:
     """Replaces a function or method with the decorated one, which gets the original first, while Tailstop is on."""
-    import inspect
 
     def replace(wrapper: Callable[..., Any]) -> None:
         original = getattr(owner, name)
@@ -60,6 +60,40 @@ def around(owner: Any, name: str) -> Callable[[Callable[..., Any]], None]:
         setattr(owner, name, functools.wraps(original)(chosen))
 
     return replace
+
+
+def adapt(owner: Any, name: str, wrapper: Callable[..., Any]) -> None:
+    """As `around`, for a framework's inner workings. A release that has changed them loses its names, not its calls."""
+    drift = (AttributeError, LookupError, TypeError)
+
+    def attempt(original: Any, reached: list[bool], args: Any, kwargs: Any) -> Any:
+        def tracked(*args: Any, **kwargs: Any) -> Any:
+            reached.append(True)
+            return original(*args, **kwargs)
+
+        return wrapper(tracked, *args, **kwargs)
+
+    def call(original: Any, /, *args: Any, **kwargs: Any) -> Any:
+        reached: list[bool] = []
+        try:
+            return attempt(original, reached, args, kwargs)
+        except drift:
+            if reached:
+                raise
+            report_own_fault(f"following {name}")
+        return original(*args, **kwargs)
+
+    async def acall(original: Any, /, *args: Any, **kwargs: Any) -> Any:
+        reached: list[bool] = []
+        try:
+            return await attempt(original, reached, args, kwargs)
+        except drift:
+            if reached:
+                raise
+            report_own_fault(f"following {name}")
+        return await original(*args, **kwargs)
+
+    around(owner, name)(acall if inspect.iscoroutinefunction(getattr(owner, name)) else call)
 
 
 def _hook_library(file: str, module: ModuleType) -> None:

@@ -1,6 +1,5 @@
 """CrewAI: a crew's kickoff is a run unless it is inside one, and each agent's work on a task is an agent."""
 
-from collections.abc import Callable
 from functools import partial
 from typing import Any
 
@@ -10,27 +9,48 @@ from crewai.tools.base_tool import BaseTool, Tool
 from crewai.tools.structured_tool import CrewStructuredTool
 from crewai.utilities.string_utils import sanitize_tool_name
 
-from tailstop.integrations import around
+from tailstop.integrations import adapt
 from tailstop.sdk.agents import AgentBlock
 from tailstop.sdk.stops import Stop
+from tailstop.sdk.tasks import on_asyncio
 from tailstop.sdk.tools import ToolUse, arun_tool, run_tool
 
 
 def hook(crew: Any) -> None:
-    for method in ("kickoff", "akickoff"):
-        around(crew.Crew, method)(partial(_work, lambda _: None))
-    for method in ("execute_task", "aexecute_task", "kickoff", "kickoff_async"):
-        around(Agent, method)(partial(_work, lambda agent: agent.role.strip()))
-    around(Task, "_execute_task_async")(_on_its_own_thread)
+    adapt(crew.Crew, "kickoff", _work)
+    adapt(crew.Crew, "akickoff", _awork)
+    for method, wrapper in {
+        "execute_task": _work,
+        "kickoff": _kick_off,
+        "aexecute_task": _awork,
+        "kickoff_async": _awork,
+    }.items():
+        adapt(Agent, method, wrapper)
+    adapt(Task, "_execute_task_async", _on_its_own_thread)
     for kind in (BaseTool, Tool):
-        around(kind, "run")(partial(_call_tool, run_tool))
-        around(kind, "arun")(partial(_call_tool, arun_tool))
-    around(CrewStructuredTool, "invoke")(partial(_invoke_tool, run_tool))
-    around(CrewStructuredTool, "ainvoke")(partial(_invoke_tool, arun_tool))
+        adapt(kind, "run", partial(_call_tool, run_tool))
+        adapt(kind, "arun", partial(_call_tool, arun_tool))
+    adapt(CrewStructuredTool, "invoke", partial(_invoke_tool, run_tool))
+    adapt(CrewStructuredTool, "ainvoke", partial(_invoke_tool, arun_tool))
 
 
-def _work(name_of: Callable[[Any], str | None], original: Any, worker: Any, /, *args: Any, **options: Any) -> Any:
-    return AgentBlock(name_of(worker))(original)(worker, *args, **options)
+def _block(worker: Any) -> AgentBlock:
+    return AgentBlock(worker.role.strip() if isinstance(worker, Agent) else None)
+
+
+def _work(original: Any, worker: Any, /, *args: Any, **options: Any) -> Any:
+    with _block(worker):
+        return original(worker, *args, **options)
+
+
+def _kick_off(original: Any, agent: Any, /, *args: Any, **options: Any) -> Any:
+    """Inside an event loop it only hands back `kickoff_async`, which is hooked itself."""
+    return original(agent, *args, **options) if on_asyncio() else _work(original, agent, *args, **options)
+
+
+async def _awork(original: Any, worker: Any, /, *args: Any, **options: Any) -> Any:
+    async with _block(worker):
+        return await original(worker, *args, **options)
 
 
 def _on_its_own_thread(original: Any, task: Any, agent: Any, context: Any, tools: Any, future: Any) -> None:

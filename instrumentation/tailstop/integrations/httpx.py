@@ -5,6 +5,7 @@ from collections.abc import AsyncIterator, Callable, Iterator
 from contextlib import suppress
 from datetime import timedelta
 from functools import partial
+from operator import itemgetter
 from typing import Any
 
 from tailstop.integrations import around
@@ -31,6 +32,21 @@ def hook(httpx: Any) -> None:
         if not guarded:
             return await original(client, request)
         return await guarded.asend(AsyncWire(httpx, stream, request, partial(original, client)))
+
+
+class Headers(dict[Any, Any]):
+    """What the guard reads. httpx's own look-ups decode every header each time, which costs more than all else here."""
+
+    def get(self, name: Any, default: Any = None) -> Any:
+        key = name.encode()
+        return self[key].decode("latin-1") if key in self else default
+
+
+_lower_name_and_value = itemgetter(1, 2)
+
+
+def _headers(message: Any) -> Headers:
+    return Headers(map(_lower_name_and_value, message.headers._list))
 
 
 class Stream:
@@ -72,7 +88,10 @@ class Wire:
         if go.model:
             edited.url = self._httpx.URL(go.url(str(request.url)))
         for name, value in go.headers.items():
-            edited.headers[name] = value
+            if name.startswith("x-tailstop-"):  # not there yet, so no search for it is needed
+                edited.headers._list.append((name.encode(), name.encode(), value.encode()))
+            else:
+                edited.headers[name] = value
         if go.body is not None:
             edited.stream, edited._content = self._httpx.ByteStream(go.body), go.body
             edited.headers.pop("transfer-encoding", None)
@@ -87,7 +106,7 @@ class Wire:
         httpx = self._httpx
         return isinstance(error, httpx.ConnectError | httpx.ConnectTimeout | httpx.PoolTimeout | httpx.ProxyError)
 
-    def head(self, response: Any) -> tuple[int, dict[str, str], bool]:
+    def head(self, response: Any) -> tuple[int, Headers, bool]:
         return response.status_code, _headers(response), _is_read(response)
 
     def chunks(self, response: Any) -> Any:
@@ -140,10 +159,6 @@ def _watched_url(request: Any) -> str | None:
     if request.method == "GET" and "sec-websocket-key" in request.headers:
         outgoing.refuse_unmetered(url)
     return url if outgoing.watches(request.method, url) else None
-
-
-def _headers(message: Any) -> dict[str, str]:
-    return {name.lower().decode("latin-1"): value.decode("latin-1") for name, value in message.headers.raw}
 
 
 def _is_read(response: Any) -> bool:

@@ -5,13 +5,13 @@ from typing import Any
 
 from langchain_core.messages import ToolMessage
 
-from tailstop.integrations import around
+from tailstop.integrations import adapt
 from tailstop.sdk.tools import ToolUse, arun_tool, run_tool
 
 
 def hook(base: Any) -> None:
     for method, driver in {"run": run_tool, "arun": arun_tool}.items():
-        around(base.BaseTool, method)(partial(_execute, driver))
+        adapt(base.BaseTool, method, partial(_execute, driver))
 
 
 def _execute(driver: Any, original: Any, tool: Any, tool_input: Any, *args: Any, **options: Any) -> Any:

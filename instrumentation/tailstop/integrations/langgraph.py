@@ -7,7 +7,7 @@ from typing import Any
 from langgraph.errors import GraphBubbleUp, ParentCommand
 from langgraph.pregel import _runner
 
-from tailstop.integrations import around
+from tailstop.integrations import adapt
 from tailstop.sdk import context, tasks
 from tailstop.sdk.agents import AgentBlock
 from tailstop.sdk.context import Frame
@@ -18,23 +18,28 @@ PREBUILT_NODES = ("agent", "model", "tools")
 
 
 def hook(main: Any) -> None:
-    @around(main.Pregel, "stream")
-    def stream(original: Any, graph: Any, input: Any, config: Any = None, **options: Any) -> Any:
-        return _block(graph, config).generate(original(graph, input, config, **options))
+    adapt(main.Pregel, "stream", _stream)
+    adapt(main.Pregel, "astream", _astream)
+    adapt(_runner, "run_with_retry", _run_node)
+    adapt(_runner, "arun_with_retry", _arun_node)
 
-    @around(main.Pregel, "astream")
-    def astream(original: Any, graph: Any, input: Any, config: Any = None, **options: Any) -> Any:
-        return _block(graph, config).agenerate(original(graph, input, config, **options))
 
-    @around(_runner, "run_with_retry")
-    def run_node(original: Any, task: Any, *args: Any, **options: Any) -> Any:
-        with _inside_node(_enter_node(context.current(), task.name)):
-            return original(task, *args, **options)
+def _stream(original: Any, graph: Any, input: Any, config: Any = None, **options: Any) -> Any:
+    return _block(graph, config).generate(original(graph, input, config, **options))
 
-    @around(_runner, "arun_with_retry")
-    async def arun_node(original: Any, task: Any, *args: Any, **options: Any) -> Any:
-        with _inside_node(await tasks.ask(runtime().guard.remote, _enter_node, context.current(), task.name)):
-            return await original(task, *args, **options)
+
+def _astream(original: Any, graph: Any, input: Any, config: Any = None, **options: Any) -> Any:
+    return _block(graph, config).agenerate(original(graph, input, config, **options))
+
+
+def _run_node(original: Any, task: Any, *args: Any, **options: Any) -> Any:
+    with _inside_node(_enter_node(context.current(), task.name)):
+        return original(task, *args, **options)
+
+
+async def _arun_node(original: Any, task: Any, *args: Any, **options: Any) -> Any:
+    with _inside_node(await tasks.ask(runtime().guard.remote, _enter_node, context.current(), task.name)):
+        return await original(task, *args, **options)
 
 
 def _block(graph: Any, config: Any) -> AgentBlock:
@@ -63,5 +68,5 @@ def _inside_node(frame: Frame) -> Iterator[None]:
             goto = leaving.args[0].goto
             for target in goto if isinstance(goto, list | tuple) else [goto]:
                 if (name := getattr(target, "node", target)) != "__end__":
-                    mark(frame, "handoff", name)
+                    mark(frame, "handoff", str(name))
             raise

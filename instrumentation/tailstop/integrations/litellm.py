@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from tailstop.integrations import around
+from tailstop.integrations import adapt
 from tailstop.sdk import outgoing
 
 REASON = "LiteLLM sends this call from Rust, where it cannot be metered, and this run has a ceiling; use completion()"
@@ -10,7 +10,7 @@ REASON = "LiteLLM sends this call from Rust, where it cannot be metered, and thi
 
 def hook(dispatch: Any) -> None:
     for method in ("run", "arun"):
-        around(dispatch.PublicDispatch, method)(_dispatch)
+        adapt(dispatch.PublicDispatch, method, _dispatch)
 
 
 def _dispatch(original: Any, *args: Any, native: Any, **options: Any) -> Any:

@@ -7,7 +7,7 @@ from typing import Any
 
 import msgspec
 
-from tailstop.integrations import around
+from tailstop.integrations import adapt
 from tailstop.sdk import context, tasks
 from tailstop.sdk.agents import AgentBlock, hand_off
 from tailstop.sdk.runtime import runtime
@@ -19,11 +19,11 @@ def hook(run: Any) -> None:
     if not hasattr(run, "AgentRunner"):
         return  # the application has a package called `agents` of its own
     loop, execution = (sys.modules[f"agents.run_internal.{name}"] for name in ("run_loop", "tool_execution"))
-    around(run.AgentRunner, "run")(_run)
-    around(run, "start_streaming")(_run_streamed)
-    around(run, "run_single_turn")(_take_turn)
-    around(loop, "run_single_turn_streamed")(_take_streamed_turn)
-    around(execution, "_invoke_function_tool_with_metadata")(_execute_tool)
+    adapt(run.AgentRunner, "run", _run)
+    adapt(run, "start_streaming", _run_streamed)
+    adapt(run, "run_single_turn", _take_turn)
+    adapt(loop, "run_single_turn_streamed", _take_streamed_turn)
+    adapt(execution, "_invoke_function_tool_with_metadata", _execute_tool)
 
 
 def _block(agent: Any, options: dict[str, Any]) -> AgentBlock:

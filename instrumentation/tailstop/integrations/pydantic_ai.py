@@ -4,26 +4,34 @@ import sys
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
 from functools import partial
+from types import FrameType
 from typing import Any, NoReturn
 
 from pydantic_ai.exceptions import ToolFailed
 from pydantic_ai.tool_manager import ToolManager
 
-from tailstop.integrations import around
+from tailstop.integrations import adapt
 from tailstop.sdk.agents import AgentBlock
 from tailstop.sdk.tools import ToolUse, arun_tool
 
 
 def hook(module: Any) -> None:
-    around(module.Agent, "iter")(_iterate)
-    around(ToolManager, "_raw_execute")(_execute_tool)
+    adapt(module.Agent, "iter", _iterate)
+    adapt(ToolManager, "_raw_execute", _execute_tool)
 
 
 def _iterate(original: Any, agent: Any, *args: Any, **options: Any) -> Any:
     if agent.name is None and options.get("infer_name", True):
-        agent._infer_name(sys._getframe(1))  # it would look for its variable in our frames, not the caller's
+        agent._infer_name(_outermost_own_frame())  # it looks for its variable in the frame before the one it is given
     block = AgentBlock(agent.name or "agent", session=options.get("conversation_id"))
     return _within(block, original(agent, *args, **options))
+
+
+def _outermost_own_frame() -> FrameType:
+    frame = sys._getframe()
+    while frame.f_back and frame.f_back.f_globals.get("__package__") == __package__:
+        frame = frame.f_back
+    return frame
 
 
 @asynccontextmanager

@@ -22,7 +22,7 @@ class Body(Generic[R]):
         while chunk := self._read():
             passed = exchange.feed(chunk)
             if exchange.call.due:
-                exchange.check()
+                exchange.check_now()
             if passed and not exchange.refusal:
                 yield passed
         rest, refusal = exchange.finish()
@@ -66,7 +66,7 @@ class AsyncBody(Generic[R]):
         while chunk := await self._read():
             passed = exchange.feed(chunk)
             if exchange.call.due:
-                await tasks.ask(exchange.remote, exchange.check)
+                await tasks.ask(exchange.remote, exchange.check_now)
             if passed and not exchange.refusal:
                 return passed
         if not self._ended:

@@ -11,9 +11,8 @@ from tailstop.guard import AGAIN, Call, Go, Refusal, Wait
 from tailstop.sdk import context, tasks
 from tailstop.sdk.bodies import AsyncBody, Body
 from tailstop.sdk.outgoing import sending
-from tailstop.sdk.runtime import Runtime
 from tailstop.sdk.stops import Stop
-from tailstop.sdk.watchdog import in_garbage_collector, next_check
+from tailstop.sdk.watchdog import Watchdog, in_garbage_collector, next_check
 
 R = TypeVar("R")  # the library's response
 
@@ -49,14 +48,14 @@ class Wire(Protocol[R]):
 
 
 class Exchange:
-    def __init__(self, parts: Runtime, frame: context.Frame, call: Call) -> None:
+    def __init__(self, watchdog: Watchdog, remote: bool, frame: context.Frame, call: Call) -> None:
         self.call = call
-        self.remote = parts.guard.remote
+        self.remote = remote
         self.check_at = 0.0
         self.refusal: Refusal | None = None  # why the call was cut
         self.interrupt: Callable[[], None] | None = None
         self._frame = frame
-        self._watchdog = parts.watchdog
+        self._watchdog = watchdog
         self._lock = threading.RLock()  # the watchdog's thread checks the call while the application's feeds it
         self._settled = False
         self._pid = os.getpid()
@@ -86,6 +85,11 @@ class Exchange:
             return b"" if self._settled else self.call.feed(chunk)
 
     def check(self) -> None:
+        """The watchdog's. A call that it cannot end is left to bring its usage, or to reach its timeout."""
+        if self.interrupt:
+            self.check_now()
+
+    def check_now(self) -> None:
         with self._lock:
             if self._settled:
                 return
@@ -135,7 +139,7 @@ class Exchange:
         with self._lock:
             answer = self.call.admit()
             if isinstance(answer, Go):
-                self._settled = False
+                self._settled, self.interrupt = False, None
                 self.check_at = next_check(self.call.seconds_left())
                 self._watchdog.watch(self)
             return answer
@@ -204,7 +208,7 @@ class Exchange:
         status, headers, decoded = wire.head(response)
         with self._lock:
             if self._settled:
-                return True
+                raise tasks.Interrupted
             whole = self.call.respond(status, headers, decoded)
         return whole or (not self.call.streaming and "json" in headers.get("content-type", ""))
 

@@ -5,7 +5,7 @@ from contextvars import ContextVar
 from typing import TYPE_CHECKING
 
 from tailstop.sdk import context
-from tailstop.sdk.runtime import is_on, runtime
+from tailstop.sdk.runtime import is_on, runtime, started
 
 if TYPE_CHECKING:
     from tailstop.sdk.exchange import Exchange
@@ -15,15 +15,19 @@ sending: ContextVar[bool] = ContextVar("tailstop-sending", default=False)
 
 
 def watches(method: str, url: str) -> bool:
-    return is_on() and not sending.get() and runtime().guard.watches(method, url)
+    if not is_on() or sending.get():
+        return False
+    if parts := started():
+        return parts.guard.watches(method, url)
+    from tailstop.providers.routes import find_route  # a program that calls no model never opens a ledger
+
+    return method == "POST" and find_route(method, url) is not None
 
 
 def begin(method: str, url: str, headers: Mapping[str, str], body: bytes) -> "Exchange | None":
-    from tailstop.sdk.exchange import Exchange
-
     parts, frame = runtime(), context.current()
     call = parts.guard.begin(method, url, headers, body, context.traced(frame.scope))
-    return None if call is None else Exchange(parts, frame, call)
+    return None if call is None else parts.new_exchange(frame, call)
 
 
 def refuse_unmetered(url: str, api: str = "", reason: str = "") -> None:

@@ -2,13 +2,18 @@
 
 import os
 import threading
+from functools import partial
 from typing import TYPE_CHECKING
+
+from tailstop.faults import TailstopError
+from tailstop.home import home
 
 if TYPE_CHECKING:
     from opentelemetry.sdk.trace.export import SpanExporter
 
     from tailstop.config_file import ConfigFile
 
+WEBHOOK_SECONDS = 0.4  # with the exporter's wait, an exit takes under two seconds
 PLACE_VARIABLES = ("TAILSTOP_HOME", "TAILSTOP_URL", "TAILSTOP_CONFIG", "TAILSTOP_LEDGER")
 
 
@@ -18,17 +23,22 @@ class Runtime:
         from tailstop.export import Exporter
         from tailstop.guard import Guard
         from tailstop.ledger import open_ledger
+        from tailstop.sdk.exchange import Exchange
         from tailstop.sdk.watchdog import Watchdog
 
         self.config_file = config_file or ConfigFile()
-        self.ledger = open_ledger(self.config_file)
+        try:
+            self.ledger = open_ledger(self.config_file)
+        except OSError as error:
+            raise TailstopError(f"Cannot keep a ledger in {home()} ({error.strerror}); set TAILSTOP_HOME") from error
         self.exporter = Exporter(copy_to)
         self.guard = Guard(self.ledger, self.config_file, self.exporter.emit, "sdk")
         self.watchdog = Watchdog()
+        self.new_exchange = partial(Exchange, self.watchdog, self.guard.remote)
 
     def flush(self) -> None:
         self.watchdog.abandon_all()
-        self.ledger.flush()
+        self.ledger.flush(WEBHOOK_SECONDS)
         self.exporter.flush()
 
     def close(self) -> None:

@@ -13,13 +13,13 @@ class Interrupted(Exception):
     pass
 
 
-def _on_asyncio() -> bool:
-    """Else it is Trio, which httpx supports through anyio."""
+def on_asyncio() -> bool:
+    """A coroutine that is not is on Trio, which httpx supports through anyio."""
     return asyncio._get_running_loop() is not None
 
 
 async def sleep(seconds: float) -> None:
-    if _on_asyncio():
+    if on_asyncio():
         await asyncio.sleep(seconds)
     else:
         import anyio
@@ -29,7 +29,7 @@ async def sleep(seconds: float) -> None:
 
 async def ask(remote: bool, function: Callable[..., T], *arguments: Any) -> T:
     """Calls something that touches the ledger. It completes even if the task is cancelled, so no hold is left."""
-    if remote and _on_asyncio():
+    if remote and on_asyncio():
         return await asyncio.shield(asyncio.to_thread(function, *arguments))
     return function(*arguments)
 
@@ -42,7 +42,7 @@ class Cancellable:
         self._cancelled = False
 
     def __enter__(self) -> Self:
-        self._task = asyncio.current_task() if _on_asyncio() else None
+        self._task = asyncio.current_task() if on_asyncio() else None
         self._cancelled = False
         self._cancelling_before = self._task.cancelling() if self._task else 0
         return self
