@@ -106,20 +106,32 @@ def test_a_stalled_store_fills_a_bounded_queue_and_loses_nothing_of_it(pipeline,
 
 
 def test_spans_that_arrive_while_delete_rewrites_the_file_are_kept(pipeline):
-    spans = list(run_spans("kept", 3))
-    pipeline.send(run_spans("gone", 2), spans[:2])
-    parts = [spans[2:4], spans[4:5], spans[5:]]
-
-    def between_sends(work):
-        result = work()
-        pipeline.send(parts.pop(0))
-        return result
-
-    pipeline.ingest.erase(Erasure(ids=["gone"]), purge=False)
-    pipeline.store.purge(between_sends)
+    pipeline.send(run_spans("gone", 2))
+    sent = 0
+    with ThreadPoolExecutor(1) as pool:
+        deleting = pool.submit(pipeline.ingest.erase, Erasure(ids=["gone"]))
+        while not deleting.done():
+            pipeline.send(run_spans("kept", 1))
+            sent += 3
+            assert pipeline.run("kept").spans == sent
+    assert deleting.result().runs == 1
     pipeline.restart()
-    assert not parts
-    assert pipeline.rows("SELECT id, spans, (SELECT count(*) FROM spans) FROM runs") == [("kept", 7, 7)]
+    assert pipeline.rows("SELECT id, spans, (SELECT count(*) FROM spans) FROM runs") == [("kept", sent, sent)]
+
+
+def test_the_log_is_applied_once_wherever_a_crash_left_it(pipeline, home):
+    log, spans = home / "store/staged.log", list(run_spans("a", 2))
+    pipeline.send(spans[:2])
+    pipeline.send(spans[2:4])
+    written = log.read_bytes()
+    for left in (written + written[:100], written):  # cut short in a write, and applied but not yet emptied
+        pipeline.close()
+        log.write_bytes(left)
+        pipeline.open()
+        assert pipeline.rows("SELECT spans, (SELECT count(*) FROM spans) FROM runs") == [(4, 4)]
+    pipeline.send(spans[4:])
+    pipeline.restart()
+    assert pipeline.run("a").spans == 5
 
 
 def test_absurd_times_cost_no_request(pipeline):
@@ -129,7 +141,8 @@ def test_absurd_times_cost_no_request(pipeline):
 
 def test_a_newer_format_is_refused(home):
     store = Store(home)
-    store.database.execute("UPDATE meta SET format = format + 1")
+    with store.database.transaction():
+        store.database.execute("UPDATE meta SET format = format + 1")
     store.close()
     with pytest.raises(TailstopError, match=r"has format 2.*upgrade"):
         Store(home)

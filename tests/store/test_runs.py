@@ -123,7 +123,8 @@ def test_a_person_s_outcome_outlasts_the_application_s(pipeline):
 def test_runs_can_be_rebuilt_from_the_spans(pipeline):
     pipeline.send(run_spans("done", 3), run_spans("looped", 20, loop=True), run_spans("open", 2, ended=False))
     before = pipeline.store.runs(order="id")
-    pipeline.store.database.execute("DELETE FROM runs")
+    with pipeline.store.database.transaction():
+        pipeline.store.database.execute("DELETE FROM runs")
 
     assert pipeline.ingest.rebuild() == 3
     assert pipeline.store.runs(order="id") == before

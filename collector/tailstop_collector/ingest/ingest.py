@@ -1,5 +1,7 @@
 """What the rest of the collector asks of ingest. Its methods may be called from any thread but the writer's."""
 
+import sqlite3
+import threading
 from collections.abc import Iterator
 from concurrent.futures import Future
 from contextlib import contextmanager
@@ -52,6 +54,7 @@ class Ingest:
         config = config_file.current()
         self._judging = Judging(config, self.baselines, ledger)
         self._prices = config, Prices(config.prices)
+        threading.Thread(target=self._prices[1].warm, daemon=True).start()  # or the first span would wait for it
         self._edits = Edits(store)
         self._cache = Cache(store, ledger)
         self._router: Router | None = None
@@ -154,8 +157,8 @@ class Ingest:
         if purge:
             self._ledger.do(erasure.in_ledger())
             try:
-                self._store.purge(self._writer.call)
-            except Overloaded as error:
+                self._store.purge()
+            except (Overloaded, sqlite3.Error, OSError) as error:
                 raise Overloaded(
                     f"the runs and their text are gone, but their names may remain in unused parts of a file ({error});"
                     " delete again to clear those"

@@ -134,6 +134,11 @@ class Writer:
             job.done.set_exception(error)
 
     def _write(self, group: list[Delivery]) -> None:
+        if not self.healthy:
+            self.mend()
+        if not self.healthy:
+            self._answer(group, Overloaded(f"the store cannot be written: {self._last_fault}"))
+            return
         try:
             self._store(group)
         except Exception as error:

@@ -5,6 +5,7 @@ A frame is filed under the `seq` of its first span. SQLite overwrites what is er
 
 import sqlite3
 import threading
+import time
 from bisect import bisect_left
 from collections.abc import Iterator, Sequence
 from contextlib import closing, contextmanager
@@ -14,10 +15,17 @@ import msgspec
 import pyarrow as pa
 from msgspec import Struct
 
+from tailstop.faults import TailstopError
+
 FILE = "details.sqlite"
 FRAME_BYTES = 1 << 20  # unpacked; reading one span costs a whole frame
 FRAMES_AT_ONCE = 32
 
+_SET_UP = """
+    PRAGMA page_size = 16384; PRAGMA auto_vacuum = INCREMENTAL; PRAGMA secure_delete = ON;
+    PRAGMA journal_mode = WAL; PRAGMA synchronous = FULL; PRAGMA journal_size_limit = 33554432;
+    CREATE TABLE IF NOT EXISTS frames (seq INTEGER PRIMARY KEY, spans INTEGER, size INTEGER, data BLOB);
+"""
 _codec = pa.Codec("zstd", 1)
 _parse = msgspec.msgpack.Decoder(list[bytes]).decode
 
@@ -50,12 +58,11 @@ class Details:
     def __init__(self, folder: Path) -> None:
         self._path = folder / FILE
         self._lock = threading.Lock()
-        self._connection = sqlite3.connect(self._path, check_same_thread=False)
-        self._connection.executescript("""
-            PRAGMA page_size = 16384; PRAGMA auto_vacuum = INCREMENTAL; PRAGMA secure_delete = ON;
-            PRAGMA journal_mode = WAL; PRAGMA synchronous = FULL; PRAGMA journal_size_limit = 33554432;
-            CREATE TABLE IF NOT EXISTS frames (seq INTEGER PRIMARY KEY, spans INTEGER, size INTEGER, data BLOB);
-        """)
+        try:
+            self._connection = sqlite3.connect(self._path, check_same_thread=False)
+            self._connection.executescript(_SET_UP)
+        except sqlite3.Error as error:
+            raise TailstopError(f"cannot open {self._path}: {error}") from error
 
     def append(self, first_seq: int, frames: Sequence[Frame]) -> None:
         with self._transaction():
@@ -87,11 +94,14 @@ class Details:
         with self._lock:
             self._connection.execute("PRAGMA user_version = 0")
 
-    def purge(self) -> bool:
-        """Gives some free pages back and empties the log, which still holds what was erased. True when all is done."""
-        with self._lock:
-            self._connection.executescript("PRAGMA incremental_vacuum(1000); PRAGMA wal_checkpoint(TRUNCATE)")
-            return not self._connection.execute("PRAGMA freelist_count").fetchone()[0]
+    def purge(self) -> None:
+        """Gives free pages back, a few at a time, and empties the log, which still holds what was erased."""
+        free = True
+        while free:
+            with self._lock:
+                self._connection.executescript("PRAGMA incremental_vacuum(1000); PRAGMA wal_checkpoint(TRUNCATE)")
+                free = self._connection.execute("PRAGMA freelist_count").fetchone()[0]
+            time.sleep(0.001)  # lets the writer have the lock
 
     def copy_to(self, folder: Path) -> None:
         with closing(sqlite3.connect(self._path)) as source:

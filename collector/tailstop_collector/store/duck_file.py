@@ -5,7 +5,7 @@ from pathlib import Path
 
 import duckdb
 
-from tailstop_collector.store.tables import FORMAT_VERSION, RUNS, SPANS
+from tailstop_collector.store.tables import FORMAT_VERSION, RUNS, SPANS, check_format
 
 FILE = "spans.duckdb"
 MAX_THREADS = 4  # each needs its share of the memory
@@ -42,6 +42,7 @@ def connect(path: Path, scratch: Path) -> duckdb.DuckDBPyConnection:
     """)
     if not connection.execute("SHOW TABLES").fetchall():
         _create(connection)
+    check_format(connection.execute("SELECT format FROM meta").fetchall()[0][0], path)
     return connection
 
 
@@ -59,8 +60,8 @@ def _create(connection: duckdb.DuckDBPyConnection) -> None:
         )
         connection.execute(f"CREATE TABLE {table} ({', '.join(columns)})")
     connection.execute(VIEWS)
-    connection.execute("CREATE TABLE meta (format INTEGER, ledger_cursor BIGINT, recoveries BIGINT)")
-    connection.execute(f"INSERT INTO meta VALUES ({FORMAT_VERSION}, 0, 0)")
+    connection.execute("CREATE TABLE meta (format INTEGER, ledger_cursor BIGINT, recoveries BIGINT, staged BIGINT)")
+    connection.execute(f"INSERT INTO meta VALUES ({FORMAT_VERSION}, 0, 0, 0)")
     connection.commit()
 
 

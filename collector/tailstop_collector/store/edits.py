@@ -11,7 +11,7 @@ from tailstop_collector.dialects.routing import Move
 from tailstop_collector.store.details import Frame
 from tailstop_collector.store.duck import Parameters
 from tailstop_collector.store.store import OF_RUNS, Store
-from tailstop_collector.store.tables import RunRow, run_rows, span_rows
+from tailstop_collector.store.tables import Rows, RunRow, run_rows, span_rows
 
 RESERVE_BYTES = 64 << 20  # of disk, left for checkpoints, the ledger's kills and `delete`
 SPAN_IN = "trace_id || span_id IN (SELECT unnest($spans))"
@@ -55,16 +55,17 @@ class Edits:
     def commit(self, commit: Commit) -> None:
         if commit.frames:
             self._store.details.append(commit.first_seq, commit.frames)
+        rows = Rows(span_rows(commit.records, commit.first_seq), run_rows(commit.runs), commit.replaced)
+        if not (commit.moves or commit.recounted or commit.dropped or commit.ledger_cursor is not None):
+            self._database.append(rows)
+            return
         with self._database.transaction():
             for rehoming in commit.moves:
                 self._move(rehoming)
             self._recount(commit.recounted, commit.recounted_from_seq)
-            if commit.records:
-                self._database.append_spans(span_rows(commit.records, commit.first_seq))
             if commit.dropped:
                 self._drop_runs(commit.dropped)
-            if commit.runs:
-                self._database.replace_runs(run_rows(commit.runs), commit.replaced)
+            self._database.append(rows)
             if commit.ledger_cursor is not None:
                 self._database.execute("UPDATE meta SET ledger_cursor = $cursor", {"cursor": commit.ledger_cursor})
 

@@ -3,6 +3,7 @@
 import shutil
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, closing
 from pathlib import Path
 
 import msgspec
@@ -10,16 +11,15 @@ import pyarrow as pa
 
 from tailstop.core.events import Event
 from tailstop.core.runs import Entry, Run, SpanDetail
-from tailstop.faults import TailstopError
 from tailstop_collector.dialects.assembly import Assembly
 from tailstop_collector.dialects.reading import texts
 from tailstop_collector.dialects.record import Record
 from tailstop_collector.otlp.spans import EVENTS, STATUS_MESSAGE
 from tailstop_collector.store import trajectory
 from tailstop_collector.store.details import Details
-from tailstop_collector.store.duck import DuckDB, OnWriter, Parameters
+from tailstop_collector.store.duck import DuckDB, Parameters
 from tailstop_collector.store.owner import claim
-from tailstop_collector.store.tables import FORMAT_VERSION, RUN_COLUMNS, records_in, runs_in
+from tailstop_collector.store.tables import RUN_COLUMNS, records_in, runs_in
 
 FOLDER = "store"
 LAST_SEQ = 2**63 - 1
@@ -33,33 +33,23 @@ class Store:
         self.folder = home / FOLDER
         home.mkdir(mode=0o700, parents=True, exist_ok=True)
         self.folder.mkdir(mode=0o700, exist_ok=True)
-        self._lock = claim(self.folder)
-        self.scratch = self.folder / "scratch"  # on the store's disk, and emptied at each start
-        shutil.rmtree(self.scratch, ignore_errors=True)
-        self.scratch.mkdir()
-        self.database = DuckDB(self.folder, self.scratch)
-        if (found := self.value("SELECT format FROM meta")) > FORMAT_VERSION:
-            self.database.close()
-            self._lock.release()
-            raise TailstopError(
-                f"the store in {home} has format {found}, and this Tailstop reads up to {FORMAT_VERSION}; upgrade it"
-            )
-        self.details = Details(self.folder)
-
-    def close(self) -> None:
-        self.database.close()
-        self.details.close()
-        self._lock.release()
+        with ExitStack() as opened:
+            opened.callback(claim(self.folder).release)
+            self.scratch = self.folder / "scratch"  # on the store's disk, and emptied at each start
+            shutil.rmtree(self.scratch, ignore_errors=True)
+            self.scratch.mkdir()
+            self.database = opened.enter_context(closing(DuckDB(self.folder, self.scratch)))
+            self.details = opened.enter_context(closing(Details(self.folder)))
+            self.close = opened.pop_all().close
 
     def copy_to(self, folder: Path) -> None:
         self.database.copy_to(folder)
         self.details.copy_to(folder)
 
-    def purge(self, on_writer: OnWriter) -> None:
+    def purge(self) -> None:
         """Leaves no trace in the files of what was erased, and gives its space back."""
-        while not on_writer(self.details.purge):
-            pass
-        self.database.purge(on_writer)
+        self.details.purge()
+        self.database.purge()
 
     def query(self, sql: str, params: Parameters = None) -> pa.Table:
         return self.database.query(sql, params)

@@ -11,6 +11,7 @@ from msgspec import Struct, structs
 
 from tailstop.core.facts import PEAK_COLUMNS
 from tailstop.core.runs import Flag, Kill, Run
+from tailstop.faults import TailstopError
 from tailstop_collector.dialects.record import Record
 
 FORMAT_VERSION = 1
@@ -25,6 +26,17 @@ _ARROW_TYPES = {
     tuple[str, ...]: pa.list_(pa.string()),
     dict[str, str]: pa.map_(pa.string(), pa.string()),
 }
+
+
+def check_format(found: int, place: object) -> None:
+    if found > FORMAT_VERSION:
+        raise TailstopError(f"{place} has format {found}, and this Tailstop reads up to {FORMAT_VERSION}; upgrade it")
+
+
+class Rows(Struct):
+    spans: pa.RecordBatch
+    runs: pa.RecordBatch
+    replaced: list[int]  # the revisions of the stored rows that `runs` succeed
 
 
 def _columns(shape: type[Struct], names: Sequence[str]) -> list[tuple[str, pa.DataType]]:
