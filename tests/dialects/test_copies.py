@@ -149,3 +149,10 @@ def test_spans_of_earlier_versions_that_name_no_operation():
     calls = [span(TRACE, at, at + 1, logged, parent=runner) for at in (1, 5)]
     run = figures(workflow, runner, *calls, span(TRACE, 3, 4, {"gen_ai.tool.name": "search"}, parent=runner))
     assert (run.steps, run.tool_calls, run.input_tokens, run.cost_estimated) == (2, 1, 200, False)
+
+
+def test_calls_that_a_leaked_context_chains_together_all_count():
+    calls = [chat(TRACE, 0, 1)]
+    for at in range(1, 5):
+        calls.append(chat(TRACE, at, at + 1, parent=calls[-1]))
+    assert figures(*calls).steps == 5

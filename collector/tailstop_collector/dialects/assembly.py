@@ -188,9 +188,7 @@ class Assembly:
         told = record if record.guard else node.told_by or record
         totals.tool_calls += 1
         totals.cost_nanos += record.cost_nanos
-        if record.failed:
-            totals.errors += 1
-            totals.last_failed_tool = record.tool
+        totals.errors += record.failed
         agent, worker, depth = lane
         start_ns, end_ns, tool = record.start_ns, record.end_ns, record.tool
         self.events.append(

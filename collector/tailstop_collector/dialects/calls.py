@@ -10,7 +10,7 @@ from tailstop.core.prices import Prices, estimate_tokens
 from tailstop_collector.dialects import messages, usage
 from tailstop_collector.dialects.dialect import Names
 from tailstop_collector.dialects.plans import Numbered, Plan
-from tailstop_collector.dialects.record import Record
+from tailstop_collector.dialects.record import MAX_NANOS, Record
 from tailstop_collector.dialects.values import first_count, first_name, name_of, parsed
 from tailstop_collector.otlp.spans import STATUS_MESSAGE, Attributes
 
@@ -19,7 +19,6 @@ UNSEEN_INPUT_TOKENS = 4000
 UNSEEN_OUTPUT_TOKENS = 500
 
 _MAX_CALLS = 64  # of one reply, kept by name
-_MAX_NANOS = 10**15
 _INTERRUPTED = re.compile("timeout|timed out|cancel|abort|interrupt|GeneratorExit", re.IGNORECASE)
 _RESPONSE_ID = re.compile(r'"id": ?"((?:chatcmpl-|msg_|resp_)[\w-]{4,100})"')
 _of_short_arguments = lru_cache(1024)(fingerprints.of_arguments)
@@ -69,7 +68,7 @@ def read_cost(record: Record, attributes: Attributes, plan: Plan, prices: Prices
     record.cache_read_tokens, record.cache_write_tokens = used.cache_read_tokens, used.cache_write_tokens
     if used.input_tokens or used.output_tokens:
         tariff = prices.tariff(record.model, provider, record.start_ns, tier, speed)
-        record.cost_nanos = min(tariff.cost(used), _MAX_NANOS)
+        record.cost_nanos = min(tariff.cost(used), MAX_NANOS)
         record.estimated = (record.estimated or plan.partial_usage or not tariff.known) and not tariff.free
 
 
@@ -85,7 +84,7 @@ def read_tool(record: Record, attributes: Attributes, plan: Plan, prices: Prices
     record.result = fingerprints.of_result(result, record.failed)
     if prices.has_tools:
         tokens = estimate_tokens(_characters(attributes, keys.arguments + keys.result, []))
-        record.cost_nanos = min(prices.tool_cost(record.tool, tokens), _MAX_NANOS)
+        record.cost_nanos = min(prices.tool_cost(record.tool, tokens), MAX_NANOS)
 
 
 def _detail(used: Usage) -> tuple[int, ...]:

@@ -5,7 +5,7 @@ from collections.abc import Iterable
 from msgspec import Struct
 
 from tailstop.core.events import NS_PER_SECOND
-from tailstop_collector.dialects.record import Record
+from tailstop_collector.dialects.record import LOG, Record
 
 SLACK_NS = NS_PER_SECOND // 4  # between a log's time and its span's
 LEAD_NS = 120 * NS_PER_SECOND  # the most by which one library's span starts before another's for the same call
@@ -31,15 +31,15 @@ def ids_differ(one: str, other: str) -> bool:
 
 
 def wraps(outer: Record, inner: Record) -> bool:
-    """For spans of which one lies directly inside the other. A tool may well call another."""
+    """For spans of which one is the other's parent. A leaked context makes a call the parent of the next, too."""
+    inside = inner.start_ns < outer.end_ns or inner.start_ns == outer.start_ns
     if outer.kind == "step" and inner.kind == "agent":  # a workflow that was taken for a call, because of its totals
-        return outer.metered and not (outer.guard or outer.response_id)
-    if outer.kind != inner.kind or (outer.guard and inner.guard):
+        return inside and outer.metered and not (outer.guard or outer.response_id)
+    if outer.kind != inner.kind or (outer.guard and inner.guard) or ids_differ(outer.response_id, inner.response_id):
         return False
-    if outer.kind == "tool":
-        again = outer.library != inner.library or not outer.arguments or outer.arguments == inner.arguments
-        return again and _same_tool(outer, inner)
-    return outer.kind == "step"
+    if outer.library != inner.library:  # it may be on another host, with another clock
+        return _same_tool(outer, inner) if outer.kind == "tool" else inside or _same_counts(outer, inner)
+    return inside and outer.tool == inner.tool and outer.arguments in (0, inner.arguments)
 
 
 def same_response(one: Record, other: Record) -> bool:
@@ -53,15 +53,12 @@ def same_response(one: Record, other: Record) -> bool:
 
 def side_by_side(one: Record, other: Record) -> bool:
     """Two libraries' spans that share no id and no parentage."""
-    if (
-        _overlap(one, other) < -SLACK_NS
-        or one.library == other.library
-        or ids_differ(one.response_id, other.response_id)
-    ):
-        return False
-    if abs(one.start_ns - other.start_ns) > LEAD_NS:
-        return False
     overlap, shorter = _overlap(one, other), min(one.end_ns - one.start_ns, other.end_ns - other.start_ns)
+    logged = not shorter or one.library.endswith(LOG) or other.library.endswith(LOG)
+    if overlap <= (-SLACK_NS if logged else 0) or abs(one.start_ns - other.start_ns) > LEAD_NS:
+        return False
+    if ids_differ(one.response_id, other.response_id):
+        return False
     if one.kind == "tool":
         return _same_tool(one, other)
     if one.metered and other.metered:
@@ -156,5 +153,4 @@ def _fresh(step: Record) -> int:
 def _same_tool(one: Record, other: Record) -> bool:
     """An MCP client may put the server's name before the tool's."""
     shorter, longer = sorted((one.tool, other.tool), key=len)
-    prefixed = one.library != other.library and longer.endswith(("_" + shorter, "." + shorter, "/" + shorter))
-    return longer == shorter or prefixed
+    return longer == shorter or longer.endswith(("_" + shorter, "." + shorter, "/" + shorter))

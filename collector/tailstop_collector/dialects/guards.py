@@ -6,13 +6,12 @@ from tailstop.core import attributes as own
 from tailstop_collector.dialects import usage
 from tailstop_collector.dialects.conventions.genai import OPERATION
 from tailstop_collector.dialects.plans import Plan
-from tailstop_collector.dialects.record import Record
+from tailstop_collector.dialects.record import MAX_NANOS, Record
 from tailstop_collector.dialects.values import count_of, first_name, name_of
 from tailstop_collector.otlp.spans import Attributes
 
 _MARKS = ("agent", "handoff", "state", "progress")
 _MAX_ACTIONS = 8
-_MAX_NANOS = 10**15
 
 
 def read_run(record: Record, attributes: Attributes) -> None:
@@ -23,7 +22,6 @@ def read_run(record: Record, attributes: Attributes) -> None:
         record.outcome = outcome
     if (boundary := name_of(get(own.BOUNDARY))) in ("start", "end"):
         record.boundary = boundary
-    record.parent_run_id = name_of(get(own.PARENT_RUN_ID))
     record.escalated = bool(get(own.ESCALATED))
     record.guard = name_of(get(own.GUARD))
 
@@ -33,7 +31,7 @@ def read_guarded(record: Record, attributes: Attributes, plan: Plan) -> None:
     record.library = "tailstop"
     record.worker, record.state = name_of(get(own.WORKER)), name_of(get(own.STATE))
     record.depth = count_of(get(own.DEPTH))
-    record.cost_nanos, record.estimated = min(_number(get(own.COST_NANOS)), _MAX_NANOS), bool(get(own.ESTIMATED))
+    record.cost_nanos, record.estimated = min(_number(get(own.COST_NANOS)), MAX_NANOS), bool(get(own.ESTIMATED))
     if isinstance(actions := get(own.ACTIONS), list):
         record.actions = tuple(map(name_of, actions[:_MAX_ACTIONS]))
     if (mark := get(own.MARK)) in _MARKS and mark:

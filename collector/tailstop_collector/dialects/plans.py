@@ -12,7 +12,7 @@ from tailstop_collector.otlp.spans import Attributes, Span
 _MAX_PLANS = 1024
 _MAX_CACHED_KEYS = 300
 _NAME_PREFIXES = tuple(dialect.name_prefix for dialect in DIALECTS if dialect.name_prefix)
-_RUN_KEYS = (own.RUN_ID, own.PARENT_RUN_ID, own.OUTCOME, own.ESCALATED, own.BOUNDARY, own.UNNAMED, own.GUARD)
+_RUN_KEYS = (own.RUN_ID, own.OUTCOME, own.ESCALATED, own.BOUNDARY, own.UNNAMED, own.GUARD)
 
 Numbered = list[list[tuple[str, list[str]]]]  # for each message, its keys with their paths inside it
 
@@ -73,7 +73,7 @@ def _plan(span: Span, operation: str) -> Plan:
 
 
 def _implied_role(keys: Keys, has_messages: bool, attributes: Attributes) -> Role | None:
-    """For a span that does not say what it is. A model's name implies nothing, as HTTP and database spans inherit it."""
+    """For a span that does not say what it is. HTTP and database spans may inherit a model's name."""
     if keys.input or keys.output or keys.usage or has_messages:
         return "agent" if "agent_name" in attributes and not keys.requested_model else "step"
     return "tool" if "gen_ai.tool.name" in attributes and genai.OPERATION not in attributes else None

@@ -16,7 +16,7 @@ from tailstop_collector.dialects import calls, details, guards, messages, origin
 from tailstop_collector.dialects.dialect import Names
 from tailstop_collector.dialects.origins import Origin
 from tailstop_collector.dialects.plans import Numbered, Plan, plan_of
-from tailstop_collector.dialects.record import Record
+from tailstop_collector.dialects.record import LOG, Record
 from tailstop_collector.dialects.values import MAX_NAME_CHARS, first_name
 from tailstop_collector.otlp.spans import Attributes, Batch, Source, Span
 
@@ -115,7 +115,7 @@ class _Reader:
         if plan.keys.worker:
             record.worker = first_name(attributes, plan.keys.worker)
         if self.logs:
-            record.library += " log"
+            record.library += LOG
         alone = not record.parent_id and kind in ("step", "tool")
         if record.session and record.naming == "trace" and (plan.by_session or alone):
             record.naming = "session"

@@ -4,6 +4,9 @@ from typing import Literal
 
 from msgspec import Struct
 
+LOG = " log"  # ends the `library` of a log event
+MAX_NANOS = 10**15  # of one call, so that sums fit in 64 bits
+
 Kind = Literal["step", "tool", "agent", "mark", "other"]
 Naming = Literal["trace", "session", "named", "inferred"]
 
@@ -31,7 +34,6 @@ class Record(Struct, gc=False, omit_defaults=True):
     counted: bool = False  # a step or tool call that is in its run's figures, and no copy of another
     guard: str = ""  # sdk, gateway or mcp
     boundary: str = ""  # "start" or "end" of a guarded run
-    parent_run_id: str = ""
     outcome: str = ""
     escalated: bool = False
     skewed: bool = False  # its clock cannot be right

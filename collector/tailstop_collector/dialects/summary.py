@@ -23,7 +23,6 @@ class Totals(Struct, gc=False):
     cost_nanos: int = 0
     cost_estimated: bool = False
     models: tuple[str, ...] = ()
-    last_failed_tool: str = ""
 
 
 class Summary(Totals, kw_only=True):
@@ -32,7 +31,6 @@ class Summary(Totals, kw_only=True):
     session: str = ""
     labels: dict[str, str] = {}
     resource: str = ""
-    parent_run_id: str = ""
     outcome: str = ""
     escalated: bool = False
     start_ns: int = 0
@@ -56,7 +54,6 @@ class Heading:
         self.session = (_NEVER, "")
         self.labels: dict[str, tuple[int, str]] = {}
         self.outcome = (0, "")
-        self.parent_run_id = ""
         self.namings: set[str] = set()
         self.escalated = self.guarded = self.skewed = self.bounded = False
         self.is_trace = False  # its id is that of a trace with a step in it
@@ -93,7 +90,7 @@ class Heading:
             summary.start_ns, summary.end_ns = self.start_ns, self.end_ns
         summary.session, summary.outcome = self.session[1], self.outcome[1]
         summary.labels = {name: self.labels[name][1] for name in sorted(self.labels)[:MAX_LABELS]}
-        summary.parent_run_id, summary.escalated, summary.guarded = self.parent_run_id, self.escalated, self.guarded
+        summary.escalated, summary.guarded = self.escalated, self.guarded
         summary.by_session = self.namings - {"trace"} == {"session"} and not self.is_trace
         summary.unnamed = summary.by_session or ("inferred" in self.namings and not self.bounded)
         last = self.closing if self.bounded or summary.unnamed else self.root
@@ -113,7 +110,6 @@ class Heading:
         self.escalated |= record.escalated
         self.skewed |= record.skewed
         self.guarded |= bool(record.guard)
-        self.parent_run_id = max(self.parent_run_id, record.parent_run_id)
         if record.outcome:
             self.outcome = max(self.outcome, (record.end_ns, record.outcome))
         if record.boundary:

@@ -8,7 +8,8 @@ from tailstop_collector.dialects.copies import Node
 from tailstop_collector.dialects.record import Record
 
 MAX_HOPS = 64  # ancestors looked at, which also ends a cycle of parents
-_MAX_NEIGHBOURS = 500  # on each side in time, or with one response id
+_MAX_NEIGHBOURS = 500  # on each side in time
+_MAX_WITH_ONE_ID = 200  # past this it is no id, but a constant
 
 by_place = attrgetter("place")
 
@@ -83,10 +84,11 @@ class Tree:
 
     def _match_response(self, node: Node) -> None:
         others = self._by_response.setdefault(node.record.response_id, [])
-        for other in others[-_MAX_NEIGHBOURS:] if others and not node.record.guard else others[-8:]:
-            if copies.same_response(node.record, other.record):
-                self._link(node, other)
-        others.append(node)
+        if len(others) < _MAX_WITH_ONE_ID:
+            for other in others:
+                if copies.same_response(node.record, other.record):
+                    self._link(node, other)
+            others.append(node)
 
     def _match_in_time(self, node: Node) -> None:
         """Calls are indexed by time only once a second library reports them."""

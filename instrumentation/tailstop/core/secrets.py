@@ -49,7 +49,8 @@ def scrub_text(text: str) -> str:
     text = _WHOLE.sub(REDACTED, text)
     if "@" in text:
         text = _URL_PASSWORD.sub(rf"\1{REDACTED}@", text)
-    kept, done = [], 0
+    kept: list[str] = []
+    done = 0
     for name in _ENDING.finditer(text.replace("İ", "i").lower()):  # that one letter grows when it is lowered
         end = name.end()
         if end > done and is_secret_name(text[max(end - 40, 0) : end]) and (value := _VALUE.match(text, end)):
