@@ -2,6 +2,7 @@
 
 import os
 import threading
+import time
 from collections.abc import Callable
 from datetime import UTC, datetime
 
@@ -20,9 +21,10 @@ from tailstop.guard.lean import Lean
 from tailstop.guard.memory import Answered, Held, Measured, Quirks, Recent, RunMemory
 from tailstop.guard.scope import Scope
 from tailstop.guard.transcript import Transcript
-from tailstop.ledger import Ceilings, Check, End, Ledger, Observe, Recall, Start, Stop
+from tailstop.ledger import Ceilings, Check, End, ForGuards, Ledger, Observe, Recall, Start, Stop
 from tailstop.providers.bodies import Json, read_any
 
+PUBLISHED_SECONDS = 1.0  # how soon an edit of the collector's file reaches a guard
 REMEMBERED_BYTES = 128 << 20
 RUN_BYTES = 16_000  # what a run weighs besides its last request, which also bounds their number
 
@@ -36,13 +38,27 @@ class Desk:
         self.quirks: Recent[tuple[str, str], Quirks] = Recent(1000)  # by host and model
         self.lean = Lean()
         self.config, self.prices = Config(), Prices()  # as of the latest call
+        self._own, self._theirs, self._ask_again_at = Config(), Config(), 0.0
         self._snapshots = snapshots.folder(None)
         self._placed: tuple[Scope, Scope, int] | None = None  # the latest, and the process that placed it
 
     def refresh(self) -> None:
-        if (config := self.config_file.current()) is not self.config:
+        """Takes up the collector's prices and policies. Where both files speak, the collector's has the last word."""
+        own, now = self.config_file.current(), time.monotonic()
+        if own is self._own and now < self._ask_again_at:
+            return
+        theirs = self._theirs = self.ledger.do(ForGuards()) or self._theirs
+        config = structs.replace(
+            own,
+            prices=[price for price in own.prices if price not in theirs.prices] + theirs.prices,
+            policies=[policy for policy in own.policies if policy not in theirs.policies] + theirs.policies,
+            capture_content=own.capture_content or theirs.capture_content,
+            snapshots=own.snapshots or theirs.snapshots,
+        )
+        if config != self.config:
             self._snapshots = snapshots.folder(config.snapshots)
             self.prices, self.config, self._placed = Prices(config.prices), config, None
+        self._own, self._ask_again_at = own, now + PUBLISHED_SECONDS
 
     def policy(self, scope: Scope) -> Policy | None:
         policies = self.config.policies

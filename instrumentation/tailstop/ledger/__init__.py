@@ -16,7 +16,7 @@ from tailstop.ledger.runs import Check, End, Observe, Start
 from tailstop.ledger.settling import Settle
 from tailstop.ledger.states import BudgetUse, Changed, Changes, Figures, Gauges, GetRuns, RunState, Use
 from tailstop.ledger.unguarded import Charge, Total
-from tailstop.ledger.upkeep import Erase, Publish, Tick
+from tailstop.ledger.upkeep import Erase, ForGuards, Publish, Tick
 
 __all__ = [
     "Admit",
@@ -38,6 +38,7 @@ __all__ = [
     "End",
     "Erase",
     "Figures",
+    "ForGuards",
     "Gauges",
     "GetRuns",
     "Kill",

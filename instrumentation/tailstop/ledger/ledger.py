@@ -28,7 +28,7 @@ from tailstop.ledger.runs import Check, End, Observe, Start
 from tailstop.ledger.settling import Settle
 from tailstop.ledger.sqlite import SqliteFile
 from tailstop.ledger.transaction import Operation, Result
-from tailstop.ledger.upkeep import Tick
+from tailstop.ledger.upkeep import ForGuards, Tick
 
 FILE_NAME = "ledger.sqlite"
 RENEW_SECONDS = 5
@@ -131,9 +131,9 @@ class Ledger:
     def _check(self, check: Check) -> Standing:
         return self._standing(check, check.run_id) or Standing(self._outage.kill_of(check.run_id))
 
-    def _recall(self, recall: Recall) -> Any:
+    def _look_up(self, operation: Recall | ForGuards) -> Any:
         try:
-            return self._apply(recall, optional=self._outage.probe_at > time.monotonic())
+            return self._apply(operation, optional=self._outage.probe_at > time.monotonic())
         except (LedgerUnreachable, NotAllowed):
             return None
 
@@ -224,7 +224,8 @@ _HANDLERS: dict[type, Callable[[Ledger, Any], Any]] = {
     Observe: Ledger._enter,
     End: Ledger._end,
     Check: Ledger._check,
-    Recall: Ledger._recall,
+    Recall: Ledger._look_up,
+    ForGuards: Ledger._look_up,
 }
 
 

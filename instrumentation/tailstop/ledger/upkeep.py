@@ -38,6 +38,22 @@ class Publish(Operation[None]):
         tx.write(sql, (record, record))
 
 
+class ForGuards(Operation[Config | None]):
+    """The settings that a guard applies by itself, as the collector has them. None during an outage."""
+
+    for_agents: ClassVar[bool] = True
+    reads_only: ClassVar[bool] = True
+
+    def apply(self, tx: Transaction) -> Config:
+        config = tx.settings.config
+        return Config(
+            prices=config.prices,
+            policies=config.policies,
+            capture_content=config.capture_content,
+            snapshots=config.snapshots,
+        )
+
+
 class Tick(Operation[None]):
     """Several transactions, one for each run or alert that is due, so that none holds up a call for long."""
 
