@@ -183,6 +183,6 @@ def plain_requests_stream(url):
 
 @case
 async def plain_aiohttp(url):
-    async with aiohttp.ClientSession(raise_for_status=True) as session:
+    async with aiohttp.ClientSession(raise_for_status=True) as session:  # noqa: SIM117
         async with session.post(f"{url}/v1/chat/completions", json=CHAT) as response:
             return type(response), (await response.json())["choices"]

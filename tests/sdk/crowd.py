@@ -1,46 +1,45 @@
-"""Sixteen workers that spend one $1 run until it is killed. `python -m tests.sdk.crowd FORKS` forks that many first."""
+"""64 workers in 4 processes on one $1 run. Each reply uses its whole output limit, and the provider keeps the bill."""
 
-import contextlib
 import os
+import random
+import subprocess
 import sys
-import threading
 
-import httpx2
+from tests.sdk.harness import ROOT
+from tests.support.provider import Reply
+from tests.support.waiting import eventually
 
-import tailstop
-
-WORKERS = 16
-
-
-def work(client):
-    while True:
-        question = os.urandom(8).hex() + " Please look into this." * 20
-        body = {"model": "gpt-4.1", "messages": [{"role": "user", "content": question}], "max_tokens": 500}
-        with contextlib.suppress(Exception):
-            client.post("/chat/completions", json=body)
+PROCESSES = 4
 
 
-def work_in_threads():
-    with httpx2.Client(base_url=os.environ["OPENAI_BASE_URL"], verify=False) as client:
-        threads = [threading.Thread(target=work, args=(client,)) for _ in range(WORKERS)]
-        for thread in threads:
-            thread.start()
-        for thread in threads:
-            thread.join()
+def spend(provider, collector, *, remote=False, fork=False, victims=(), seed=0):
+    """Runs until the run is killed. Each victim, a process's number or "collector", is killed once and started again."""
+    provider.reset(lambda request: Reply(f"Answer {request.number}.", fill=True, delay=0.05))
+    place = {"TAILSTOP_URL": collector.url, "TAILSTOP_HOME": str(collector.home / "elsewhere")}
+    env = {**os.environ, **provider.environment, **(place if remote else {"TAILSTOP_HOME": str(collector.home)})}
 
+    def start(forks=0):
+        return subprocess.Popen([sys.executable, "-m", "tests.sdk.crowd_worker", str(forks)], cwd=ROOT, env=env)
 
-def main(forks):
-    with contextlib.suppress(tailstop.RunKilled), tailstop.run("crowd", id="crowd", max_usd=1):
-        children = []
-        for _ in range(forks):
-            if (pid := os.fork()) == 0:
-                work_in_threads()
-                os._exit(0)
-            children.append(pid)
-        work_in_threads()
-        for pid in children:
-            os.waitpid(pid, 0)
-
-
-if __name__ == "__main__":
-    main(int(sys.argv[1]))
+    chance = random.Random(seed)
+    processes = [start(PROCESSES - 1)] if fork else [start() for _ in range(PROCESSES)]
+    try:
+        moments = sorted(chance.uniform(0.05, 0.6) for _ in victims)
+        for victim, dollars in zip(chance.sample(victims, len(victims)), moments, strict=True):
+            eventually(lambda dollars=dollars: provider.bill_usd > dollars, seconds=120)
+            if victim == "collector":
+                collector.kill()
+                collector.start()
+            else:
+                processes[victim].kill()
+                processes[victim].wait()
+                processes[victim] = start()
+        assert not any(process.wait() for process in processes)
+        if victims:
+            calls = provider.calls
+            processes.append(start())
+            assert (processes[-1].wait(), provider.calls) == (0, calls), "a restart revived the run"
+    finally:
+        for process in processes:
+            process.kill()
+            process.wait()

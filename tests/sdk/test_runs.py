@@ -183,8 +183,7 @@ def test_agents_name_their_steps_and_an_agents_ceiling_kills_the_run(guarded, pr
 def test_a_spawn_past_the_depth_limit_is_refused_before_it_costs(guarded, provider, ask):
     guarded.configure("policies: [{delegation: {max_depth: 1}}]")
     with tailstop.run("research"), tailstop.agent("planner"), pytest.raises(tailstop.Refused, match="dep"):
-        with tailstop.agent("reader"):
-            ask()
+        tailstop.agent("reader")(ask)()
     assert provider.calls == 0
 
 
