@@ -96,8 +96,8 @@ class Cache:
     def _load(self, ids: list[str]) -> dict[str, Tracked]:
         if not ids:
             return {}
-        sql = "SELECT id AS run_id, first_seq, revision, heard_ns, memo FROM runs WHERE id IN (SELECT unnest($ids))"
-        runs = {row["run_id"]: Tracked(**row) for row in self._store.query(sql, {"ids": ids}).to_pylist()}
+        rows = self._store.rows_of(ids, "id, first_seq, revision, heard_ns, memo").to_pylist()
+        runs = {row["id"]: Tracked(*row.values()) for row in rows}
         rowless = self._store.first_seqs([id for id in ids if id not in runs])
         runs |= {id: Tracked(id, first_seq) for id, first_seq in rowless.items()}
         if runs:

@@ -29,7 +29,8 @@ class Stage:
         self._entries: list[Rows] = []
         self._rows = self._end = 0
         self.number = applied
-        for number, rows, self._end in _entries_in(self._file.readall()):
+        for number, rows, end in _entries_in(self._file.readall()):
+            self._end = end
             if number > applied:
                 self._keep(number, rows)
         if not self._entries:

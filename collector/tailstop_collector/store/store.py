@@ -19,7 +19,7 @@ from tailstop_collector.store import trajectory
 from tailstop_collector.store.details import Details
 from tailstop_collector.store.duck import DuckDB, Parameters
 from tailstop_collector.store.owner import claim
-from tailstop_collector.store.tables import RUN_COLUMNS, records_in, runs_in
+from tailstop_collector.store.tables import RUN_COLUMNS, key_of, records_in, runs_in
 
 FOLDER = "store"
 LAST_SEQ = 2**63 - 1
@@ -69,12 +69,22 @@ class Store:
         limit: int = 100,
         offset: int = 0,
     ) -> list[Run]:
-        sql = f"SELECT {RUN_COLUMNS} FROM runs WHERE {where} ORDER BY {order}, id LIMIT {limit:d} OFFSET {offset:d}"
+        sql = f"SELECT {RUN_COLUMNS} FROM runs WHERE {where} ORDER BY {order}, id_key LIMIT {limit:d} OFFSET {offset:d}"
         return runs_in(self.query(sql, params))
 
     def run(self, run_id: str) -> Run | None:
-        found = runs_in(self.query(f"SELECT {RUN_COLUMNS} FROM runs WHERE id = $id", {"id": run_id}))
+        found = runs_in(self.rows_of([run_id], RUN_COLUMNS))
         return found[0] if found else None
+
+    def rows_of(self, ids: Sequence[str], columns: str) -> pa.Table:
+        """These runs' rows. `columns` includes `id`."""
+        keys = list(map(key_of, ids))
+        # By way of `revision`, in whose order the rows lie, so that only a few of them are unpacked.
+        many = "revision IN (SELECT revision FROM runs WHERE id_key IN (SELECT unnest($key)))"
+        where, key = ("id_key = $key", keys[0]) if len(keys) == 1 else (many, keys)
+        rows = self.query(f"SELECT {columns} FROM runs WHERE {where}", {"key": key})
+        wanted = set(ids)  # two ids can share a key
+        return rows.filter(pa.array([id in wanted for id in rows["id"].to_pylist()], pa.bool_()))
 
     def trajectory(self, run_id: str, limit: int = 100, offset: int = 0) -> list[Entry]:
         spans = f"SELECT * FROM spans WHERE {OF_RUN} ORDER BY {trajectory.ORDER} LIMIT {offset + limit:d}"
@@ -109,8 +119,7 @@ class Store:
         """Each run with its events in the order in which the live judge sees them."""
         for ids, first_seq, last_seq in self.portions(where, params):
             records = self.records(ids, first_seq, last_seq)
-            sql = f"SELECT {RUN_COLUMNS} FROM runs WHERE id IN (SELECT unnest($ids)) AND revision >= $first_seq"
-            for run in runs_in(self.query(f"{sql} ORDER BY first_seq, id", {"ids": ids, "first_seq": first_seq})):
+            for run in runs_in(self.rows_of(ids, RUN_COLUMNS)):
                 assembly = Assembly()
                 assembly.add(records.pop(run.id, []))
                 yield run, assembly.events
@@ -143,7 +152,7 @@ class Store:
 
     def _place(self, run_id: str) -> dict[str, object]:
         """The parameters of OF_RUN."""
-        rows = self.query("SELECT first_seq, revision FROM runs WHERE id = $id", {"id": run_id}).to_pylist()
+        rows = self.rows_of([run_id], "id, first_seq, revision").drop_columns("id").to_pylist()
         return {"run_id": run_id, **(rows[0] if rows else {"first_seq": 0, "revision": 0})}
 
 

@@ -7,6 +7,7 @@ from typing import Any
 
 import msgspec
 import pyarrow as pa
+import xxhash
 from msgspec import Struct, structs
 
 from tailstop.core.facts import PEAK_COLUMNS
@@ -110,6 +111,7 @@ RUNS = pa.schema(
         ("flags", pa.string()),
         ("flagged_rules", pa.list_(pa.string())),
         *((name, pa.int64()) for name in PEAK_COLUMNS),
+        ("id_key", pa.int64()),
         ("model_use", _use(_MODEL_USE)),
         ("tool_use", _use(_TOOL_USE)),
         *_columns(Filing, Filing.__struct_fields__),
@@ -121,6 +123,11 @@ RUN_COLUMNS = ", ".join(f'"{name}"' for name in RUNS.names if name in Run.__stru
 RunRow = tuple[Any, ...]
 
 
+def key_of(run_id: str) -> int:
+    """Among half a million runs, a number is found ten times as fast as a text."""
+    return xxhash.xxh3_64_intdigest(run_id.encode(errors="replace")) >> 1
+
+
 def run_row(run: Run, peaks: Sequence[int], models: Uses, tools: Uses, filing: Filing) -> RunRow:
     return (
         *_plain_values(run),
@@ -128,6 +135,7 @@ def run_row(run: Run, peaks: Sequence[int], models: Uses, tools: Uses, filing: F
         msgspec.json.encode(run.flags),
         [flag.rule for flag in run.flags],
         *peaks,
+        key_of(run.id),
         models,
         tools,
         *structs.astuple(filing),
