@@ -37,7 +37,8 @@ def _is_admin(access: Access) -> bool:
 
 def _sign_in() -> None:
     def keep() -> None:
-        st.session_state.update(token=st.session_state.pop("typed_token").strip(), turned_away=False)
+        token = st.session_state.pop("typed_token").strip()
+        st.session_state.update(token=token, turned_away=not (token.isascii() and token.isprintable()))
 
     with st.container(horizontal_alignment="center"), st.form("sign-in", width=440, clear_on_submit=True):
         blocks.heading("Sign in", "The token is kept until you close or reload this tab.")

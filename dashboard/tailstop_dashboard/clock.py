@@ -14,7 +14,7 @@ def viewer_zone() -> tzinfo:
 
 
 def moment(time: datetime) -> str:
-    local = time.astimezone(viewer_zone())
+    local = time.replace(tzinfo=time.tzinfo or UTC).astimezone(viewer_zone())
     year = "" if local.year == datetime.now(local.tzinfo).year else f" {local.year}"
     return f"{local.day} {local:%b}{year}, {local:%H:%M:%S}"
 

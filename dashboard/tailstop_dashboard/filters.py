@@ -21,14 +21,14 @@ PERIODS = {
 CHOICES_KEPT_SECONDS = 20
 
 FIRST_TRACE = """\
-# Watch simulated agents go wrong and get killed. It needs no key.
-tailstop demo
-
 # Run a program of yours as one run, with a ceiling.
 tailstop run --max-usd 5 -- python agent.py
 
 # Or send spans from anything that speaks OpenTelemetry.
-export OTEL_EXPORTER_OTLP_ENDPOINT={url}"""
+export OTEL_EXPORTER_OTLP_ENDPOINT={url}
+
+# Or stop this Tailstop, and watch simulated agents go wrong on data of their own.
+tailstop demo"""
 
 
 def choices() -> api.Json:

@@ -1,6 +1,6 @@
 """The URL holds every choice that makes a view, so any view can be shared. Opening a URL never changes anything."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 from urllib.parse import parse_qs, urlencode
 
@@ -46,6 +46,14 @@ def choice(name: str, options: Sequence[str]) -> str:
     """The first option stands in for a missing or unknown value."""
     value = st.query_params.get(name, "")
     return value if value in options else options[0]
+
+
+def switch(
+    name: str, options: Sequence[str], resets: Sequence[str] = (), shown: Callable[[str], str] = str.capitalize
+) -> None:
+    """A row of buttons that chooses the value of the parameter `name`."""
+    binding = bound(name, choice(name, options), resets)
+    st.segmented_control(name, options, format_func=shown, required=True, label_visibility="collapsed", **binding)
 
 
 def bound(name: str, value: Any, resets: Sequence[str] = ("page",)) -> dict[str, Any]:

@@ -4,6 +4,7 @@ from datetime import datetime
 
 import pytest
 
+from tailstop.core import attributes
 from tests.dashboard.conftest import STEPS, scripted
 from tests.support.agent_spans import MODEL, STEP_USD, run_spans, send
 
@@ -117,6 +118,17 @@ def test_a_cycle_between_agents_folds_and_its_moves_are_counted(filled):
         {"source": "coder", "target": "planner", "times": 3},
     ]
     assert {bar["lane"] for bar in drawn["waterfall"]} == {"planner", "coder"}
+
+
+def test_moves_between_states_are_counted(filled):
+    spans = list(run_spans("staged", 5, task="staged"))
+    for span, state in zip(spans[1::2], ["plan", "act", "plan", "act", "done"], strict=True):
+        mark = {attributes.GUARD: "sdk", attributes.MARK: "state", attributes.MARK_NAME: state}
+        span["attributes"] += [{"key": key, "value": {"stringValue": text}} for key, text in mark.items()]
+    send(filled, spans)
+
+    moves = filled.get("charts/run", id="staged")["moves"]["states"]
+    assert [tuple(move.values()) for move in moves] == [("plan", "act", 2), ("act", "plan", 1), ("act", "done", 1)]
 
 
 def test_calls_without_content_are_never_repeats(filled):

@@ -166,10 +166,25 @@ def test_a_rule_that_kills_is_saved_only_after_its_own_backtest(api):
 
     assert "Would have killed 2 runs" in page.click("Backtest").text
     assert page.set("text_input", "When", "steps > 40").widget("button", "Save").disabled
+    page.app.query_params["hits_page"] = "2"  # paging must not reset the form
     page.click("Backtest").click("Save")
 
     assert "steps > 40" in saved(api)
     assert saved(api).startswith(CONFIG)
+
+
+def test_a_window_rule_is_written_and_a_built_in_one_is_switched_off_and_restored(api):
+    page = Page("rules", when="loop_rate > 0.05").set("button_group", "Then", "alert")
+    assert "needs a window" in page.text
+    page.set("text_input", "Over a window of", "15m").click("Save")
+    Page("rules", edit="loop").set("toggle", "On", False).click("Save")
+    assert [(row[0], row[4]) for row in Page("rules").rows("rules")[1:]] == [
+        ("loop", "off"),
+        ("loop_rate-0-05", "live"),
+    ]
+
+    page = Page("rules", edit="loop").click("Yes, take it out of the file")
+    assert page.rows("rules")[1][4] == "live"
 
 
 def test_a_form_keeps_another_persons_edit_of_another_entry(api):

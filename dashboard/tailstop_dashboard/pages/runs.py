@@ -69,7 +69,7 @@ def _runs(query: Query) -> None:
     if live := [run for run in runs if run.status == "running"]:
         states = decisions.states_of(*live)
         shown += [
-            Column("Budget gone", lambda run: _budget(run, states.get(run.id, {})), 135),
+            Column("Budget gone", lambda run: _budget(run, states.get(run.id, {})), 150),
             Column("", _kill_button, 65),
         ]
     blocks.quiet(plural(total, "run") if total else "No run matches these filters.")

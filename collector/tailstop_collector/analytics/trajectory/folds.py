@@ -36,11 +36,12 @@ def page(spans: pl.DataFrame, *, fold: bool, size: int, number: int | None, step
 
 def _totals(spans: pl.DataFrame) -> pl.DataFrame:
     is_call = IS_STEP | IS_TOOL
+    leads = IS_STEP | (IS_TOOL & ~IS_STEP.any())  # a tool's result may reach the next agent
     return spans.group_by("row").agg(
         first=col("step").min(),
         last=col("step").max(),
         repeats=col("repeats").first(),
-        agents=col("agent").filter(is_call & (col("agent") != "")).unique(maintain_order=True).head(3),
+        agents=col("agent").filter(leads & (col("agent") != "")).unique(maintain_order=True).head(3),
         model=col("model").filter(IS_STEP).first(),
         context_tokens=col("context_tokens").max(),
         cost_usd=col("cost_usd").filter(is_call).sum(),

@@ -5,7 +5,7 @@ from polars import col
 
 from tailstop_collector.store import Store
 
-COLUMNS = """position, step, span_id, kind, name, start_ns, end_ns, agent, worker, model, tool, state, failed,
+COLUMNS = """position, step, span_id, kind, name, start_ns, end_ns, agent, worker, depth, model, tool, state, failed,
     context_tokens, cost_usd, cost_estimated, arguments, result, reply, actions"""
 
 IS_STEP = col("kind") == "step"

@@ -64,21 +64,8 @@ def waterfall(spans: pl.DataFrame) -> Rows:
     calls = spans.filter(IS_STEP | IS_TOOL).with_columns((col("start_ns", "end_ns") - col("start_ns").min()) / 1e9)
     if calls.is_empty():
         return []
-    workers = calls.select("agent", "worker").unique(maintain_order=True)
-    name = col("agent").replace("", "agent")
-    # Agents that take turns get a new worker each time, and read best as one lane.
-    overlaps = (
-        calls.group_by("agent", "worker")
-        .agg(col("start_ns").min(), col("end_ns").max())
-        .sort("start_ns")
-        .filter(col("start_ns") < col("end_ns").shift().over("agent"))
-    )
-    numbered = pl.format("{} {}", name, pl.int_range(1, pl.len() + 1).over("agent"))
-    lanes = workers.with_columns(
-        lane=pl.when(col("agent").is_in(overlaps["agent"].implode())).then(numbered).otherwise(name)
-    )
     return (
-        calls.join(lanes, on=["agent", "worker"], maintain_order="left")
+        calls.join(_lanes(calls), on=["agent", "worker"], maintain_order="left")
         .group_by(
             "kind",
             lane=_commonest(col("lane"), MAX_WORKER_LANES),
@@ -102,7 +89,8 @@ def waterfall(spans: pl.DataFrame) -> Rows:
 def moves(spans: pl.DataFrame) -> dict[str, Rows]:
     """How often one tool, state or agent followed another, in the order in which the moves first happened."""
     worker = ["agent", "worker"]
-    in_state = spans.filter(col("state") != "")
+    entered = pl.when(col("kind") == "state").then("name").otherwise("state")
+    in_state = spans.with_columns(state=entered).filter(col("state") != "")
     steps = spans.filter(IS_STEP & (col("agent") != ""))
     return {
         "tools": _moves(spans.filter(IS_TOOL), "tool", worker),
@@ -113,6 +101,17 @@ def moves(spans: pl.DataFrame) -> dict[str, Rows]:
 
 def last_step(spans: pl.DataFrame) -> int:
     return int(spans.select(col("step").max()).item() or 1)
+
+
+def _lanes(calls: pl.DataFrame) -> pl.DataFrame:
+    """Agents that take turns get a new worker each time, and read best as one lane. Parallel or nested ones do not."""
+    workers = calls.group_by("agent", "worker", maintain_order=True).agg(
+        col("start_ns").min(), col("end_ns", "depth").max()
+    )
+    apart = ((col("start_ns") < col("end_ns").shift()).any() | (col("depth").n_unique() > 1)).over("agent")
+    name = col("agent").replace("", "agent")
+    numbered = pl.format("{} {}", name, pl.int_range(1, pl.len() + 1).over("agent"))
+    return workers.select("agent", "worker", lane=pl.when(apart).then(numbered).otherwise(name))
 
 
 def _moves(visits: pl.DataFrame, node: str, within: list[str]) -> Rows:

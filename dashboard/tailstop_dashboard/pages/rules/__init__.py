@@ -12,14 +12,7 @@ def show() -> None:
     state = api.get("config")
     tab = links.choice("tab", list(TABS))
     with st.container(horizontal=True, vertical_alignment="center"):
-        st.segmented_control(
-            "Section",
-            TABS,
-            format_func=lambda name: "YAML" if name == "yaml" else name.capitalize(),
-            required=True,
-            label_visibility="collapsed",
-            **links.bound("tab", tab, resets=list(st.query_params)),
-        )
+        links.switch("tab", list(TABS), list(st.query_params), lambda name: name.capitalize().replace("Yaml", "YAML"))
         blocks.quiet(f"Changes are written to {state['path']}, and apply at once.")
     if message := st.session_state.pop("saved", None):
         blocks.notice("green", message)

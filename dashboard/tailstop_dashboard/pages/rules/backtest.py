@@ -1,5 +1,7 @@
 """What a draft would have done to the stored runs."""
 
+import glob
+
 import streamlit as st
 
 from tailstop.core.wording import count, money, percent, plural, short
@@ -22,10 +24,10 @@ def period() -> str | None:
     return None if since == filters.ALL_TIME else since
 
 
-def button(text: str | None, name: str | None = None) -> api.Json | None:
+def button(text: str | None, name: str | None = None, task: str = "*") -> api.Json | None:
     """The report on this very text, once it has been asked for. `name` is the rule or budget to report on."""
-    since = period()
-    question = (text, name, since)
+    runs = {"since": period(), "task": None if glob.has_magic(task) else task}
+    question = (text, name, runs)
     asked, report = st.session_state.get("backtest", (None, None))
     if (
         st.button("Backtest", icon=":material/history:", type="secondary" if asked == question else "primary")
@@ -34,7 +36,7 @@ def button(text: str | None, name: str | None = None) -> api.Json | None:
         with st.spinner("Replaying"):
             st.session_state["backtest"] = (
                 question,
-                api.post("rules/backtest", {"text": text, "name": name}, since=since),
+                api.post("rules/backtest", {"text": text, "name": name}, **runs),
             )
         st.rerun()
     return report if asked == question else None

@@ -73,7 +73,7 @@ def _editor(section: Section[Budget]) -> None:
     testable = budget if of_one_run else None
     text = section.text_with(testable) if testable else None
     with actions:
-        report = backtest.button(text, fields["name"]) if of_one_run else None
+        report = backtest.button(text, fields["name"], fields["task"]) if of_one_run else None
         section.buttons(budget)
     if report and testable:
         backtest.show(report, testable.name)
@@ -81,18 +81,7 @@ def _editor(section: Section[Budget]) -> None:
 
 def _fields(section: Section[Budget], start: api.Json) -> api.Json:
     key, known = section.key, filters.choices()
-    left, right = st.columns(2)
-    fields: api.Json = {
-        "name": left.text_input("Name", start.get("name", ""), key=key("name")).strip(),
-        "then": right.segmented_control(
-            "Then",
-            ACTIONS,
-            default=start.get("then", "stop"),
-            required=True,
-            format_func=str.capitalize,
-            key=key("then"),
-        ),
-    }
+    fields = section.name_and(start, "then", ACTIONS)
     for column, name in zip(st.columns(len(decisions.CEILINGS)), decisions.CEILINGS, strict=True):
         with column:
             fields[name] = decisions.ceiling_input(name, start.get(name), "No limit", key(name))
@@ -126,8 +115,7 @@ def _rarer_fields(section: Section[Budget], start: api.Json, per: str) -> api.Js
                 label, 0, value=start.get(name), placeholder="Not set", key=section.key(name)
             )
         for name in patterns:
-            label = f"Only for the {name}"
-            fields[name] = st.text_input(label, start.get(name, ""), placeholder="Any", key=section.key(name)).strip()
+            fields[name] = section.typed(start, name, f"Only for the {name}", "Any")
     return fields
 
 

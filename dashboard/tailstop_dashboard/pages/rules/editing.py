@@ -15,6 +15,7 @@ from tailstop_dashboard import api, blocks, links
 from tailstop_dashboard.table import Column, table
 
 Entry = TypeVar("Entry", Rule, Budget, Webhook)
+FORM_PARAMETERS = ("tab", "edit", "new", "like", "when", "task", "label")
 
 
 class Section(Generic[Entry]):
@@ -44,14 +45,35 @@ class Section(Generic[Entry]):
                 blocks.quiet(f"There is no {self.noun} yet.")
 
     def key(self, field: str) -> str:
-        """A widget's key. Each URL has its own, so a form never shows what was typed into another."""
-        return json.dumps([field, links.here()], sort_keys=True)
+        """A widget's key. Each form has its own, so it never shows what was typed into another."""
+        return json.dumps([field, *map(st.query_params.get_all, FORM_PARAMETERS)])
 
     def opened(self) -> api.Json:
         """The entry as it was when its form appeared. Call this before drawing the field `name`."""
         if self.key("name") not in st.session_state:
             st.session_state["opened"] = self.entries.get(self.editing or "", {})
         return dict(st.session_state["opened"])
+
+    def typed(self, start: api.Json, field: str, label: str, placeholder: str = "", hint: str | None = None) -> str:
+        text: str = st.text_input(label, start.get(field, ""), key=self.key(field), placeholder=placeholder, help=hint)
+        return text.strip()
+
+    def name_and(self, start: api.Json, field: str, options: Sequence[str], hint: str | None = None) -> api.Json:
+        """A form's first row: the name, and one choice whose first option is the default."""
+        left, right = st.columns(2)
+        with left:
+            name = self.typed(start, "name", "Name")
+        default = start.get(field, options[0])
+        chosen = right.segmented_control(
+            field.capitalize(),
+            options,
+            default=default,
+            required=True,
+            format_func=str.capitalize,
+            key=self.key(field),
+            help=hint,
+        )
+        return {"name": name, field: chosen}
 
     def checked(self, fields: api.Json) -> Entry | None:
         """The opened entry with these fields, or None after saying what is wrong."""

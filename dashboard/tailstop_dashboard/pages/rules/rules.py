@@ -14,7 +14,7 @@ from tailstop_dashboard.pages.rules import backtest
 from tailstop_dashboard.pages.rules.editing import Section, parse_labels, scope_fields, scope_of
 from tailstop_dashboard.table import Cell, Column, table
 
-ACTIONS: dict[str, Tone] = {"alert": "blue", "nudge": "orange", "kill": "red"}
+ACTIONS: dict[str, Tone] = {"kill": "red", "nudge": "orange", "alert": "blue"}
 FACT_KINDS = {"run": "A run", "loop": "Loops", "window": "A window"}
 
 
@@ -59,7 +59,7 @@ def _editor(section: Section[Rule]) -> None:
     testable = rule if rule and not rule.over else None
     text = section.text_with(testable) if testable else None
     with actions:
-        report = None if fields["over"] else backtest.button(text, fields["name"])
+        report = None if fields["over"] else backtest.button(text, fields["name"], fields["task"])
         untested = testable and testable.then == "kill" and testable.enabled and not testable.shadow and not report
         section.buttons(rule, blocked="Backtest a rule that kills before you save it." if untested else "")
     if report and testable:
@@ -93,40 +93,20 @@ def _like(run: Run) -> api.Json:
 
 
 def _fields(section: Section[Rule], start: api.Json) -> api.Json:
-    key = section.key
-    left, right = st.columns(2)
-    fields: api.Json = {
-        "name": left.text_input("Name", start.get("name", ""), key=key("name")).strip(),
-        "then": right.segmented_control(
-            "Then",
-            ACTIONS,
-            default=start.get("then", "kill"),
-            required=True,
-            key=key("then"),
-            format_func=str.capitalize,
-            help="An alert goes to the webhooks. A nudge tells the model. A kill refuses the run's next call.",
-        ),
-    }
-    long = len(start.get("when", "")) > 80
-    when = (st.text_area if long else st.text_input)(
-        "When", start.get("when", ""), key=key("when"), placeholder="steps > 1.5 * p99(steps)"
-    )
-    known = filters.choices()
+    key, known = section.key, filters.choices()
+    hint = "A kill refuses the run's next call. A nudge tells the model. An alert goes to the webhooks."
+    fields = section.name_and(start, "then", list(ACTIONS), hint)
+    box = st.text_area if len(start.get("when", "")) > 80 else st.text_input
+    when = box("When", start.get("when", ""), key=key("when"), placeholder="steps > 1.5 * p99(steps)")
     fields |= {"when": " ".join(when.split()), "over": None, "per": None, "message": None}
     fields |= scope_fields(section, start, known["tasks"], known["labels"])
     if fields["then"] == "nudge":
-        fields["message"] = st.text_input(
-            "What the model is told", start.get("message", ""), key=key("message"), placeholder="What it is repeating"
-        )
+        fields["message"] = section.typed(start, "message", "What the model is told", "What it is repeating")
     if fields["then"] == "alert":
-        left, right = st.columns(2)
-        fields["over"] = left.text_input(
-            "Over a window of", start.get("over", ""), key=key("over"), placeholder="15m, or empty for one run"
-        ).strip()
-        if fields["over"]:
-            fields["per"] = right.text_input(
-                "For each", start.get("per", ""), key=key("per"), placeholder="task, all, or a label's name"
-            ).strip()
+        with st.grid(2):
+            fields["over"] = section.typed(start, "over", "Over a window of", "15m, or empty for one run")
+            if fields["over"]:
+                fields["per"] = section.typed(start, "per", "For each", "task, all, or a label's name")
     if webhooks := [webhook["name"] for webhook in section.state["config"].get("webhooks", [])]:
         named = start.get("notify")
         chosen = st.multiselect(
@@ -153,7 +133,7 @@ def _facts() -> None:
             format_func=FACT_KINDS.__getitem__,
             label_visibility="collapsed",
         )
-        with st.container(height=318, border=False):
+        with st.container(height=300, border=True):
             columns: list[Column[api.Json]] = [
                 Column("Name", lambda fact: f"`{fact['name']}`", 150, code=True),
                 Column("Meaning", lambda fact: str(fact["meaning"]), wrap=True, code=True),

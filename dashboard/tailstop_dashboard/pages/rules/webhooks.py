@@ -35,39 +35,18 @@ def show(state: api.Json) -> None:
 def _editor(section: Section[Webhook]) -> None:
     start, key = section.opened(), section.key
     with st.card("Edit the webhook" if section.editing else "New webhook", width=760):
-        left, right = st.columns(2)
-        fields = {
-            "name": left.text_input("Name", start.get("name", ""), key=key("name")).strip(),
-            "format": right.segmented_control(
-                "Format",
-                FORMATS,
-                default=start.get("format", "standard"),
-                required=True,
-                format_func=str.capitalize,
-                key=key("format"),
-            ),
-            "url": st.text_input(
-                "URL", start.get("url", ""), key=key("url"), placeholder="https://example.com/hook"
-            ).strip(),
-            "url_env": st.text_input(
-                "Or a variable that holds the URL",
-                start.get("url_env", ""),
-                key=key("url_env"),
-                placeholder="SLACK_URL",
-                help="For an address that is itself a secret, as Slack's are.",
-            ).strip(),
-            "events": st.multiselect(
-                "Events", get_args(EventType), start.get("events"), key=key("events"), placeholder="Every event"
-            )
-            or None,
-            "secret_env": st.text_input(
-                "Variable that holds the signing secret",
-                start.get("secret_env", ""),
-                key=key("secret_env"),
-                placeholder="ONCALL_SECRET",
-                help="The name of a variable in the collector's environment. The secret itself is never in the file.",
-            ).strip(),
-        }
+        fields = section.name_and(start, "format", FORMATS)
+        fields["url"] = section.typed(start, "url", "URL", "https://example.com/hook")
+        hint = "For an address that is itself a secret, as Slack's are."
+        fields["url_env"] = section.typed(start, "url_env", "Or a variable that holds the URL", "SLACK_URL", hint)
+        hint = "The name of a variable in the collector's environment. The secret itself is never in the file."
+        fields["secret_env"] = section.typed(
+            start, "secret_env", "Variable with the signing secret", "ONCALL_SECRET", hint
+        )
+        events = st.multiselect(
+            "Events", get_args(EventType), start.get("events"), key=key("events"), placeholder="Every event"
+        )
+        fields["events"] = events or None
         webhook = section.checked(fields) if fields["name"] and (fields["url"] or fields["url_env"]) else None
         with st.container(horizontal=True, vertical_alignment="center"):
             section.buttons(webhook)

@@ -57,14 +57,8 @@ def structure(run: Run, drawn: api.Json) -> None:
     kind = links.choice("moves", kinds or ["tools"])
     with right.card(f"Moves between {kind}") as card:
         if len(kinds) > 1:
-            card.header_extras.segmented_control(
-                "Moves between",
-                kinds,
-                format_func=str.capitalize,
-                required=True,
-                label_visibility="collapsed",
-                **links.bound("moves", kind, resets=()),
-            )
+            with card.header_extras:
+                links.switch("moves", kinds)
         if kinds:
             st.altair_chart(
                 moves.graph(pl.DataFrame(drawn["moves"][kind])), width="stretch", alt=f"Moves between {kind}"

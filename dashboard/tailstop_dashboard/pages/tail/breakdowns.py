@@ -17,14 +17,8 @@ def show(query: Query) -> None:
     kinds = {"task": _by_task, "model": _by_model, "tool": _by_tool}
     by = links.choice("by", list(kinds))
     with st.card(f"By {by}") as card:
-        card.header_extras.segmented_control(
-            "Table",
-            kinds,
-            format_func=str.capitalize,
-            required=True,
-            label_visibility="collapsed",
-            **links.bound("by", by, resets=["breakdown_page"]),
-        )
+        with card.header_extras:
+            links.switch("by", list(kinds), resets=["breakdown_page"])
         rows = api.get("tasks" if by == "task" else f"charts/{by}s", **query)[f"{by}s"]
         if not rows:
             blocks.quiet(f"These runs used no {by}.")
