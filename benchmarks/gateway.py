@@ -30,7 +30,7 @@ from benchmarks.ingest_peers import serving
 from tests.support.collector import Collector
 from tests.support.gateway import Gateway
 from tests.support.provider import Reply
-from tests.support.waiting import free_port
+from tests.support.waiting import eventually, free_port
 
 LIMITS = """
 budgets:
@@ -62,6 +62,7 @@ class Target:
     name: str
     url: str
     process: psutil.Process | None = None
+    calls: int = 0
 
     def family(self):
         return [self.process, *self.process.children(recursive=True)] if self.process else []
@@ -101,6 +102,7 @@ class Caller:
                 if first is None and any(word.encode() in seen for word in WORDS):
                     first = now
         assert reply.status == 200 and b'"stop"' in seen, (self.target.name, reply.status, seen)
+        self.target.calls += 1
         return (first - start) * 1000
 
 
@@ -245,8 +247,8 @@ def main():
         if options.litellm:
             targets.append(stack.enter_context(litellm_proxy(options.litellm, home, provider_url)))
         uvloop.run(measure(targets, collector, provider_url, options))
-        traced = collector.get("tail", label="team=blue")
-        print(f"The collector has {traced['spans']:,} spans of {traced['runs']:,} runs from the gateway.")
+        eventually(lambda: collector.get("tail", label="team=blue")["spans"] == targets[1].calls)
+        print(f"The collector has a span for each of the gateway's {targets[1].calls:,} calls.")
 
 
 if __name__ == "__main__":
