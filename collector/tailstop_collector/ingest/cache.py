@@ -6,6 +6,7 @@ from collections.abc import Collection, Iterable
 from tailstop.ledger import GetRuns, Ledger
 from tailstop_collector.ingest.tracked import Tracked
 from tailstop_collector.store import Store
+from tailstop_collector.store.store import LAST_SEQ
 
 # In spans, of about a kilobyte each. A run costs RUN_WEIGHT more.
 MAX_OPEN_WEIGHT = 150_000
@@ -101,6 +102,8 @@ class Cache:
         rowless = self._store.first_seqs([id for id in ids if id not in runs])
         runs |= {id: Tracked(id, first_seq) for id, first_seq in rowless.items()}
         if runs:
-            for id, records in self._store.records(list(runs), min(run.first_seq for run in runs.values())).items():
+            first_seq = min(run.first_seq for run in runs.values())
+            last_seq = max(run.revision or LAST_SEQ for run in runs.values())
+            for id, records in self._store.records(list(runs), first_seq, last_seq).items():
                 runs[id].restore(records)
         return runs

@@ -130,9 +130,9 @@ class Store:
         for part in _parts(rows):
             yield part["id"].to_pylist(), part["first_seq"][0].as_py(), max(part["revision"].to_pylist())
 
-    def records(self, ids: Sequence[str], first_seq: int = 0, last_seq: int = LAST_SEQ) -> dict[str, list[Record]]:
+    def records(self, ids: Sequence[str], first_seq: int, last_seq: int) -> dict[str, list[Record]]:
         rows = self.query(
-            f"SELECT run_id, record FROM spans WHERE {OF_RUNS}",
+            f"SELECT run_id, record FROM spans WHERE seq IN (SELECT seq FROM spans WHERE {OF_RUNS})",
             {"ids": ids, "first_seq": first_seq, "last_seq": last_seq},
         )
         by_run = defaultdict(list)
