@@ -13,7 +13,7 @@ PROCESSES = 4
 
 
 def spend(provider, collector, *, remote=False, fork=False, victims=(), seed=0):
-    """Runs until the run is killed. Each victim, a process's number or "collector", is killed once and started again."""
+    """Each victim, a process's number or "collector", is killed once and started again."""
     provider.reset(lambda request: Reply(f"Answer {request.number}.", fill=True, delay=0.05))
     place = {"TAILSTOP_URL": collector.url, "TAILSTOP_HOME": str(collector.home / "elsewhere")}
     env = {**os.environ, **provider.environment, **(place if remote else {"TAILSTOP_HOME": str(collector.home)})}

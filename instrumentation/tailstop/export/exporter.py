@@ -27,7 +27,7 @@ if TYPE_CHECKING:
 
 PAUSE_SECONDS = 0.5  # between posts; the first span after a silence leaves at once
 RETRY_SECONDS = 2.0
-EXIT_SECONDS = 1.5
+EXIT_SECONDS = 1.2
 SEGMENTS_IN_MEMORY = 16
 DRILL = LABEL + "tailstop.drill"  # a drill leaves the figures alone
 

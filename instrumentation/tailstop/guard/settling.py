@@ -17,6 +17,8 @@ from tailstop.guard.transcript import reply_key
 from tailstop.ledger import Amount
 from tailstop.providers.wire import Reply
 
+ANSWER_WEIGHT = 50  # what an entry takes besides its digests, so that many short runs fill little memory
+
 
 def priced_step(desk: Desk, prompt: Prompt, plan: Plan, reply: Reply, charge: Charge) -> Step:
     usage, request, provider = charge.usage, prompt.request, prompt.route.provider
@@ -61,7 +63,7 @@ def remember(desk: Desk, prompt: Prompt, plan: Plan, call_id: str, reply: Reply,
     if text.strip() and not (reply.at_limit and memory.last_answer):
         memory.last_answer = text
     memory.answered = Answered(call_id, transcript.digests, reply_key(text, reply.asked), step.end_ns)
-    desk.answers.put(transcript.key, (memory.answered, measured), len(transcript.digests) + 10)
+    desk.answers.put(transcript.key, (memory.answered, measured), len(transcript.digests) + ANSWER_WEIGHT)
     if prompt.request.cache and charge.usage.cache_read_tokens:
         desk.held.put(prompt.request.cache, Held(charge.usage.cache_read_tokens, []))
 

@@ -8,6 +8,7 @@ import time
 import weakref
 from collections import deque
 from collections.abc import Callable
+from contextlib import suppress
 from typing import Any
 
 from msgspec import structs
@@ -36,6 +37,7 @@ LONGEST_CALL_SECONDS = 3600  # a hold that is never settled is renewed this long
 LONGEST_WAIT_SECONDS = 900  # the hold in the way may be the waiting caller's own open stream
 LONGEST_POLL_SECONDS = 0.5
 MOST_QUEUED = 10_000
+EXIT_SECONDS = 0.3  # that a collector which does not answer may hold up an exit
 
 _open: "weakref.WeakSet[Ledger]" = weakref.WeakSet()
 
@@ -58,10 +60,13 @@ class Ledger:
 
     def flush(self, seconds: float = 2.0) -> None:
         """Sends what an outage held back, and waits for the webhooks under way."""
-        try:
-            self._send_queued()
-        except (LedgerUnreachable, NotAllowed) as error:
-            log.warning("%d records have not reached the ledger: %s", len(self._queued), error)
+        if self._queued:
+            with suppress(RuntimeError):  # some Pythons start no thread while they exit
+                sender = threading.Thread(target=self._try_queued, name="tailstop-ledger-flush", daemon=True)
+                sender.start()
+                sender.join(max(seconds, EXIT_SECONDS))
+        if self._queued:
+            log.warning("%d records have not reached the ledger", len(self._queued))
         self.backend.flush(seconds)
 
     def close(self) -> None:
@@ -179,6 +184,10 @@ class Ledger:
                 self._queued.popleft()
         finally:
             self._sending.release()
+
+    def _try_queued(self) -> None:
+        with suppress(LedgerUnreachable, NotAllowed):
+            self._send_queued()
 
     def _start_keeper(self) -> None:
         if self._unstarted.acquire(blocking=False):

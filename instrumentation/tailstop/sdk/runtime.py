@@ -13,7 +13,7 @@ if TYPE_CHECKING:
 
     from tailstop.config_file import ConfigFile
 
-WEBHOOK_SECONDS = 0.4  # with the exporter's wait, an exit takes under two seconds
+WEBHOOK_SECONDS = 0.3  # with the exporter's wait, an exit takes under two seconds
 PLACE_VARIABLES = ("TAILSTOP_HOME", "TAILSTOP_URL", "TAILSTOP_CONFIG", "TAILSTOP_LEDGER")
 
 
