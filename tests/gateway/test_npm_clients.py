@@ -23,7 +23,7 @@ def output_of(command, **options):
 
 
 def test_the_openai_package_is_refused_in_one_request(gateway, provider, books, run_id):
-    needs.program("codex", PROGRAMS)  # `openai` installs no program, but comes with this one
+    needs.program(PROGRAMS / "codex")  # `openai` installs no program, but comes with this one
     env = os.environ | base_urls(gateway.url, run=run_id, task="short")
     seen = output_of([needs.program("node"), NPM / "agent.js"], env=env)
     assert (seen["answers"], seen["requests"], seen["code"]) == ([Reply().text] * 2, 3, "insufficient_quota")
@@ -33,7 +33,7 @@ def test_the_openai_package_is_refused_in_one_request(gateway, provider, books, 
 
 @pytest.mark.parametrize("name", ["claude", "codex", "gemini"])
 def test_a_coding_cli_stops_at_its_ceiling(tmp_path, name):
-    program = needs.program(name, PROGRAMS)
+    program = needs.program(PROGRAMS / name)  # the pinned one, never the user's own
     needs.program("ip")
     isolated = [needs.program("unshare"), "--map-root-user", "--net"]
     if subprocess.run([*isolated, "true"]).returncode:
