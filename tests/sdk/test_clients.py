@@ -198,3 +198,20 @@ def test_routing_reaches_a_model_that_the_address_names(name, guarded, provider)
         with run.blocked("two attempts failed"):
             CALLS[name](provider.url)
     assert [request.model for request in provider.requests] == ["cheap-model", "strong-model"]
+
+
+@pytest.mark.parametrize("name", ["chat", "chat_stream", "messages_async_stream", "gemini_async"])
+def test_a_reply_that_the_budget_cut_short_is_never_a_normal_answer(name, guarded, provider):
+    provider.script = Reply(LONG, output_tokens=30_000)
+    with pytest.raises(tailstop.RunKilled), tailstop.run("support", max_usd=0.004):
+        CALLS[name](provider.url)
+        pytest.fail("it passed for an answer")
+    assert 0 < provider.bill_usd <= 0.004
+
+
+def test_a_background_response_is_one_step_however_often_it_is_fetched(guarded, client):
+    with tailstop.run("support"):
+        queued = client.responses.create(model="gpt-4.1", input="Hi", background=True)
+        for _ in range(3):
+            client.responses.retrieve(queued.id)
+    assert values(guarded.steps(), "tailstop.cost.estimated") == [None]

@@ -122,9 +122,15 @@ def _place() -> list[str | None]:
     return [os.environ.get(name) for name in PLACE_VARIABLES]
 
 
+def _before_fork() -> None:
+    """Lets another thread finish making the runtime, unless that needs a lock which the fork has already taken."""
+    if _lock.acquire(timeout=2):
+        _lock.release()
+
+
 def _renew_lock() -> None:
     global _lock
     _lock = threading.RLock()
 
 
-os.register_at_fork(before=lambda: _lock.acquire(), after_in_parent=lambda: _lock.release(), after_in_child=_renew_lock)
+os.register_at_fork(before=_before_fork, after_in_child=_renew_lock)
