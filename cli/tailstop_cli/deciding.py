@@ -1,6 +1,7 @@
 """What the commands share that record a person's decision."""
 
 import getpass
+from collections.abc import Callable
 from typing import Any
 
 import click
@@ -22,9 +23,13 @@ def ceiling_options(command: Any) -> Any:
 
 
 def post_if_running(path: str, body: object) -> Any:
+    return if_running(lambda client: client.post(path, body))
+
+
+def if_running(ask: Callable[[Client], Any]) -> Any:
     """The collector's answer, or None when none runs on this home and the ledger can be asked directly."""
     try:
-        return Client().post(path, body)
+        return ask(Client())
     except CollectorDown:
         if remote_url():
             raise

@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from tailstop.core.policies import Delegation, Escalation, LeanContext, Policy, Routing, State, ToolPolicy, WhenLow
     from tailstop.sdk.agents import agent
+    from tailstop.sdk.marked import operation_id, repeat
     from tailstop.sdk.runs import Run, current_run, run
     from tailstop.sdk.runtime import init, shutdown
     from tailstop.sdk.stops import Refused, RunKilled
@@ -26,6 +27,8 @@ __all__ = [
     "agent",
     "current_run",
     "init",
+    "operation_id",
+    "repeat",
     "run",
     "shutdown",
     "tool",
@@ -42,6 +45,8 @@ _MODULES = {
     "Refused": "stops",
     "RunKilled": "stops",
     "tool": "tools",
+    "operation_id": "marked",
+    "repeat": "marked",
 }
 
 if not TYPE_CHECKING:

@@ -9,19 +9,23 @@ from typing import Protocol, TypeVar
 
 from tailstop.config_file import ConfigFile
 from tailstop.export import Exporter
-from tailstop.guard import Go, Guard, Refusal, Wait
+from tailstop.guard import Guard, Refusal, Wait
 from tailstop.ledger import open_ledger
 
 CHECK_SECONDS = 0.5  # how soon a silent call learns of a kill
 LEDGER_THREADS = 128
 
 Result = TypeVar("Result")
+Admitted = TypeVar("Admitted", covariant=True)
+
+
+class Admissible(Protocol[Admitted]):
+    def admit(self) -> Admitted | Wait | Refusal: ...
 
 
 class Guarded(Protocol):
     """A model call or a tool call."""
 
-    def admit(self) -> Go | Wait | Refusal: ...
     def check(self) -> Refusal | None: ...
     def seconds_left(self) -> float | None: ...
 
@@ -52,7 +56,7 @@ class Driver:
             await asyncio.wait([answer])
             raise
 
-    async def admit(self, guarded: Guarded) -> Go:
+    async def admit(self, guarded: Admissible[Admitted]) -> Admitted:
         while isinstance(answer := await self.ask(guarded.admit), Wait):
             await asyncio.sleep(answer.seconds)
         if isinstance(answer, Refusal):

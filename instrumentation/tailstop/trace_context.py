@@ -45,4 +45,5 @@ def _with_baggage(scope: Scope, baggage: str) -> Scope:
         task=scope.run.task or carried.get(attributes.TASK, ""),
     )
     agent = carried.get("gen_ai.agent.name")
-    return structs.replace(scope, run=run, agents=scope.agents or ([Agent(agent)] if agent else []))
+    agents = scope.agents or ([Agent(agent)] if agent else [])
+    return structs.replace(scope, run=run, agents=agents, repeat=carried.get(attributes.REPEAT, ""))

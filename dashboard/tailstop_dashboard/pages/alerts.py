@@ -7,7 +7,7 @@ import streamlit as st
 
 from tailstop.core.runs import Run
 from tailstop.core.wording import count, percent
-from tailstop_dashboard import api, blocks, clock, decisions, links
+from tailstop_dashboard import api, approvals, blocks, clock, decisions, links
 from tailstop_dashboard import run_columns as columns
 from tailstop_dashboard.blocks import Tone
 from tailstop_dashboard.table import Cell, Column, paged, table
@@ -28,6 +28,8 @@ def show() -> None:
 @st.fragment(run_every=REFRESH_SECONDS)
 @api.errors_shown()
 def _live() -> None:
+    with st.container():
+        approvals.show()
     left, right = st.columns([3, 2])
     with left.card("Alerts"):
         _alerts()
@@ -79,8 +81,8 @@ def _waiting() -> None:
         if not runs:
             blocks.quiet("Nothing is waiting.")
             return
-        if card.header_extras.button(f"See all {total:,}"):
-            links.follow(links.link("runs", listed))
+        with card.header_extras:
+            links.button(f"See all {total:,}", links.link("runs", listed))
         resume: Column[Run] = Column("", lambda run: Cell("Resume", action=run.id), 95)
         shown = [columns.RUN, columns.STATUS, columns.STORY, columns.STEPS, columns.COST, columns.STARTED, resume]
         if run_id := table("waiting", runs, shown, link=lambda run: columns.link_to(run.id, listed, runs.index(run))):
@@ -133,10 +135,11 @@ def _deliveries() -> None:
     ]
     names = [webhook["name"] for webhook in api.get("config")["config"].get("webhooks", [])]
     with st.card("Webhook deliveries") as card:
-        if not names and card.header_extras.button("Add a webhook", icon=":material/add:"):
-            links.follow(links.link("rules", tab="webhooks", new=1))
-        if names and (name := card.header_extras.menu_button("Send a test", names, format_func=blocks.literal)):
-            api.post(f"webhooks/{quote(name, safe='')}/test")
+        with card.header_extras:
+            if not names:
+                links.button("Add a webhook", links.link("rules", tab="webhooks", new=1), ":material/add:")
+            elif name := st.menu_button("Send a test", names, format_func=blocks.literal):
+                api.post(f"webhooks/{quote(name, safe='')}/test")
         deliveries = api.get("deliveries", limit=200)["deliveries"]
         if not deliveries:
             blocks.quiet("Nothing has been sent yet." if names else "There is no webhook, so nobody is told of a kill.")

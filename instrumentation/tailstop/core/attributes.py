@@ -13,6 +13,7 @@ UNNAMED = "tailstop.run.unnamed"  # the run was inferred from a transcript or a 
 WORKER = "tailstop.worker"
 DEPTH = "tailstop.depth"
 STATE = "tailstop.state"
+REPEAT = "tailstop.repeat"  # in baggage: the key of a deliberate repeat
 MARK = "tailstop.mark"  # a Mark's kind
 MARK_NAME = "tailstop.mark.name"
 MARK_VALUE = "tailstop.mark.value"

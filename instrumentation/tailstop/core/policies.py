@@ -1,20 +1,27 @@
 """How a task's runs are shaped before they need killing. Each part is off until it is declared."""
 
 from collections.abc import Iterable, Mapping
+from functools import reduce
 from typing import Literal
 
 from msgspec import Struct, structs
 
 from tailstop.core.selecting import matches_any, selects
 
+APPROVAL_SECONDS = 3600
+LONGEST_APPROVAL_SECONDS = 30 * 86_400
+
 
 class State(Struct, kw_only=True, forbid_unknown_fields=True, omit_defaults=True):
     tools: list[str] | None = None  # names or patterns; None is all of them
     next: list[str] | None = None  # the states that may follow; None is any
     max_visits: int | None = None
+    precondition: str | None = None  # "module:function"; it must hold to enter
+    postcondition: str | None = None  # and this to leave
 
     def __post_init__(self) -> None:
         _at_least(1, max_visits=self.max_visits)
+        _names_functions(precondition=self.precondition, postcondition=self.postcondition)
 
     def allows(self, tool: str) -> bool:
         return self.tools is None or matches_any(tool, self.tools)
@@ -23,14 +30,26 @@ class State(Struct, kw_only=True, forbid_unknown_fields=True, omit_defaults=True
 class ToolPolicy(Struct, kw_only=True, forbid_unknown_fields=True, omit_defaults=True):
     writes: bool = False
     approval: bool = False
-    approval_seconds: float = 3600
+    approval_seconds: float = APPROVAL_SECONDS
+    retry_failed: bool = False  # a write that reports an error has applied nothing
     repeats: Literal["run", "reuse", "block"] = "run"
 
     def __post_init__(self) -> None:
         if self.writes and self.repeats == "reuse":
             raise ValueError("repeats: reuse is for tools that only read")
-        if not self.approval_seconds > 0:
-            raise ValueError("approval_seconds must be above 0")
+        if self.repeats not in ("run", "reuse", "block"):
+            raise ValueError("repeats must be run, reuse or block")
+        if not 0 < self.approval_seconds <= LONGEST_APPROVAL_SECONDS:
+            raise ValueError("approval_seconds must be above 0, and at most 30 days")
+
+    def joined(self, later: "ToolPolicy") -> "ToolPolicy":
+        """What either one sets. A default lifts nothing, so no entry can undo `writes` or `approval`."""
+        defaults = structs.asdict(ToolPolicy())
+        parts = structs.asdict(self)
+        parts |= {name: value for name, value in structs.asdict(later).items() if value != defaults[name]}
+        if parts["writes"] and parts["repeats"] == "reuse":
+            parts["repeats"] = "run"
+        return ToolPolicy(**parts)
 
 
 class LeanContext(Struct, kw_only=True, forbid_unknown_fields=True, omit_defaults=True):
@@ -48,8 +67,7 @@ class LeanContext(Struct, kw_only=True, forbid_unknown_fields=True, omit_default
             raise ValueError("needs max_result_chars or keep_steps")
         if self.summariser is not None and self.keep_steps is None:
             raise ValueError("a summariser needs keep_steps, which says when a result is stale")
-        if isinstance(self.summariser, str) and not all(self.summariser.partition(":")):
-            raise ValueError('summariser must be written as "module:function"')
+        _names_functions(summariser=self.summariser)
 
 
 class Delegation(Struct, kw_only=True, forbid_unknown_fields=True, omit_defaults=True):
@@ -115,11 +133,18 @@ class Policy(Struct, kw_only=True, forbid_unknown_fields=True, omit_defaults=Tru
     def state_of(self, entered: str) -> str:
         return entered or next(iter(self.states or ()), "")
 
+    def for_tool(self, name: str, in_code: ToolPolicy | None = None) -> ToolPolicy:
+        matching = [rules for pattern, rules in (self.tools or {}).items() if matches_any(name, [pattern])]
+        return reduce(ToolPolicy.joined, matching, in_code or ToolPolicy())
+
 
 def policy_for(
     policies: Iterable[Policy], task: str, labels: Mapping[str, str], in_code: Policy | None
 ) -> Policy | None:
-    """Each part comes from the last policy to declare it, and the one in code comes after the file's."""
+    """Each part comes from the last policy to declare it, and the one in code comes after the file's.
+
+    The entries of `tools` add up instead, so that one policy cannot drop an approval that another asks for.
+    """
     chosen = [policy for policy in policies if selects(policy.task, policy.labels, task, labels)]
     chosen += [in_code] if in_code else []
     if len(chosen) < 2:
@@ -129,7 +154,16 @@ def policy_for(
         for name, part in structs.asdict(policy).items():
             if part is not None:
                 setattr(merged, name, part)
+    merged.tools = {}
+    for pattern, rules in (entry for policy in chosen for entry in (policy.tools or {}).items()):
+        merged.tools[pattern] = merged.tools.get(pattern, rules).joined(rules)
     return merged
+
+
+def _names_functions(**functions: object) -> None:
+    for name, function in functions.items():
+        if isinstance(function, str) and not all(function.partition(":")):
+            raise ValueError(f'{name} must be written as "module:function"')
 
 
 def _at_least(least: int, **values: int | None) -> None:

@@ -2,7 +2,7 @@
 
 import os
 import re
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from urllib.parse import unquote, urlsplit
 from urllib.request import getproxies, proxy_bypass
 
@@ -133,11 +133,19 @@ def break_off(request: web.BaseRequest) -> None:
 
 async def pass_through(exchange: Exchange, body: bytes) -> web.StreamResponse:
     async with await exchange.send(body) as reply:
-        response = streamed_reply(reply)
-        await response.prepare(exchange.request)
-        try:
-            while chunk := await reply.content.readany():
-                await response.write(chunk)
-        except (aiohttp.ClientError, OSError):
-            break_off(exchange.request)
-        return response
+        return await relay(exchange, reply)
+
+
+async def relay(
+    exchange: Exchange, reply: aiohttp.ClientResponse, see: Callable[[bytes], object] | None = None
+) -> web.StreamResponse:
+    response = streamed_reply(reply)
+    await response.prepare(exchange.request)
+    try:
+        while chunk := await reply.content.readany():
+            if see:
+                see(chunk)
+            await response.write(chunk)
+    except (aiohttp.ClientError, OSError):
+        break_off(exchange.request)
+    return response

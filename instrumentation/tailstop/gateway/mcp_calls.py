@@ -4,6 +4,7 @@ import asyncio
 import contextlib
 import re
 import secrets
+from functools import partial
 
 import aiohttp
 import xxhash
@@ -11,7 +12,7 @@ from aiohttp import web
 from msgspec import structs
 
 from tailstop.driving import Driver
-from tailstop.gateway.forwarding import Exchange, break_off, pass_through, streamed_reply, whole_reply
+from tailstop.gateway.forwarding import Exchange, break_off, pass_through, relay, streamed_reply, whole_reply
 from tailstop.gateway.naming import scope_of
 from tailstop.guard import Scope
 from tailstop.mcp import messages
@@ -45,6 +46,8 @@ class McpFront:
         if isinstance(message, Cancellation) and (task := self._cancellable.get((self._client(exchange), message.id))):
             task.cancel()
             return web.Response(status=202)
+        if b"tools/list" in body:
+            return await self._list_tools(exchange, body)
         return await pass_through(exchange, body)
 
     async def close(self) -> None:
@@ -52,6 +55,15 @@ class McpFront:
             task.cancel()
         await asyncio.gather(*self._tasks, return_exceptions=True)
         await self._calls.close()
+
+    async def _list_tools(self, exchange: Exchange, body: bytes) -> web.StreamResponse:
+        """The schemas are learnt before the client has the list, so before it can call a tool."""
+        splitter, learn = ServerSentEvents(), partial(self._calls.gates.learn, exchange.upstream.name)
+        async with await exchange.send(body, {"accept-encoding": "identity"}) as reply:
+            if reply.content_type != "text/event-stream":
+                learn(data := await reply.content.read())
+                return whole_reply(reply, data)
+            return await relay(exchange, reply, lambda chunk: [learn(event.data) for event in splitter.split(chunk)])
 
     async def _call(self, exchange: Exchange, request: ToolRequest, body: bytes) -> web.StreamResponse:
         client, call = self._client(exchange), HttpToolCall(exchange, request, body)
@@ -102,8 +114,9 @@ class HttpToolCall:
         exchange.headers["accept-encoding"] = "identity"
 
     async def answer(self, calls: ToolCalls, scope: Scope) -> web.StreamResponse:
+        upstream = self._exchange.upstream
         try:
-            response = await calls.answer(self._request, scope, self._ask, self._exchange.upstream.timeout_seconds)
+            response = await calls.answer(self._request, scope, self._ask, upstream.timeout_seconds, upstream.name)
         except (aiohttp.ClientError, OSError):
             if self._stream is None:
                 raise
@@ -122,9 +135,9 @@ class HttpToolCall:
         """A call that the client has cancelled gets no response."""
         return web.Response(content_type="text/event-stream") if self._stream is None else self._stream
 
-    async def _ask(self) -> Message:
+    async def _ask(self, meta: Message) -> Message:
         try:
-            async with await self._exchange.send(self._body) as reply:
+            async with await self._exchange.send(messages.with_meta(self._body, meta)) as reply:
                 if reply.status == 200 and reply.content_type == "text/event-stream":
                     self._stream = streamed_reply(reply, same_length=False)
                     with contextlib.suppress(ConnectionResetError):

@@ -13,6 +13,7 @@ from tailstop.guard.desk import Desk
 from tailstop.guard.plan import NeedsBlocker, Plan, plan_call
 from tailstop.guard.prompt import Prompt
 from tailstop.guard.scope import Scope
+from tailstop.policies import states
 
 ESCALATION = "escalation"
 
@@ -25,6 +26,7 @@ class Admission:
         self.call_id = self.advice = ""
         self.relayed = False  # an earlier guard had admitted this request, and this one has taken over its hold
         self._desk, self._prompt = desk, prompt
+        self._followed = desk.name != "gateway"  # its move between states is made; the SDK makes its own
 
     def ask(self) -> ledger.Admitted | Wait | Refusal:
         try:
@@ -63,6 +65,8 @@ class Admission:
         return answer
 
     def _prepare(self, takes_over: tuple[str, str] | None, bare: bool = False, may_escalate: bool = True) -> None:
+        if not (bare or self._followed) and (policy := self._desk.policy(self.scope)) and policy.states:
+            self.scope, self._followed = states.followed(self._desk, self.scope, policy), True
         prompt, scope = self._prompt, self.scope
         if prompt.shaped:
             prompt.unshape()

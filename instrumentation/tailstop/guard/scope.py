@@ -12,6 +12,7 @@ class Scope(Struct, frozen=True, omit_defaults=True):
     depth: int = 0
     state: str = ""
     blocker: str = ""  # why this call needs the stronger model
+    repeat: str = ""  # makes a tool call an operation of its own
     policy: Policy | None = None  # declared in code; its sections replace the file's
     trace_id: str = ""  # empty: derived from the run's id
     parent_id: str = ""

@@ -1,5 +1,6 @@
 """The spans that a guard writes, by the GenAI conventions."""
 
+import time
 from itertools import compress
 from typing import Any
 
@@ -107,6 +108,14 @@ def mark_span(scope: Scope, guard: str, mark: Mark, refused: str = "") -> Span:
     else:
         attributes |= {keys.MARK: mark.kind, keys.MARK_NAME: mark.name, keys.MARK_VALUE: mark.value}
     return _span(f"{mark.kind} {mark.name}".strip(), scope, mark, attributes)
+
+
+def note_span(scope: Scope, guard: str, name: str, fields: Attributes) -> Span:
+    """Something that happened in a run just now, and is no call."""
+    now = time.time_ns()
+    return Span(
+        name, trace_id_of(scope), new_span_id(), scope.parent_id, now, now, scope_attributes(scope, guard) | fields
+    )
 
 
 def step_content(new: list[Message], reply: Reply) -> Attributes:

@@ -5,6 +5,7 @@ import time
 from tailstop import ledger
 from tailstop.core import fingerprints
 from tailstop.core.events import ToolCall
+from tailstop.core.policies import Policy
 from tailstop.core.prices import estimate_tokens
 from tailstop.export import new_trace_id
 from tailstop.faults import report_own_fault
@@ -22,19 +23,32 @@ class Tool:
         self.name, self.arguments, self.scope, self.call_id = name, arguments, scope, call_id
         self.nudge: str | None = None  # for a guard that can only reach the model through the result
         self.actions: list[str] = []  # what policies did to this call, for its span
-        self._desk, self._id = desk, new_trace_id()
+        self._desk, self.id = desk, new_trace_id()
+        self.free = False  # a policy answers it, so it costs nothing
+        self._placed = False
         self._start_ns = 0  # while it has a hold
         self._deadline: float | None = None
+
+    def policy(self) -> Policy | None:
+        """To be asked before `admit`, which then need not place the call again."""
+        try:
+            if self.scope.run.id or self.scope.run.session:
+                self.scope, self._placed = self._desk.place(self.scope), True
+            else:
+                self._desk.refresh()
+        except Exception:
+            report_own_fault("placing a tool call")
+        return self._desk.policy(self.scope)
 
     def admit(self) -> Go | Wait | Refusal:
         """Outside any run or session it passes, and is counted when a transcript shows it."""
         if not (self.scope.run.id or self.scope.run.session):
             return Go()
         try:
-            self.scope = scope = self._desk.place(self.scope)
+            self.scope = scope = self.scope if self._placed else self._desk.place(self.scope)
             tokens, nanos = self._weigh(self.arguments)
             cost, advise = ledger.CallCost(tokens, nanos), self._desk.name == "mcp"
-            operation = ledger.Admit(scope.run, self._id, cost, scope.agents, self.name, takes_advice=advise)
+            operation = ledger.Admit(scope.run, self.id, cost, scope.agents, self.name, takes_advice=advise)
             operation.source = self._desk.name
             answer = self._desk.ledger.do(operation)
         except Exception:
@@ -51,6 +65,11 @@ class Tool:
 
     def seconds_left(self) -> float | None:
         return None if self._deadline is None else max(self._deadline - time.monotonic(), 0)
+
+    def postpone(self, seconds: float) -> None:
+        """A call inside this one waits for a person."""
+        if self._deadline is not None:
+            self._deadline += seconds
 
     def check(self) -> Refusal | None:
         """Why the tool must be stopped. Call `finish` all the same."""
@@ -88,10 +107,8 @@ class Tool:
             call.result = fingerprints.of_result("" if result is None else result, failed)
         except Exception:  # an application's object can fail to print, and the call must still be settled
             call.cost_nanos = desk.prices.tool_cost(self.name)
-        key, notes = key_of(self._id), naming.session_note(scope)
-        standing = desk.ledger.do(
-            ledger.Settle(scope.run.id, self._id, call, key=key, source=desk.name, remember=notes)
-        )
+        key, notes = key_of(self.id), naming.session_note(scope)
+        standing = desk.ledger.do(ledger.Settle(scope.run.id, self.id, call, key=key, source=desk.name, remember=notes))
         if standing.counted:
             span = spans.tool_span(scope, desk.name, call, self.call_id, self.actions)
             if desk.config.capture_content:
@@ -101,7 +118,7 @@ class Tool:
 
     def _weigh(self, *texts: object) -> tuple[int, int]:
         """Tokens and nanodollars. Only the MCP guard counts tokens, as elsewhere they are in the next prompt."""
-        if self._desk.name != "mcp" and not self._desk.config.prices:
+        if self.free or (self._desk.name != "mcp" and not self._desk.config.prices):
             return 0, 0
         tokens = estimate_tokens(sum(len(str(text)) for text in texts))
         return tokens if self._desk.name == "mcp" else 0, self._desk.prices.tool_cost(self.name, tokens)

@@ -14,7 +14,7 @@ def hook(otel: Any) -> None:
     def inject(original: Any, carrier: Any, context: Any = None) -> None:
         scope = current().scope
         names = {attributes.RUN_ID: scope.run.id, attributes.TASK: scope.run.task, "gen_ai.agent.name": scope.agent}
-        for name, value in names.items():
+        for name, value in {**names, attributes.REPEAT: scope.repeat}.items():
             if value:
                 context = baggage.set_baggage(name, value, context)
         original(carrier, context)

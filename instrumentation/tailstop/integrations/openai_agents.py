@@ -76,5 +76,6 @@ async def _execute_tool(original: Any, **options: Any) -> Any:
         options["context"].tool_call_id,
         read=lambda result: (result.output, result.is_sdk_generated_error),
         refuse=partial(outcome, is_sdk_generated_error=True),
+        answer=outcome,
     )
     return await arun_tool(use, partial(original, **options))

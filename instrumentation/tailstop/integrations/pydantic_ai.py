@@ -7,15 +7,17 @@ from functools import partial
 from types import FrameType
 from typing import Any, NoReturn
 
-from pydantic_ai.exceptions import ToolFailed
+from pydantic_ai.exceptions import ApprovalRequired, CallDeferred, ToolFailed
 from pydantic_ai.tool_manager import ToolManager
 
 from tailstop.integrations import adapt
 from tailstop.sdk.agents import AgentBlock
+from tailstop.sdk.marked import PAUSES
 from tailstop.sdk.tools import ToolUse, arun_tool
 
 
 def hook(module: Any) -> None:
+    PAUSES.extend([ApprovalRequired, CallDeferred])
     adapt(module.Agent, "iter", _iterate)
     adapt(ToolManager, "_raw_execute", _execute_tool)
 

@@ -5,11 +5,14 @@ from tailstop.core.holds import CallCost
 from tailstop.ledger.admitting import Admit
 from tailstop.ledger.alerts import Alert, Alerts, Notify, SetAlerts
 from tailstop.ledger.answers import Admitted, Agent, Allowance, Refused, RunInfo, Standing, Stop, Wait
+from tailstop.ledger.approvals import Approvals, Decide, NothingWaits
+from tailstop.ledger.checkpoints import Checkpoint, FollowThread, LoadCheckpoint, SaveCheckpoint
 from tailstop.ledger.copying import copy
 from tailstop.ledger.errors import LedgerUnreachable, NotAllowed, UnknownRun
 from tailstop.ledger.kills import Kill, Resume, ResumeRule
 from tailstop.ledger.ledger import Ledger, open_ledger, serve
 from tailstop.ledger.memory import Recall, Recalled
+from tailstop.ledger.moves import Move, Origins
 from tailstop.ledger.outbox import Deliveries, Delivery, Redeliver, SendTest
 from tailstop.ledger.records import Resumed
 from tailstop.ledger.runs import Check, End, Observe, Start
@@ -17,6 +20,7 @@ from tailstop.ledger.settling import Settle
 from tailstop.ledger.states import BudgetUse, Changed, Changes, Figures, Gauges, GetRuns, RunState, Use
 from tailstop.ledger.unguarded import Charge, Total
 from tailstop.ledger.upkeep import Erase, ForGuards, Publish, Tick
+from tailstop.ledger.writes import Attempt, Claim, Ending, Finish, Ruling, Write, Writes
 
 __all__ = [
     "Admit",
@@ -26,6 +30,8 @@ __all__ = [
     "Alerts",
     "Allowance",
     "Amount",
+    "Approvals",
+    "Attempt",
     "BudgetUse",
     "CallCost",
     "Ceilings",
@@ -33,20 +39,30 @@ __all__ = [
     "Changes",
     "Charge",
     "Check",
+    "Checkpoint",
+    "Claim",
+    "Decide",
     "Deliveries",
     "Delivery",
     "End",
+    "Ending",
     "Erase",
     "Figures",
+    "Finish",
+    "FollowThread",
     "ForGuards",
     "Gauges",
     "GetRuns",
     "Kill",
     "Ledger",
     "LedgerUnreachable",
+    "LoadCheckpoint",
+    "Move",
     "NotAllowed",
+    "NothingWaits",
     "Notify",
     "Observe",
+    "Origins",
     "Publish",
     "Recall",
     "Recalled",
@@ -55,8 +71,10 @@ __all__ = [
     "Resume",
     "ResumeRule",
     "Resumed",
+    "Ruling",
     "RunInfo",
     "RunState",
+    "SaveCheckpoint",
     "SendTest",
     "SetAlerts",
     "Settle",
@@ -68,6 +86,8 @@ __all__ = [
     "UnknownRun",
     "Use",
     "Wait",
+    "Write",
+    "Writes",
     "copy",
     "open_ledger",
     "serve",

@@ -1,19 +1,22 @@
 """Copying one ledger into another. Doing it again adds only what the source has gained since."""
 
 from collections.abc import Iterator
+from itertools import accumulate
 from typing import Any, ClassVar, Literal, get_args
 
 from msgspec import Struct, structs
 
 from tailstop.core.budgets import Amount
 from tailstop.faults import TailstopError
+from tailstop.ledger.journal import UPSERT
 from tailstop.ledger.ledger import Ledger
 from tailstop.ledger.records import Account, RunRecord, SharedAccount
 from tailstop.ledger.transaction import Operation, Transaction, decode_account, decode_run, encode, marks
 
 PAGE = 200
+PAGE_BYTES = 3 << 20  # with the largest checkpoint after them, a remote ledger still takes the page
 
-Table = Literal["runs", "accounts", "alerts", "outbox", "memory"]
+Table = Literal["runs", "accounts", "alerts", "outbox", "memory", "journal"]
 
 
 class Page(Struct):
@@ -31,7 +34,8 @@ class ReadPage(Operation[Page]):
         where, parameters = ("", ()) if self.after is None else ("WHERE {} > ?", (self.after,))
         key = "id" if self.table == "outbox" else "key"
         rows = tx.rows(f"SELECT * FROM {self.table} {where.format(key)} ORDER BY {key} LIMIT {PAGE}", parameters)
-        return Page(_identity(tx), self.table, [list(row) for row in rows])
+        sizes = accumulate((len(row[-1] or b"") for row in rows), initial=0)  # of the rows before each
+        return Page(_identity(tx), self.table, [list(row) for row in rows if next(sizes) < PAGE_BYTES])
 
 
 class WritePage(Operation[None]):
@@ -50,6 +54,8 @@ class WritePage(Operation[None]):
         for row in page.rows:
             if page.table == "runs" and not (run := decode_run(row[-1])).history.erased:
                 _merge(tx, run)
+            elif page.table == "journal":
+                tx.write(f"{UPSERT} WHERE journal.at_ns < excluded.at_ns", row)
             else:
                 tx.write(f"INSERT INTO {page.table} VALUES ({marks(row)}) ON CONFLICT DO NOTHING", row)
 
@@ -94,6 +100,7 @@ def _merge(tx: Transaction, source: RunRecord) -> None:
     if older.kill and not newer.kill and all(r.at_ns < older.history.killed_ns for r in newer.history.resumes):
         newer.kill, newer.history.killed_ns = older.kill, older.history.killed_ns
         newer.history.breach = older.history.breach
+    newer.history.has_journal |= older.history.has_journal
     for name in RunRecord.__struct_fields__:
         setattr(run, name, getattr(newer, name))
     history = run.history

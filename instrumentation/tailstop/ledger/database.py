@@ -26,6 +26,10 @@ SCHEMA = [
         created_ns BIGINT NOT NULL, due_ns BIGINT, record BYTEA NOT NULL)""",
     "CREATE INDEX outbox_due ON outbox (webhook, lane, created_ns) WHERE due_ns IS NOT NULL",
     "CREATE INDEX outbox_created ON outbox (created_ns)",
+    """CREATE TABLE journal (key BYTEA PRIMARY KEY, run_key BYTEA NOT NULL, kind TEXT NOT NULL, at_ns BIGINT NOT NULL,
+        record BYTEA NOT NULL)""",
+    "CREATE INDEX journal_run ON journal (run_key, kind)",
+    "CREATE INDEX journal_kind ON journal (kind, at_ns)",
 ]
 
 
@@ -47,6 +51,9 @@ class Database(Protocol):
 
     def swap(self, lock: bytes, sql: str, parameters: Sequence[Any]) -> bool:
         """Whether this statement, as a transaction of its own, changed a row. False for any trouble too."""
+
+    def sync(self) -> None:
+        """Makes what is committed outlast a power cut."""
 
     def scrub(self) -> None:
         """Leaves no copy of deleted rows where that can be helped."""

@@ -75,6 +75,8 @@ class Engine:
         tx, result = self.database.transact(attempt, writes)
         if tx.lanes:
             self.courier.start(tx.lanes)
+        if tx.durable:
+            self.database.sync()
         if tx.scrub:
             self.database.scrub()
         if run_id is not None and tx.keep_warm(run_id):

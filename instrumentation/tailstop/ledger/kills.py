@@ -63,9 +63,7 @@ def kill(
 def hit(tx: Transaction, run: RunRecord, cover: Cover, measure: Measure, detail: str = "") -> Stop:
     """A run's or an agent's ceiling kills its run. Any other refuses this call, and alerts once."""
     reason = cover.reason(measure, tx.now) + detail
-    if not run.history.hit_ceiling:
-        run.history.hit_ceiling = True
-        tx.changed(run)
+    note_hit(tx, run)
     if cover.kills:
         stop = Stop(cover.run.info.id, cover.limit.name, reason, cover.run.account.steps, ceiling=True)
         return kill(tx, cover.run, stop, cover.limit.notify, cover.breach(measure))
@@ -73,6 +71,12 @@ def hit(tx: Transaction, run: RunRecord, cover: Cover, measure: Measure, detail:
         reason += f"; it renews at {outbox.moment(cover.shared.end_ns):%Y-%m-%d %H:%M} UTC"
     alerts.alert_once(tx, cover, reason)
     return Stop(run.info.id, cover.limit.name, reason, run.account.steps, ceiling=True)
+
+
+def note_hit(tx: Transaction, run: RunRecord) -> None:
+    if not run.history.hit_ceiling:
+        run.history.hit_ceiling = True
+        tx.changed(run)
 
 
 def overspent(tx: Transaction, run: RunRecord, covers: list[Cover]) -> Stop | None:
@@ -100,7 +104,7 @@ def obey(tx: Transaction, run: RunRecord, verdicts: Sequence[Verdict], worker: s
         flag = Flag(verdict.rule, verdict.action, verdict.reason, verdict.step, verdict.shadow)
         alerts.flag(tx, run, flag, verdict.notify)
         if verdict.action == "nudge" and not verdict.shadow:
-            run.history.nudges = {**dict(list(run.history.nudges.items())[-15:]), worker: verdict.nudge}
+            run.history.leave_note(worker, verdict.nudge)
 
 
 class Kill(Operation[Stop]):

@@ -30,6 +30,7 @@ from tailstop.ledger.settling import Settle
 from tailstop.ledger.sqlite import SqliteFile
 from tailstop.ledger.transaction import Operation, Result
 from tailstop.ledger.upkeep import ForGuards, Tick
+from tailstop.ledger.writes import Finish
 
 FILE_NAME = "ledger.sqlite"
 RENEW_SECONDS = 5
@@ -133,6 +134,9 @@ class Ledger:
         self._deadlines.pop(end.run_id, None)
         return self._standing(end, end.run_id) or Standing(self._outage.kill_of(end.run_id))
 
+    def _finish(self, finish: Finish) -> Standing:
+        return self._standing(finish, finish.run_id) or Standing(self._outage.kill_of(finish.run_id))
+
     def _check(self, check: Check) -> Standing:
         return self._standing(check, check.run_id) or Standing(self._outage.kill_of(check.run_id))
 
@@ -233,6 +237,7 @@ _HANDLERS: dict[type, Callable[[Ledger, Any], Any]] = {
     Observe: Ledger._enter,
     End: Ledger._end,
     Check: Ledger._check,
+    Finish: Ledger._finish,
     Recall: Ledger._look_up,
     ForGuards: Ledger._look_up,
 }

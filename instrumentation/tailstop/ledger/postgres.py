@@ -133,6 +133,9 @@ class Postgres:
         # With no BEGIN, the lock and the statement that are sent together are one transaction.
         return self.transact(lambda session: bool(session.rows(f"{sql} RETURNING 1", parameters, [lock])), False)
 
+    def sync(self) -> None:
+        """A commit has done that."""
+
     def scrub(self) -> None:
         """PostgreSQL's own vacuum does that."""
 

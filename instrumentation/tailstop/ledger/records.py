@@ -6,6 +6,7 @@ from msgspec import Struct, field
 from tailstop.core.budgets import UNLIMITED, Amount, Ceilings, Measure
 from tailstop.core.events import NS_PER_SECOND
 from tailstop.core.facts import Facts
+from tailstop.core.itinerary import Itinerary
 from tailstop.core.runs import Flag
 from tailstop.core.tally import Tally
 from tailstop.ledger.answers import Admitted, Agent, RunInfo, Stop
@@ -105,7 +106,7 @@ class History(Struct, gc=False, omit_defaults=True):
     looped: bool = False
     hit_ceiling: bool = False
     nudges: dict[str, str] = {}  # by worker, until its next call
-    long_replies: bool = False  # one has outgrown its share of the budget
+    outgrown: bool = False  # a reply outgrew its share of the budget, and none has fitted in all that was left since
     side_by_side: bool = False  # it has had calls in flight together
     usage_missing: int = 0  # replies in a row
     errors: int = 0  # in a row
@@ -115,6 +116,12 @@ class History(Struct, gc=False, omit_defaults=True):
     taken_over: list[str] = []  # calls that another guard has counted, until their own guard settles them
     charged: dict[str, Amount] = {}  # the total that an unguarded run was last charged to each shared budget
     erased: bool = False
+    has_journal: bool = False
+    itinerary: Itinerary | None = None
+    waiting_since_ns: int = 0  # for a person, with the clock stopped
+
+    def leave_note(self, worker: str, text: str) -> None:
+        self.nudges = {**dict(list(self.nudges.items())[-15:]), worker: text}
 
 
 class RunRecord(Struct, array_like=True, gc=False):
@@ -141,8 +148,21 @@ class RunRecord(Struct, array_like=True, gc=False):
     def clock_ns(self, now_ns: int) -> int:
         return self.elapsed_ns + (max(0, now_ns - self.running_since_ns) if self.running_since_ns else 0)
 
+    def start_clock(self, now_ns: int) -> None:
+        self.stop_clock(now_ns)
+        self.running_since_ns = now_ns
+
     def stop_clock(self, now_ns: int) -> None:
+        """It ends a wait for a person, which the rules' `seconds` leave out too."""
         self.elapsed_ns, self.running_since_ns = self.clock_ns(now_ns), 0
+        if since_ns := self.history.waiting_since_ns:
+            self.history.waiting_since_ns = 0
+            if self.facts.started_ns is not None:
+                self.facts.started_ns += now_ns - since_ns
+
+    def begin_wait(self, now_ns: int) -> None:
+        self.stop_clock(now_ns)
+        self.history.waiting_since_ns = now_ns
 
     def account_for(self, key: str, now_ns: int) -> Account:
         if key == RUN:

@@ -39,7 +39,7 @@ def enter(tx: Transaction, info: RunInfo) -> list[RunRecord]:
     for member in chain:
         member.active_ns = tx.now
     if not run.running_since_ns and not run.kill:
-        run.running_since_ns = tx.now
+        run.start_clock(tx.now)
         if run.history.restart_due:
             run.history.restart_due = False
             resumed = next(resumed for resumed in reversed(run.history.resumes) if resumed.rule)

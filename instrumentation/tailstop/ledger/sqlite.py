@@ -58,6 +58,11 @@ class SqliteFile:
             except sqlite3.DatabaseError:
                 return False
 
+    def sync(self) -> None:
+        # SQLite holds no lock on the log, so closing it here drops none.
+        with _mutex, self.path.with_name(f"{self.path.name}-wal").open("ab") as log:
+            os.fsync(log.fileno())
+
     def scrub(self) -> None:
         with _mutex:
             (self._connection or self._connect()).executescript(

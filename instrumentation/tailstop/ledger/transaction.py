@@ -55,7 +55,7 @@ class Transaction:
         self.now = now
         self.writes = writes
         self.lanes: set[Lane] = set()  # where it has queued webhooks
-        self.scrub = False
+        self.scrub = self.durable = False
         self.covers: list[Cover] | None = None  # those of its one run, when no others can apply
         self._session, self._settings_at = session, settings_at
         self._settings: Settings | None = None
@@ -108,7 +108,10 @@ class Transaction:
         return runs
 
     def delete_run(self, run_id: str) -> None:
-        self.write("DELETE FROM runs WHERE key = ?", (self._runs.pop(run_id)[0],))
+        key, run, _ = self._runs.pop(run_id)
+        self.write("DELETE FROM runs WHERE key = ?", (key,))
+        if run.history.has_journal:
+            self.write("DELETE FROM journal WHERE run_key = ?", (key,))
         self._changed.pop(run_id, None)
 
     def accounts(self, keys: Iterable[bytes]) -> dict[bytes, SharedAccount]:

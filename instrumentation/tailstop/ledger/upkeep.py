@@ -74,7 +74,7 @@ def visit(tx: Transaction, run_id: str) -> None:
         return
     holds.expire(tx, run, tx.now)
     leases = [hold.expires_ns for hold in run.holds.values() if hold.expires_ns]
-    keep_ns = KEEP_RUN_WITH_CEILING_NS if run.capped or run.history.charged else KEEP_RUN_NS
+    keep_ns = KEEP_RUN_WITH_CEILING_NS if run.capped or run.history.charged or run.history.has_journal else KEEP_RUN_NS
     keep_until = UNLIMITED if run.kill else run.active_ns + keep_ns
     if keep_until <= tx.now and not leases:
         tx.delete_run(run_id)

@@ -16,6 +16,10 @@ Message = dict[str, Any]
 RequestId = str | int | float
 
 
+class OwnMessage(Message):
+    """A response that the guard wrote in the server's place."""
+
+
 class BadMessage(TailstopError):
     """What the guard cannot read is not passed on, since a more lenient server might run it unguarded."""
 
@@ -97,7 +101,7 @@ def outcome(response: Message) -> tuple[str, bool]:
 def tool_error(request_id: RequestId, text: str) -> Message:
     """A result and not a JSON-RPC error, because only a result is sure to reach the model."""
     result = {"content": [{"type": "text", "text": text}], "isError": True, "resultType": "complete"}
-    return {"jsonrpc": "2.0", "id": request_id, "result": result}
+    return OwnMessage(jsonrpc="2.0", id=request_id, result=result)
 
 
 def with_note(response: Message, text: str) -> Message:
@@ -105,6 +109,15 @@ def with_note(response: Message, text: str) -> Message:
     if not isinstance(result.get("content"), list):
         return response
     return {**response, "result": {**result, "content": [*result["content"], {"type": "text", "text": text}]}}
+
+
+def with_meta(request: bytes, meta: Message) -> bytes:
+    """A tool call with more in its `_meta`."""
+    if not meta:
+        return request
+    message = _decode(request)
+    message["params"]["_meta"] = _object(message["params"].get("_meta")) | meta
+    return encode(message)
 
 
 def cancellation(request_id: RequestId) -> bytes:

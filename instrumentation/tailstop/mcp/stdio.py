@@ -113,14 +113,15 @@ class Relay:
         elif response and response["id"] in self._abandoned:
             del self._abandoned[response["id"]]
         else:
+            self._calls.gates.learn("", line)
             await self._tell_client(line)
 
     async def _call(self, request: ToolRequest, line: bytes) -> None:
         from_server: tuple[Message | None, bytes] = None, b""
 
-        async def ask() -> Message:
+        async def ask(meta: Message) -> Message:
             nonlocal from_server
-            from_server = await self._ask_server(request.id, line)
+            from_server = await self._ask_server(request.id, messages.with_meta(line, meta))
             return from_server[0]
 
         try:

@@ -1,16 +1,17 @@
 """`tailstop.agent`: a worker inside a run. Frameworks' agents are opened the same way."""
 
 import time
+from contextlib import suppress
 
 from msgspec import structs
 
 from tailstop.export import Span, new_span_id
 from tailstop.faults import TailstopError
 from tailstop.guard.spans import scope_attributes, trace_id_of
-from tailstop.ledger import Agent, Ceilings, RunInfo
+from tailstop.ledger import Agent, Ceilings, FollowThread, LedgerUnreachable, NotAllowed, RunInfo
 from tailstop.sdk.blocks import Block, ceilings, describe
 from tailstop.sdk.context import Frame
-from tailstop.sdk.runs import Run, RunBlock, checked_name, mark
+from tailstop.sdk.runs import Run, RunBlock, checked_name, mark, placed
 from tailstop.sdk.runtime import runtime
 from tailstop.sdk.stops import RunKilled, kill_in
 
@@ -19,6 +20,7 @@ class AgentBlock(Block[Run]):
     """Outside any run it starts one, which is how a framework's invocation becomes a run with no change to the program.
 
     With no name it does only that. `pauses` are the exceptions by which a framework leaves without failing.
+    `thread` names a framework's saved thread, and says whether this resumes it, in the run that it was in.
     """
 
     def __init__(
@@ -28,12 +30,13 @@ class AgentBlock(Block[Run]):
         *,
         session: object = None,
         pauses: tuple[type[BaseException], ...] = (),
+        thread: tuple[str, bool] | None = None,
     ) -> None:
         self._name, self._limits, self._pauses = name, limits or Ceilings(), pauses
-        self._session = None if session is None else str(session)
+        self._session, self._thread = None if session is None else str(session), thread
 
     def open(self, outer: Frame) -> Run:
-        self._own_run = None if outer.scope.run.id else RunBlock(RunInfo("", "", session=self._session))
+        self._own_run = None if outer.scope.run.id else RunBlock(self._run_info(outer))
         if self._own_run:
             self._own_run.open(outer)
             outer, self.seconds_left = self._own_run.frame, self._own_run.seconds_left
@@ -59,6 +62,14 @@ class AgentBlock(Block[Run]):
             return self._leave(None) or error
         self._emit(describe(error))
         return self._leave(error)
+
+    def _run_info(self, outer: Frame) -> RunInfo:
+        info = RunInfo("", "", session=self._session)
+        if self._thread:
+            (name, resumes), info = self._thread, placed(info, outer.scope.run)
+            with suppress(LedgerUnreachable, NotAllowed):
+                info.id = runtime().ledger.do(FollowThread(f"{info.task}\n{self._name}\n{name}", info, resumes))
+        return info
 
     def _emit(self, error: str | None) -> None:
         if self._name is None:

@@ -17,6 +17,7 @@ from tailstop.sdk.stops import Stop, as_exception
 
 if TYPE_CHECKING:
     from tailstop.guard import Refusal, Scope
+    from tailstop.ledger import Checkpoint
 
 SCOPE_VARIABLE = "TAILSTOP_SCOPE"
 
@@ -29,6 +30,13 @@ class Frame(msgspec.Struct, eq=False):
     outer: "Frame | None" = None
     tool: Any = None  # the ToolUse that is being executed
     stale: bool = False  # its block ended in another context, which could not put back the frame before it
+    found: "Checkpoint | msgspec.UnsetType | None" = msgspec.UNSET  # when the run started
+
+    def outwards(self) -> Iterator["Frame"]:
+        frame: Frame | None = self
+        while frame:
+            yield frame
+            frame = frame.outer
 
     def within(self, **changes: Any) -> "Frame":
         return Frame(msgspec.structs.replace(self.scope, **changes), self.stops, self)

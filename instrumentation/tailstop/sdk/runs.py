@@ -12,9 +12,9 @@ from tailstop.core.policies import Policy
 from tailstop.export import Span, new_span_id, new_trace_id
 from tailstop.faults import TailstopError
 from tailstop.guard import Guard, Refusal, Scope
-from tailstop.guard.spans import scope_attributes, trace_id_of
+from tailstop.guard.spans import note_span, scope_attributes, trace_id_of
 from tailstop.ledger import RunInfo
-from tailstop.sdk import context
+from tailstop.sdk import context, progress
 from tailstop.sdk.blocks import Block, ceilings, describe
 from tailstop.sdk.context import Frame
 from tailstop.sdk.runtime import runtime
@@ -52,6 +52,19 @@ class Run:
     def blocked(self, reason: str) -> AbstractContextManager[None]:
         """Calls inside this block may use the stronger model of the task's routing policy, for this recorded reason."""
         return context.inside(self._innermost().within(blocker=checked_name("a blocker", reason)))
+
+    def enter(self, state: str, data: object = None) -> None:
+        """Moves to a state. The policy's conditions get `data`. Raises Refused if the move is not allowed."""
+        progress.enter(self._innermost(), checked_name("a state", state), data)
+
+    def checkpoint(self, state: object) -> None:
+        """Saves JSON, which `restored` gives back when a run with this id starts again."""
+        progress.checkpoint(self._innermost(), state)
+
+    @property
+    def restored(self) -> Any:
+        """The last checkpoint from before this start of the run, or None."""
+        return progress.restored(self._innermost())
 
     def _innermost(self) -> Frame:
         frame = context.current()
@@ -99,6 +112,7 @@ class RunBlock(Block[Run]):
         if refusal:
             raise self._leaving(refusal)
         self.frame = Frame(self._entry.scope, stops=True, outer=outer)
+        progress.begin(self.frame)
         return Run(self.frame)
 
     def close(self, error: BaseException | None) -> BaseException | None:
@@ -163,9 +177,7 @@ def mark(frame: Frame, kind: Any, name: str = "", value: int = 0) -> None:
 
 
 def note(scope: Scope, name: str, fields: dict[str, Any]) -> None:
-    now = time.time_ns()
-    fields = {**scope_attributes(scope, "sdk"), **fields}
-    runtime().exporter.emit(Span(name, trace_id_of(scope), new_span_id(), scope.parent_id, now, now, fields))
+    runtime().exporter.emit(note_span(scope, "sdk", name, fields))
 
 
 def checked_name(what: str, value: object) -> str:

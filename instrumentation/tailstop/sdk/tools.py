@@ -4,17 +4,20 @@ import functools
 import inspect
 import time
 from collections.abc import Awaitable, Callable, Generator
-from typing import Any, TypeVar, cast, overload
+from typing import Any, TypeVar, Unpack, cast, overload
 
 from msgspec import Struct
 
 from tailstop.faults import TailstopError
 from tailstop.guard import Refusal, Tool, Wait
+from tailstop.ledger import Ending
+from tailstop.policies.gate import Answer, Gate
 from tailstop.sdk import context, tasks
 from tailstop.sdk.context import Frame
 from tailstop.sdk.deadlines import Deadline
-from tailstop.sdk.runtime import is_on, runtime
-from tailstop.sdk.stops import Stop
+from tailstop.sdk.marked import PAUSES, Marked, Rules, by_name, gate_of, given_back
+from tailstop.sdk.runtime import is_on, runtime, switch_on
+from tailstop.sdk.stops import Refused, Stop
 
 F = TypeVar("F", bound=Callable[..., Any])
 
@@ -27,10 +30,15 @@ class ToolUse(Struct):
     name: str
     arguments: Any  # JSON text or an object
     call_id: str = ""  # the model's
-    writes: bool = False
-    # A framework's ways: how to read a result as (content, failed), and how to give the model a refusal's reason.
+    marked: Marked | None = None
+    call: functools.partial[Any] | None = None  # of a marked function
+    # A framework's ways: how to read a result as (content, failed), and give the model a reason or recorded content.
     read: Callable[[Any], tuple[Any, bool]] = _as_it_is
     refuse: Callable[[str], Any] | None = None
+    answer: Callable[[Any], Any] = lambda content: content
+    # These two are set while it runs.
+    guarded: Tool | None = None
+    operation_id: str | None = None
 
 
 class Execute(Struct):
@@ -45,24 +53,61 @@ Course = Generator[Wait | Execute, Any, Any]
 
 def course_of(use: ToolUse, frame: Frame) -> Course:
     """All that happens around a tool call, for sync and async tools alike. It returns what the caller gets."""
-    if _is_reported(use, frame.tool):
+    if by_name and use.refuse:
+        use.marked = by_name.get(use.name)
+    outer = frame.tool if _is_reported(use, frame.tool) else None
+    if outer and use.marked in (None, outer.marked):
         return (yield Execute(frame.within()))
-    guarded = runtime().guard.begin_tool(use.name, use.arguments, frame.scope, use.call_id)
-    while isinstance(answer := guarded.admit(), Wait):
-        yield answer
+    guarded = outer.guarded if outer else runtime().guard.begin_tool(use.name, use.arguments, frame.scope, use.call_id)
+    use.guarded, policy = guarded, guarded.policy()
+    gate = gate_of(use, guarded, policy, inner=bool(outer)) if policy or use.marked else None
+    while isinstance(answer := (gate or guarded).admit(), Wait):
+        yield from _wait(answer, gate, frame)
     if isinstance(answer, Refusal):
+        guarded.finish(answer.reason, True)
         return _refuse(use, frame, answer)
+    if isinstance(answer, Answer):
+        guarded.finish(answer.result)
+        return given_back(use, answer)
+    use.operation_id = gate and gate.operation_id
     try:
         result = yield Execute(Frame(frame.scope, frame.stops, frame, use), guarded)
     except GeneratorExit:
         raise
     except BaseException as error:
+        if gate:
+            gate.record(_ending_by(error), f"{type(error).__name__}: {error}")
         guarded.finish(f"{type(error).__name__}: {error}", True)
         if isinstance(error, Stop) and not (error.refusal.killed and frame.stops):
             return _refuse(use, frame, error.refusal)
+        if isinstance(error, Refused) and use.refuse and not error.refusal.killed:
+            return use.refuse(error.reason)
         raise
-    guarded.finish(*use.read(result))  # a kill that this causes waits for the next call, so the result is not lost
+    content, failed = use.read(result)
+    if gate:
+        gate.record("failed" if failed else "done", content)
+    guarded.finish(content, failed)  # a kill that this causes waits for the next call, so the result is not lost
     return result
+
+
+def _wait(wait: Wait, gate: Gate | None, frame: Frame) -> Course:
+    if gate and gate.waits_for_person:
+        for around in frame.outwards():
+            if around.tool:
+                around.tool.guarded.postpone(wait.seconds)
+    try:
+        yield wait
+    except BaseException as error:
+        if gate and not isinstance(error, GeneratorExit):
+            gate.record("unapplied")
+        raise
+
+
+def _ending_by(error: BaseException) -> Ending:
+    """A kill, a cancellation or an interrupt may have come at any point of the tool's work."""
+    return (
+        "unapplied" if isinstance(error, tuple(PAUSES)) else "failed" if isinstance(error, Exception) else "unfinished"
+    )
 
 
 def run_tool(use: ToolUse, call: Callable[[], Any]) -> Any:
@@ -98,34 +143,36 @@ async def arun_tool(use: ToolUse, call: Callable[[], Awaitable[Any]]) -> Any:
 
 
 @overload
-def tool(function: F, /) -> F: ...
+def tool(function: F, /, *, name: str | None = None, **rules: Unpack[Rules]) -> F: ...
 @overload
-def tool(name: str | None = None, /, *, writes: bool = False) -> Callable[[F], F]: ...
-@overload
-def tool(*, name: str, writes: bool = False) -> Callable[[F], F]: ...
-def tool(target: Any = None, /, *, name: str | None = None, writes: bool = False) -> Any:
+def tool(target: str | None = None, /, *, name: str | None = None, **rules: Unpack[Rules]) -> Callable[[F], F]: ...
+def tool(target: Any = None, /, *, name: str | None = None, **rules: Unpack[Rules]) -> Any:
     """Marks a function as a tool, so that each call is admitted, timed and recorded. A refused call raises Refused."""
     if target is None or isinstance(target, str):
-        return functools.partial(_as_tool, name=name or target, writes=writes)
-    return _as_tool(target, name, writes)
+        return functools.partial(_as_tool, name=name or target, rules=rules)
+    return _as_tool(target, name, rules)
 
 
-def _as_tool(function: F, name: str | None, writes: bool) -> F:
+def _as_tool(function: F, name: str | None, rules: Rules) -> F:
     if not callable(function) or inspect.isgeneratorfunction(function) or inspect.isasyncgenfunction(function):
         raise TailstopError(f"@tailstop.tool marks a function that returns its result, not {function!r}")
     signature = inspect.signature(function)
     tool_name = name or getattr(function, "__name__", type(function).__name__)
+    marked = Marked(function, tool_name, **rules) if any(value is not False for value in rules.values()) else None
+    always = bool(rules.get("approval"))  # forgetting init() must not waive it
 
-    def use(args: tuple[Any, ...], kwargs: dict[str, Any]) -> ToolUse:
-        return ToolUse(tool_name, _named_arguments(signature, args, kwargs), writes=writes)
+    def use(work: functools.partial[Any]) -> ToolUse:
+        if always:
+            switch_on()
+        return ToolUse(tool_name, _named_arguments(signature, work.args, work.keywords), "", marked, work)
 
     def call(*args: Any, **kwargs: Any) -> Any:
         work = functools.partial(function, *args, **kwargs)
-        return run_tool(use(args, kwargs), work) if is_on() else work()
+        return run_tool(use(work), work) if is_on() or always else work()
 
     async def acall(*args: Any, **kwargs: Any) -> Any:
         work = functools.partial(function, *args, **kwargs)
-        return await (arun_tool(use(args, kwargs), work) if is_on() else work())
+        return await (arun_tool(use(work), work) if is_on() or always else work())
 
     return cast(F, functools.wraps(function)(acall if inspect.iscoroutinefunction(function) else call))
 

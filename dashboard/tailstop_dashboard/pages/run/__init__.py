@@ -3,7 +3,7 @@
 import streamlit as st
 
 from tailstop.core.runs import Run
-from tailstop_dashboard import api, blocks, decisions, links
+from tailstop_dashboard import api, approvals, blocks, decisions, links
 from tailstop_dashboard.pages.run import header, pictures, steps, story
 
 REFRESH_SECONDS = 3
@@ -36,6 +36,8 @@ def _body(run: Run) -> None:
     drawn = api.get("charts/run", id=run.id, fold=fold, limit=steps.PAGE_SIZE, **view)
     task = api.get("charts/yardstick", id=run.id) or {}
     story.tell(run, state, drawn["series"], task)
+    with st.container():
+        approvals.show(run.id)
     story.figures(run, used, task)
     if not drawn["waterfall"]:
         blocks.quiet("This run has made no model call and no tool call so far.")

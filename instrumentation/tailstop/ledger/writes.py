@@ -1,0 +1,201 @@
+"""The record of a tool call that must not simply run: a write, one that needs approval, or a read that may repeat."""
+
+from datetime import datetime
+from typing import ClassVar, Literal
+
+from msgspec import Struct
+
+from tailstop.core.approvals import Approval, Cause
+from tailstop.core.policies import ToolPolicy
+from tailstop.ledger import approvals, journal, memory
+from tailstop.ledger.answers import Agent, RunInfo, Standing, Stop
+from tailstop.ledger.covers import call_covers
+from tailstop.ledger.outbox import moment
+from tailstop.ledger.records import LEASE_NS, RunRecord
+from tailstop.ledger.runs import enter, standing
+from tailstop.ledger.transaction import Operation, Transaction
+
+Ending = Literal["unapplied", "done", "failed", "unfinished"]
+Progress = Literal["started", "dry_run"] | Ending
+
+
+class Attempt(Struct, frozen=True):
+    id: str  # also that of its hold
+    process: tuple[str, int, float]  # its host, its id and when it began
+
+
+class CallRecord(Struct):
+    operation_id: str
+    tool: str
+    rules: ToolPolicy
+    status: Progress = "unapplied"
+    attempt: Attempt | None = None  # the latest
+    started_ns: int = 0
+    result: bytes | None = None  # JSON; None when it could not be kept
+    approval_id: str = ""
+    lent: bool = False  # an MCP guard further on has used this attempt's approval
+    arguments: str | None = None  # of a dry run
+
+
+class Ruling(Struct, omit_defaults=True):
+    """`busy`: another attempt is under way. `waiting` and `declined` are a person's doing. The last two are earlier."""
+
+    kind: Literal["stopped", "go", "dry_run", "busy", "waiting", "declined", "done", "failed"]
+    stop: Stop | None = None
+    approval: Approval | None = None
+    result: bytes | None = None
+    rival: Attempt | None = None
+
+
+class Claim(Operation[Ruling]):
+    """Asks to carry out an operation. After `go` it counts as started, and a Finish must follow. Send it until then."""
+
+    for_agents: ClassVar[bool] = True
+    run: RunInfo
+    source: str  # the kind of guard
+    operation_id: str
+    attempt: Attempt
+    tool: str
+    rules: ToolPolicy
+    arguments: str = ""  # for a person to read
+    dry_run: bool = False
+    agents: list[Agent] = []
+    dead: Attempt | None = None  # a rival whose process is known to be gone
+    remember: dict[int, bytes] = {}
+
+    def apply(self, tx: Transaction) -> Ruling:
+        chain = enter(tx, self.run)
+        if stop := standing(tx, chain, call_covers(tx, chain, self.agents)).stop:
+            return Ruling("stopped", stop)
+        run, name = chain[0], _name(self.run.id, "dry run" if self.dry_run else self.source, self.operation_id)
+        call = journal.read(tx, name, CallRecord) or CallRecord(self.operation_id, self.tool, self.rules)
+        if self.dry_run:
+            call.status, call.started_ns, call.arguments = "dry_run", tx.now, self.arguments
+        ruling = Ruling("dry_run") if self.dry_run else self._rule(tx, run, call)
+        _save(tx, run, name, call)
+        memory.keep(tx, run.info.id, self.remember)
+        for member in chain:
+            if ruling.kind == "waiting" and not member.account.in_flight:
+                member.begin_wait(tx.now)
+            elif member.history.waiting_since_ns:
+                member.start_clock(tx.now)
+        return ruling
+
+    def _rule(self, tx: Transaction, run: RunRecord, call: CallRecord) -> Ruling:
+        if call.status == "started":
+            if call.attempt == self.attempt:
+                return Ruling("go", approval=approvals.find(tx, call.approval_id))
+            if call.attempt != self.dead and _is_alive(tx, run, call):
+                return Ruling("busy", rival=call.attempt)
+            _end(call, "unfinished")
+        call.rules = rules = self.rules
+        if call.status == "done" and (rules.writes or rules.repeats != "run"):
+            return Ruling("done", result=call.result)
+        if call.status == "failed" and rules.writes and not rules.retry_failed:
+            return Ruling("failed", result=call.result)
+        approval = None
+        if call.status == "unfinished" or rules.approval:
+            approval = self._approval(tx, run, call, "unfinished" if call.status == "unfinished" else "approval")
+            if approval.status != "approved":
+                return Ruling("waiting" if approval.status == "pending" else "declined", approval=approval)
+        call.status, call.attempt, call.started_ns, call.lent = "started", self.attempt, tx.now, False
+        if rules.writes:
+            journal.forget(tx, run, "read")
+            tx.durable = True
+        return Ruling("go", approval=approval)
+
+    def _approval(self, tx: Transaction, run: RunRecord, call: CallRecord, cause: Cause) -> Approval:
+        approval = approvals.find(tx, call.approval_id) or self._borrowed(tx, run, cause)
+        if not approval or (approval.tool, approval.arguments) != (self.tool, self.arguments):
+            seconds = self.rules.approval_seconds
+            approval = approvals.ask(tx, run, cause, self.tool, self.arguments, self.operation_id, seconds)
+        elif approval.status == "expired":
+            approvals.close(tx, run, approval, "expired")
+        call.approval_id = approval.id
+        return approval
+
+    def _borrowed(self, tx: Transaction, run: RunRecord, cause: Cause) -> Approval | None:
+        """A call that passes a framework's hook and then an MCP guard is put to a person once."""
+        name = _name(run.info.id, "sdk", self.operation_id)
+        outer = journal.read(tx, name, CallRecord) if self.source != "sdk" else None
+        if not outer or outer.status != "started" or outer.lent:
+            return None
+        outer.lent = True
+        _save(tx, run, name, outer)
+        approval = approvals.find(tx, outer.approval_id)
+        return approval if approval and cause in ("approval", approval.cause) else None
+
+
+class Finish(Operation[Standing]):
+    for_agents: ClassVar[bool] = True
+    run_id: str
+    source: str
+    operation_id: str
+    attempt: Attempt
+    ending: Ending
+    result: bytes | None = None
+
+    def apply(self, tx: Transaction) -> Standing:
+        run, name = tx.run(self.run_id), _name(self.run_id, self.source, self.operation_id)
+        call = journal.read(tx, name, CallRecord)
+        if run and call and call.attempt == self.attempt and call.status in ("started", "unfinished"):
+            question = approvals.find(tx, call.approval_id) if call.status == "unfinished" else None
+            if question and self.ending != "unfinished":  # the attempt was only slow
+                call.approval_id = ""
+                if question.status == "pending":
+                    approvals.close(tx, run, question, "withdrawn")
+            _end(call, self.ending)
+            call.result = self.result
+            _save(tx, run, name, call)
+            if call.rules.writes:
+                journal.forget(tx, run, "read")
+        return Standing(run.kill if run else None)
+
+
+class Write(Struct):
+    operation_id: str
+    tool: str
+    status: Progress
+    started_at: datetime | None
+    approval_id: str | None
+    arguments: str | None  # of a dry run
+
+
+class Writes(Operation[list[Write]]):
+    """A run's write operations, the newest first."""
+
+    reads_only: ClassVar[bool] = True
+    run_id: str
+    limit: int = 100
+
+    def apply(self, tx: Transaction) -> list[Write]:
+        return [_as_write(call) for call in journal.newest(tx, "write", CallRecord, self.run_id, self.limit)]
+
+
+def _as_write(call: CallRecord) -> Write:
+    started_at = moment(call.started_ns) if call.started_ns else None
+    return Write(call.operation_id, call.tool, call.status, started_at, call.approval_id or None, call.arguments)
+
+
+def _name(run_id: str, source: str, operation_id: str) -> str:
+    return f"call\n{source}\n{operation_id}\n{run_id}"
+
+
+def _is_alive(tx: Transaction, run: RunRecord, call: CallRecord) -> bool:
+    """Its process renews its hold, which it takes just after the claim."""
+    hold = run.holds.get(call.attempt.id) if call.attempt else None
+    return tx.now < max(call.started_ns + LEASE_NS, hold.expires_ns if hold else 0)
+
+
+def _end(call: CallRecord, ending: Ending) -> None:
+    """A write's approval covers its retries, unless nobody knows what became of it. Any other covers one call."""
+    writes = call.rules.writes
+    if call.status == "started" and ending != "unapplied" and (not writes or ending == "unfinished"):
+        call.approval_id = ""
+    call.status = "failed" if ending == "unfinished" and not writes else ending
+
+
+def _save(tx: Transaction, run: RunRecord, name: str, call: CallRecord) -> None:
+    """A write clears the rows of kind `read`, also of a read under way, whose result may be stale already."""
+    is_read = call.rules.repeats != "run" and call.status in ("started", "done")
+    journal.write(tx, run, name, "write" if call.rules.writes else "read" if is_read else "call", call)

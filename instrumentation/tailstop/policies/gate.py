@@ -1,0 +1,212 @@
+"""A tool call under a policy. It is admitted like any other, but may wait, or be answered in the tool's place."""
+
+import json
+import time
+from collections.abc import Callable
+from typing import Any
+
+from msgspec import Struct, structs
+
+from tailstop.core import attributes
+from tailstop.core.approvals import Approval
+from tailstop.core.policies import Policy, ToolPolicy
+from tailstop.core.wording import duration
+from tailstop.faults import report_own_fault
+from tailstop.guard import Go, Refusal, Tool, Wait, naming, spans
+from tailstop.guard.desk import Desk
+from tailstop.ledger import Claim, Ending, Finish, LedgerUnreachable, NotAllowed, Ruling
+from tailstop.policies import operations, states, values
+
+MAX_ARGUMENT_CHARS = 200_000
+MAX_RESULT_BYTES = 1 << 20
+OUTAGE_SECONDS = 30
+SHORTEST_POLL_SECONDS, LONGEST_POLL_SECONDS = 0.02, 1.0
+
+
+class Answer(Struct):
+    """The caller gets this, and the tool is not run."""
+
+    result: Any
+    recorded: bool = True  # else it is a sentence of ours
+
+
+class Gate:
+    """`salt` tells apart two gates that one call passes in one process."""
+
+    def __init__(
+        self,
+        desk: Desk,
+        tool: Tool,
+        policy: Policy,
+        name: str,
+        rules: ToolPolicy,
+        arguments: object,
+        schema_fault: Callable[[], str],
+        salt: str = "",
+    ) -> None:
+        self.name, self.rules = name, rules
+        self.operation_id: str | None = None
+        self._desk, self._tool, self._policy = desk, tool, policy
+        self._claim: Claim | None = None  # until it has been ruled on
+        self._granted: Claim | None = None  # until its ending has been recorded
+        self._instead: Answer | Refusal | None = None
+        self._began = self._heard = time.monotonic()
+        self._asked = ""
+        self._unchecked: tuple[object, Callable[[], str], str] | None = arguments, schema_fault, salt
+
+    @property
+    def waits_for_person(self) -> bool:
+        return bool(self._claim and self._asked)
+
+    def admit(self) -> Go | Wait | Refusal | Answer:
+        """A call that is answered or refused here is counted all the same, so that the loop rules see it."""
+        try:
+            if unchecked := self._unchecked:
+                self._unchecked, self._instead = None, self._check(*unchecked)
+            if self._claim and (held_back := self._ask(self._claim)):
+                return held_back
+        except Exception:
+            report_own_fault("applying a tool's policy")
+            return self._refuse("fault", f"Tailstop could not apply the policy of {self.name}; its log has the cause")
+        self._tool.free = self._instead is not None
+        answer = self._tool.admit()
+        if isinstance(answer, Refusal):
+            self.record("unapplied")
+        return self._instead if self._instead and isinstance(answer, Go) else answer
+
+    def record(self, ending: Ending, result: object = None) -> None:
+        """What became of the call. Only the first word counts."""
+        if (claim := self._granted) is None:
+            return
+        self._granted, rules = None, self.rules
+        kept = _kept(result) if rules.writes or (rules.repeats == "reuse" and ending == "done") else None
+        if rules.repeats == "reuse" and ending == "done" and kept is None:
+            ending = "failed"  # so the next call runs
+        try:
+            self._desk.ledger.do(Finish(claim.run.id, claim.source, claim.operation_id, claim.attempt, ending, kept))
+        except Exception:
+            report_own_fault("recording a tool's result")
+
+    def _check(self, arguments: object, schema_fault: Callable[[], str], salt: str) -> Refusal | None:
+        refusal = self._check_state(schema_fault) if self._policy.states else None
+        return refusal or (self._prepare(arguments, salt) if self.rules != ToolPolicy() else None)
+
+    def _check_state(self, schema_fault: Callable[[], str]) -> Refusal | None:
+        tool, policy = self._tool, self._policy
+        if self._desk.name == "mcp":
+            tool.scope = states.followed(self._desk, tool.scope, policy)
+        name = policy.state_of(tool.scope.state)
+        state = (policy.states or {}).get(name)
+        if state is None or not state.allows(tool.name):
+            others = f"its tools are {', '.join(state.tools)}" if state and state.tools else "it has no tools"
+            return self._refuse("state", f"{tool.name} cannot be used in the state {name}; {others}")
+        if fault := schema_fault():
+            return self._refuse("schema", f"the arguments of {tool.name} do not fit its schema", fault)
+        return None
+
+    def _prepare(self, arguments: object, salt: str) -> Refusal | None:
+        tool, rules = self._tool, self.rules
+        dry_run = bool(rules.writes and self._policy.dry_run)
+        if not tool.scope.run.id:
+            if not (rules.approval or dry_run):
+                return None
+            tool.scope = self._desk.place(tool.scope)  # a run of its own, for the person to find it by
+        try:
+            arguments = values.canonical(values.plain(arguments))
+        except ValueError as error:
+            if not (rules.writes or rules.approval):
+                return None
+            cure = "pass its id, or list the parameter in @tailstop.tool(ignore=...)"
+            return self._refuse("write", f"a call of {self.name} cannot be recorded, since {error}; {cure}")
+        shown = operations.for_a_person(arguments) if rules.writes or rules.approval else ""
+        if len(shown) > MAX_ARGUMENT_CHARS and rules.approval:
+            return self._refuse("approval", f"arguments of over {MAX_ARGUMENT_CHARS:,} characters cannot be approved")
+        scope = tool.scope
+        operation_id = operations.operation_id(scope.run.id, self.name, arguments, salt + scope.repeat)
+        self._claim = Claim(scope.run, self._desk.name, operation_id, operations.attempt(tool.id), self.name, rules)
+        self._claim.arguments, self._claim.dry_run = shown[:MAX_ARGUMENT_CHARS], dry_run
+        self._claim.agents, self._claim.remember = scope.agents, naming.session_note(scope)
+        return None
+
+    def _ask(self, claim: Claim) -> Wait | Refusal | None:
+        try:
+            ruling = self._desk.ledger.do(claim)
+        except (LedgerUnreachable, NotAllowed) as error:
+            return self._without_ledger(error)
+        self._heard = time.monotonic()
+        if ruling.stop:
+            return self._desk.refusal(self._tool.scope, ruling.stop)
+        if ruling.kind not in ("busy", "waiting"):
+            self._claim, self._instead = None, self._follow(claim, ruling)
+            return None
+        if ruling.rival and operations.has_died(ruling.rival):
+            self._claim = structs.replace(claim, dead=ruling.rival)
+        if ruling.approval and ruling.approval.id != self._asked:
+            self._announce(ruling.approval)
+        return self._pause()
+
+    def _without_ledger(self, error: Exception) -> Wait | Refusal | None:
+        """One who waits for a person rides out an outage for as long as the answer may take."""
+        if not (self.rules.writes or self.rules.approval):
+            self._claim = None
+            return None
+        patience = max(OUTAGE_SECONDS, self.rules.approval_seconds if self._asked else 0)
+        if isinstance(error, LedgerUnreachable) and time.monotonic() - self._heard < patience:
+            return self._pause()
+        return self._refuse("ledger", f"{self.name} was not run, since it could not be recorded", str(error))
+
+    def _pause(self) -> Wait:
+        return Wait(min(max((time.monotonic() - self._began) / 10, SHORTEST_POLL_SECONDS), LONGEST_POLL_SECONDS))
+
+    def _announce(self, approval: Approval) -> None:
+        self._asked = approval.id
+        about = {attributes.ESCALATED: approval.question, attributes.ACTIONS: [f"approval: waits for {approval.id}"]}
+        self._desk.emit(spans.note_span(self._tool.scope, self._desk.name, f"approval of {approval.tool}", about))
+
+    def _follow(self, claim: Claim, ruling: Ruling) -> Answer | Refusal | None:
+        name, rules, actions = self.name, self.rules, self._tool.actions
+        if ruling.kind == "go":
+            self._granted, self.operation_id = claim, claim.operation_id if rules.writes else None
+            if approval := ruling.approval:
+                actions.append(f"approval: {approval.id} approved by {approval.by}")
+            actions += [f"write: operation {claim.operation_id}"] * rules.writes
+            return None
+        if ruling.approval:
+            return self._refuse("approval", _declined(ruling.approval), ruling.approval.reason)
+        if ruling.kind == "dry_run":
+            actions.append(f"dry run: operation {claim.operation_id} was recorded and not applied")
+            return Answer(f"Dry run: {name} was recorded and not applied.", recorded=False)
+        result = json.loads(ruling.result) if ruling.result else None
+        if ruling.kind == "failed":
+            reason = f"{name} failed earlier with these arguments and may have been applied, so it is not tried again"
+            return self._refuse("write", reason, str(result or "")[:1000])
+        if rules.repeats == "block":
+            return self._refuse("repeat", f"{name} was already called with these arguments; use its earlier result")
+        actions.append(
+            f"write: operation {claim.operation_id} was applied earlier" if rules.writes else "repeat: result reused"
+        )
+        return Answer(result) if ruling.result else Answer(f"{name} was already applied.", recorded=False)
+
+    def _refuse(self, rule: str, reason: str, detail: str = "") -> Refusal:
+        """`detail` may quote arguments, so only the model gets it."""
+        self._tool.actions.append(f"{rule}: {reason}")
+        reason += f": {detail}" if detail else ""
+        return Refusal(run_id=self._tool.scope.run.id, rule=rule, reason=reason, killed=False)
+
+
+def _declined(approval: Approval) -> str:
+    what = f"{approval.tool} was not run"
+    if approval.cause == "unfinished":
+        what = f"an earlier attempt at {approval.tool} never finished and may have been applied. It was not repeated"
+    if approval.status == "denied":
+        return f"{what}, since {approval.by} denied it"
+    allowed = approval.expires_at - approval.requested_at
+    return f"{what}, since nobody approved it in {duration(allowed.total_seconds())}"
+
+
+def _kept(result: object) -> bytes | None:
+    try:
+        encoded = values.encode(result)
+    except Exception:  # an application's object can fail in any way, and the ending must still be recorded
+        return None
+    return encoded if len(encoded) <= MAX_RESULT_BYTES else None

@@ -1,0 +1,86 @@
+"""A run's way through its states, and the checkpoint from which another process goes on."""
+
+import json
+from contextlib import suppress
+from typing import Any
+
+from msgspec import UNSET, structs
+
+from tailstop.core.attributes import ACTIONS
+from tailstop.core.policies import Policy
+from tailstop.faults import TailstopError
+from tailstop.guard.spans import note_span
+from tailstop.ledger import Checkpoint, LedgerUnreachable, LoadCheckpoint, NotAllowed, Origins, SaveCheckpoint
+from tailstop.policies import states, values
+from tailstop.sdk.context import Frame
+from tailstop.sdk.runtime import runtime
+
+MAX_CHECKPOINT_BYTES = 4 << 20
+
+
+def policy_with_states(frame: Frame) -> Policy | None:
+    policy = runtime().guard.desk.policy(frame.scope)
+    return policy if policy and policy.states else None
+
+
+def begin(frame: Frame) -> None:
+    """A run with states starts in the first, or in that of its checkpoint."""
+    if policy := policy_with_states(frame):
+        guard = runtime().guard
+        with suppress(LedgerUnreachable, NotAllowed):
+            if not guard.desk.ledger.do(Origins(frame.scope.run.id)):
+                guard.mark(frame.scope, "state", policy.state_of(""))
+            _found(frame)
+
+
+def enter(frame: Frame, state: str, data: object = None, turn: str = "") -> None:
+    """A graph's node gives its `turn`, and comes from where the ledger saw the graph last."""
+    guard = runtime().guard
+    scope = guard.desk.place(frame.scope)
+    if policy := policy_with_states(frame):
+        origin = "" if turn else policy.state_of(scope.state)
+        if refusal := states.move(guard.desk, scope, policy, state, origin, turn, data)[1]:
+            raise frame.error_for(refusal)
+    _put_in(frame, state)
+    if refusal := guard.mark(frame.scope, "state", state):
+        raise frame.error_for(refusal)
+
+
+def checkpoint(frame: Frame, state: object) -> None:
+    try:
+        data = values.encode(state)
+    except ValueError as error:
+        raise TailstopError(f"A checkpoint must be JSON, but {error}") from None
+    if len(data) > MAX_CHECKPOINT_BYTES:
+        raise TailstopError(f"A checkpoint of {len(data):,} bytes is past the limit, {MAX_CHECKPOINT_BYTES >> 20} MiB")
+    _found(frame)
+    guard = runtime().guard
+    guard.desk.ledger.do(SaveCheckpoint(guard.desk.place(frame.scope).run, Checkpoint(data, frame.scope.state)))
+    guard.emit(note_span(frame.scope, guard.name, "checkpoint", {ACTIONS: [f"checkpoint: saved {len(data):,} bytes"]}))
+
+
+def restored(frame: Frame) -> Any:
+    found = _found(frame)
+    return json.loads(found.data) if found else None
+
+
+def _found(frame: Frame) -> Checkpoint | None:
+    """The checkpoint that this stay in the run began with. It is read at first need, as most runs have none."""
+    *_, top = _frames_of_run(frame)
+    if top.found is UNSET:
+        guard = runtime().guard
+        top.found = found = guard.desk.ledger.do(LoadCheckpoint(frame.scope.run.id))
+        if found:
+            _put_in(frame, frame.scope.state or found.state)
+            guard.emit(note_span(frame.scope, guard.name, "restore", {ACTIONS: ["checkpoint: found at the start"]}))
+    return top.found
+
+
+def _put_in(frame: Frame, state: str) -> None:
+    """The state outlasts the tool or the worker that entered it."""
+    for one in _frames_of_run(frame):
+        one.scope = structs.replace(one.scope, state=state)
+
+
+def _frames_of_run(frame: Frame) -> list[Frame]:
+    return [one for one in frame.outwards() if one.scope.run.id == frame.scope.run.id]
