@@ -153,12 +153,16 @@ def test_other_errors_do_not_lift_our_limit(agent, provider, error):
     assert provider.calls == 1
 
 
-def test_the_limit_stays_above_the_thinking_budget(agent, provider):
+def test_thinking_is_lowered_only_when_it_does_not_fit_in_our_limit(agent, provider):
     thinking = {"thinking": {"type": "enabled", "budget_tokens": 2000}}
 
-    assert agent.ask(ANTHROPIC, scope=in_run("poor", max_usd=0.02), more=thinking).refusal
-    assert agent.ask(ANTHROPIC, scope=in_run("fair", max_usd=0.04), more=thinking).status == 200
-    assert 2000 < provider.requests[0].limit < 2700
+    statuses = [
+        agent.ask(ANTHROPIC, scope=in_run(str(usd), max_usd=usd), more=thinking).status for usd in (0.01, 0.02, 0.04)
+    ]
+
+    assert statuses == [0, 200, 200]
+    assert [request.json["thinking"]["budget_tokens"] for request in provider.requests] == [1024, 2000]
+    assert 1024 < provider.requests[0].limit < 2000 < provider.requests[1].limit < 2700
 
 
 def test_geminis_other_spelling_is_lowered_in_place(agent, provider):
@@ -228,6 +232,11 @@ def test_reported_usage_tightens_the_bound_and_can_raise_it(agent, provider):
 
 def test_dense_text_is_held_at_a_token_a_byte(agent):
     assert held_tokens(agent, CHAT, [CHAT.user("0123456789" * 1000)]) > 10_000
+
+
+def test_escaped_text_is_held_by_the_bytes_that_it_stands_for(agent):
+    assert 10_000 < held_tokens(agent, CHAT, [CHAT.user("заказ" * 1000)]) < 10_300
+    assert held_tokens(agent, CHAT, [CHAT.user(r"\u0437" * 1000)]) > 6000
 
 
 def test_a_moved_cache_mark_does_not_loosen_the_bound(agent, provider):

@@ -23,6 +23,36 @@ def use_tool(guard, name, arguments, result, scope=None):
     return tool.finish(result)
 
 
+def picture(n):
+    return [{"type": "text", "text": "Is it spam?"}, {"type": "image_url", "image_url": {"url": f"data:,{n}"}}]
+
+
+@pytest.mark.parametrize(
+    "messages",
+    [
+        lambda n: [CHAT.user(picture(n))],
+        lambda n: [{"role": "system", "content": f"Mail {n}"}, CHAT.user("Is it spam?")],
+        lambda n: [CHAT.user(f"Mail {n}"), CHAT.user("Is it spam?")],
+        lambda n: [CHAT.user(f"Is mail {n} spam?"), CHAT.said("Answer:")],
+        lambda n: [CHAT.user(f"Is mail {n} from [REDACTED] spam?")],
+    ],
+)
+def test_a_batch_may_get_one_reply_wherever_its_questions_differ(agent, provider, messages):
+    provider.script = Reply("No.")
+
+    assert not any(agent.ask(CHAT, messages(n)).refusal for n in range(12))
+    assert agent.state().flags == []
+
+
+def test_our_own_nudge_does_not_make_one_request_for_ever_look_new(agent, provider):
+    provider.script = Reply("No.")
+
+    for _ in range(12):
+        agent.ask()
+
+    assert (provider.calls, agent.state().kill.rule) == (9, "loop")
+
+
 class TestUnnamedCalls:
     @every_format
     def test_a_call_joins_the_run_whose_transcript_it_continues_in_any_process(self, agent, provider, wire):

@@ -136,12 +136,32 @@ def test_a_reply_cut_at_a_share_is_tried_again_with_all_that_is_left(world):
     assert "cut short" in result.stop.reason
 
 
-def test_a_stream_gets_nine_tenths_until_the_run_has_made_calls_side_by_side(local):
+def test_parallel_replies_that_outgrow_their_shares_are_all_tried_again(local):
+    info = run(max_usd=1)
+    limits = [local.admit(info, writing(), str(n)).output_limit for n in range(4)]
+    local.do(Settle("run", "0", step()))
+    for n in 1, 2, 3:
+        assert local.do(Settle("run", str(n), step(limits[n] * RATE / 1e9), cut_short=True, can_retry=True)).retry
+    assert local.admit(info, writing(), "again").output_limit == 100_000 - sum(limits[1:])
+    local.do(Settle("run", "again", step()))
+    assert kinds([local.admit(info, writing()) for _ in range(4)]) == [4, 0, 0]
+
+
+def test_a_stream_that_outgrows_its_share_is_refused_and_the_run_keeps_its_budget(local):
     info, cost = run(max_usd=1), writing(streams=True)
-    assert [local.admit(info, cost, call_id).output_limit for call_id in "ab"] == [90_000, 4096]
+    limit = [local.admit(info, cost, call_id).output_limit for call_id in "ab"][1]
+    local.do(Settle("run", "a", step()))
+    stop = local.do(Settle("run", "b", step(limit * RATE / 1e9), cut_short=True)).stop
+    assert (stop.killed, stop.ceiling, local.state().hit_ceiling) == (False, True, True)
+    assert local.admit(info, cost).output_limit == 100_000 - limit
+
+
+def test_a_stream_gets_the_most_until_the_run_has_made_calls_side_by_side(local):
+    info, cost = run(max_usd=1), writing(streams=True)
+    assert [local.admit(info, cost, call_id).output_limit for call_id in "ab"] == [65_536, 6250]
     for call_id in "ab":
         local.do(Settle("run", call_id, step()))
-    assert kinds([local.admit(info, cost) for _ in range(12)]) == [12, 0, 0]
+    assert kinds([local.admit(info, cost) for _ in range(10)]) == [10, 0, 0]
 
 
 def test_a_reply_cut_by_a_shared_budget_is_refused_without_a_kill(local):

@@ -17,6 +17,7 @@ FILLER = "some ordinary words\n" * 100
         ("PID: 99 exited", "PID: 12345 exited"),
         ('{"ok": 1, "requestId": "req_ab12"}', '{"ok": 1, "requestId": "req_9zz"}'),
         ('{"duration_ms": 7}', '{"duration_ms": 81}'),
+        ('{"took_ms": 7, "ts": 1799064300.25}', '{"took_ms": 81, "ts": 1799064301.5}'),
         ("<Job at 0x7f3a2c001a90>", "<Job at 0x55d0c0ffee10>"),
         ("wrote /tmp/tmpa8x_1/out", "wrote /tmp/tmpzz9/out"),
         (f"{FILLER}done in 1.5s", f"{FILLER}done in 22.25s"),
@@ -51,7 +52,21 @@ def test_errors_that_differ_in_ids_and_paths_share_their_gist_but_not_with_other
     assert gist("3 tests failed") != gist("2 tests failed")
 
 
-@pytest.mark.parametrize("text", ["Error: gone", "KeyError: 'a'", "Traceback (most recent", '{"error": "gone"}'])
+@pytest.mark.parametrize(
+    "text",
+    [
+        "Error: gone",
+        "KeyError: 'a'",
+        "Traceback (most recent",
+        '{"error": "gone"}',
+        '{"ok": false}',
+        "{'success': False}",
+        '{"status": "error"}',
+        "ERROR: gone",
+        "Failed to fetch",
+        "Ошибка: нет файла",
+    ],
+)
 def test_an_error_is_known_by_its_text(text):
     assert of_result(text) & READS_AS_ERROR
 

@@ -377,6 +377,30 @@ def test_threads_that_make_the_same_call_at_once_are_no_loop():
     assert not run.verdicts
 
 
+@pytest.mark.parametrize(
+    ("tool", "answer"),
+    [
+        ("mail_send", "Die Nachricht wurde erfolgreich an den Empfänger zugestellt und im Archiv abgelegt."),
+        ("mail", "邮件已成功发送给收件人。副本已保存到已发送文件夹中"),
+        ("lint", "No issues found."),
+        ("lint", '{"errors": [], "warnings": [], "valid": true}'),
+    ],
+)
+def test_a_batch_may_get_one_receipt_in_any_language(tool, answer):
+    assert played(lambda run, n: run.call(tool, {"item": n}, answer), 40).verdicts == []
+
+
+def test_threads_of_different_speeds_may_each_make_the_same_call_once():
+    run = Play()
+    began = run.now_ns
+    for seconds in range(1, 13):
+        run.now_ns = began
+        run.step(user="Review", asks=1, seconds=seconds)
+        run.tool("read_config", {}, "a long text " * 9, seconds=0)
+        run.step(f"Finding {seconds}", seconds=0)
+    assert run.verdicts == []
+
+
 def test_tool_calls_with_no_steps_can_loop():
     run = until_killed(lambda run, n: run.tool("lookup", {}, PAGE), Play())
     assert run.kill.reason == "Called `lookup` with the same arguments and result 5 times. (repeats >= 5)"

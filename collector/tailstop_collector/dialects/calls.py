@@ -126,10 +126,11 @@ def _of_arguments(arguments: Any) -> int:
 
 def _read_prompt(record: Record, attributes: Attributes, plan: Plan) -> None:
     if plan.numbered_prompt:
-        tail = messages.since_last_reply(messages.numbered_from_last(attributes, plan.numbered_prompt))
+        latest_first = messages.numbered_from_last(attributes, plan.numbered_prompt)
     else:
-        tail = messages.since_last_reply(messages.from_last(attributes[plan.keys.prompt[0]]))
-    record.user_message = fingerprints.of_text("".join(tail.texts))
+        latest_first = messages.from_last(attributes[plan.keys.prompt[0]])
+    tail = messages.since_last_reply(latest_first, one_off=not record.tools_asked)
+    record.user_message = fingerprints.of_text("".join(dict.fromkeys(tail.texts)))
     record.answers = tuple(map(fingerprints.of_result, tail.results[-_MAX_CALLS:]))
 
 

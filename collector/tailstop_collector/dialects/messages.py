@@ -73,20 +73,27 @@ def said_in_parts(reply: Any) -> Said | None:
     return said
 
 
-def since_last_reply(latest_first: Iterator[Any]) -> Said:
-    """What the user and the tools have added to a prompt. `texts` is the user's last message alone."""
+def since_last_reply(latest_first: Iterator[Any], one_off: bool) -> Said:
+    """What the user and the tools have added to a prompt.
+
+    `one_off`: the model answered with no tool call. If nothing came before, its subject may be in the system prompt.
+    """
     tail = Said([], [], [])
+    system: list[str] = []
     for _, message in zip(range(_MAX_TAIL), latest_first, strict=False):
         role = _role(message)
         if role in _MODEL_ROLES:
-            break
+            return tail
         said = said_in(message)
         if role in ("tool", "function") and not said.results:
             tail.results.insert(0, "".join(said.texts) if said.texts or not said.unclear else None)
         elif said.results:
             tail.results[:0] = said.results
-        elif role in ("user", "human") and not tail.texts:
-            tail.texts = said.texts
+        elif role in ("user", "human"):  # only the whole message shows an image or a file
+            tail.texts[:0] = [repr(message)] if said.unclear and said.texts else said.texts
+        elif one_off and role in ("system", "developer"):
+            system += said.texts
+    tail.texts += system
     return tail
 
 

@@ -131,6 +131,8 @@ class Facts(Struct, array_like=True, gc=False):
         if pause_ns >= wait_ns:
             talk.end("retries", "idle_replies", "swelling_steps", "bounces")
         growth = step.context_tokens - lane.context_tokens if lane.context_tokens else 0
+        if growth < 0 and any(steps[-1:] == [self.steps - 2] for steps in (self.nudged_for or {}).values()):
+            growth = 0  # the step before this one carried the nudge
         grown = talk.after_step(step, self.steps, growth, new_turn=new_turn)
         if grown and pause_ns >= 0:  # steps that run side by side do not answer one another, so they count once
             self._lengthen(grown)

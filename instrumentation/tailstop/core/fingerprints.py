@@ -23,8 +23,13 @@ _TONE_BYTES = 60  # and how much is read for its tone
 _ERROR = re.compile(
     r"""\s*(?:
         (?:[\w.]*(?:Error|Exception)|error|fatal)\b
-        | Traceback\ \( | An\ error\ occurred | <tool_use_error>
-        | \{\s*["']error["']\s*:\s*(?:["'{]\s*[^"'}\s]|true|True)
+        | (?:ERROR|FATAL|Fehler|Erreur|Errore|Erro|Fout|Błąd|Ошибка|Помилка|错误|錯誤|エラー|오류)\ ?[:\uff1a]
+        | Traceback\ \( | An\ error\ occurred | Failed\ to\  | <tool_use_error>
+        | \{\s*["'](?:
+            error["']\s*:\s*(?:["'{]\s*[^"'}\s]|true|True)
+            | (?:ok|success)["']\s*:\s*[Ff]alse
+            | status["']\s*:\s*["']error["']
+        )
     )""",
     re.VERBOSE,
 )
@@ -33,7 +38,10 @@ _GOOD_WORDS = frozenset(
     b" created added inserted updated edited applied moved renamed deleted removed recorded".split()
 )
 _BAD_WORDS = frozenset(b"no not nothing empty fail fails failed failing failure failures error errors []".split())
-_NO_FAULTS = re.compile(rb"\b(?:0|no) (?:fail|error)\w*|(?:fail|error)\w* (?:0|null|none|false|\[\])(?!\S)")
+_NO_FAULTS = re.compile(
+    rb"\b(?:0|no) (?:fail|error|issue|problem|warning|violation)\w*"
+    rb"|(?:fail|error|warning)\w* +(?:0|null|none|false|\[\])(?!\S)"
+)
 _PUNCTUATION = string.punctuation.translate(str.maketrans("", "", "[]_")).encode()
 _WORDS_APART = bytes.maketrans(_PUNCTUATION, b" " * len(_PUNCTUATION))
 _PLACEHOLDERS = frozenset({"[redacted]", "<redacted>", "redacted", "[masked]", "<masked>", "[filtered]", "***"})
@@ -43,9 +51,12 @@ _canonical_json = msgspec.json.Encoder(order="sorted", enc_hook=repr).encode
 
 def of_text(text: str | None) -> int:
     """A user's message or a model's reply. Blank text is missing."""
-    if not text or text.isspace() or _is_redacted(text):
-        return 0
-    return _hash(_steady(text))
+    return of_request(text) if text and not _is_redacted(text) else 0
+
+
+def of_request(text: str) -> int:
+    """What a guard sees a model being asked. A part that is blacked out there is so for the model too."""
+    return _hash(_steady(text)) if text and not text.isspace() else 0
 
 
 def of_arguments(arguments: object) -> int:
@@ -65,7 +76,7 @@ def of_result(result: object, failed: bool = False) -> int:
     data = _steady(text)
     if failed or _ERROR.match(text, 0, _TONE_BYTES):
         return READS_AS_ERROR | _hash(data) & ~GIST | _hash(without_names(data)) & GIST
-    return _tone(data) | _hash(data)
+    return _tone(data, terse=min(len(text), len(data)) <= _TONE_BYTES) | _hash(data)
 
 
 def _steady(text: str) -> bytes:
@@ -77,7 +88,7 @@ def _edges(data: bytes, size: int) -> bytes:
     return (data if len(data) <= 2 * size else data[:size] + b" " + data[-size:]).lower()
 
 
-def _tone(data: bytes) -> int:
+def _tone(data: bytes, terse: bool) -> int:
     words = _edges(data, _TONE_BYTES).translate(_WORDS_APART).split()
     if not _BAD_WORDS.isdisjoint(words):
         words = _NO_FAULTS.sub(b"", b" ".join(words)).split()
@@ -85,7 +96,7 @@ def _tone(data: bytes) -> int:
         return 0
     if not words or not _GOOD_WORDS.isdisjoint(words):
         return CONFIRMS
-    return TERSE if len(data) <= _TONE_BYTES else 0
+    return TERSE if terse else 0
 
 
 def _as_text(value: object) -> str | None:

@@ -9,6 +9,8 @@ from tailstop.core.budgets import LARGEST, UNLIMITED, Count
 TYPICAL_OUTPUT = 2_000  # tokens held under the backstop alone
 FIRST_SHARE = 8_192  # the fewest tokens given to a lone call that set no limit
 LATER_SHARE = 4_096  # and to one that runs beside others
+LONG_REPLY = 65_536  # few models can write more
+MOST_STREAMS = 16  # on shares at once; more of them wait, since a stream that is cut cannot be asked for again
 
 
 class CallCost(Struct, gc=False, omit_defaults=True):
@@ -35,15 +37,17 @@ def affordable(left: int, fixed: int, rate: float) -> int:
 
 
 def lions_share(alone: int) -> int:
-    """The limit for a stream in a run that has made its calls one at a time. A cut there ends the run."""
-    return alone - alone // 10 if alone // 10 >= LATER_SHARE else alone
+    """The limit for a stream in a run that has made its calls one at a time. It leaves room for others to join it."""
+    if alone // 10 < LATER_SHARE:
+        return alone
+    return min(alone - alone // 10, max(LONG_REPLY, alone // 2))
 
 
-def share(alone: int, now: int, longest_reply: int) -> int:
+def share(alone: int, now: int, longest_reply: int, streams: bool) -> int:
     """The limit for a call whose worst case would take too much of the budget, so that other calls fit beside it.
 
     `alone` is the output that the budget would cover if nothing were held, and `now` what it covers as it is.
     """
     tokens = max(FIRST_SHARE, alone // 3) if now == alone else max(LATER_SHARE, now // 8)
-    tokens = max(tokens, 2 * longest_reply)
+    tokens = max(tokens, 2 * longest_reply, alone // MOST_STREAMS if streams else 0)
     return alone if 3 * tokens > 2 * alone else tokens

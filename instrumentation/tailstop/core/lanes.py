@@ -1,5 +1,6 @@
 """The tool calls of one agent in one turn, and the loop facts that they show."""
 
+import re
 import struct
 from typing import NamedTuple
 
@@ -19,6 +20,11 @@ _LAST_8, _LAST_24 = 0xFF, 0xFFFFFF
 _OTHER_FAILURES = 3  # in an edit and test cycle, only the test fails
 _TOOLS_NAMED = 3
 _SHORT = CONFIRMS | TERSE
+# A tool that is named for an action may answer different calls alike, in any language and at any length.
+_ACTS = re.compile(
+    "(?:^|[_./-])(?:send|create|add|insert|update|upsert|set|write|save|store|put|post|upload|publish|notify|delete"
+    "|remove|archive|move|rename|tag|label|mark|assign|submit)(?![a-z])"
+)
 _pack_pair = struct.Struct("<qq").pack
 
 # The model has not seen the results of calls that it asked for together. So only a few of them lengthen a streak,
@@ -49,6 +55,7 @@ class Lane(Struct, array_like=True, gc=False):
     stale_calls: int = 0
     stale_results: int = 0
     stale_tools: tuple[str, ...] = ()  # the tools of those two streaks
+    asked_ns: int = 0  # when the first of the replies that are weighed as one ended
 
     def start_afresh(self) -> None:
         self.recent = b""
@@ -56,10 +63,11 @@ class Lane(Struct, array_like=True, gc=False):
 
     def expect_calls(self, step: Step) -> None:
         """Replies that came side by side, as those of threads do, are weighed as one."""
-        if self.unanswered > 0 and step.start_ns < self.busy_until_ns:
-            self.unanswered += step.tools_asked
+        overlaps = step.start_ns < self.busy_until_ns
+        if overlaps and (self.unanswered > 0 or not step.tools_asked or step.start_ns < self.asked_ns):
+            self.unanswered = max(self.unanswered, 0) + step.tools_asked
         else:
-            self.unanswered, self.answered = step.tools_asked, 0
+            self.unanswered, self.answered, self.asked_ns = step.tools_asked, 0, step.end_ns
 
     def latest_call(self) -> bytes | None:
         """None when its content is not known."""
@@ -84,7 +92,8 @@ class Lane(Struct, array_like=True, gc=False):
                 return None
             tools = self.stale_tools if self.stale_calls or self.stale_results else ()
             self.stale_tools = tools if call.tool in tools else (*tools, call.tool[:MAX_NAME])[:_TOOLS_NAMED]
-            signs = self._weigh(key, question, answer, result, failed, counts=siblings < _COUNTED_PER_REPLY)
+            is_receipt = bool(result & _SHORT or (not failed and _ACTS.search(call.tool)))
+            signs = self._weigh(key, question, answer, result, failed, is_receipt, siblings < _COUNTED_PER_REPLY)
         else:
             self._note_success(result, new=True)
             self.stale_calls = self.stale_results = 0
@@ -102,7 +111,9 @@ class Lane(Struct, array_like=True, gc=False):
             if not result or result & _SHORT:
                 self.since_change = 0
 
-    def _weigh(self, key: bytes, question: bytes, answer: bytes, result: int, failed: bool, *, counts: bool) -> Signs:
+    def _weigh(
+        self, key: bytes, question: bytes, answer: bytes, result: int, failed: bool, is_receipt: bool, counts: bool
+    ) -> Signs:
         """The signs of a call that failed, or whose result is not new."""
         recent = self.recent
         earlier = recent.rfind(key) if key is not _UNKNOWN else -1
@@ -117,7 +128,7 @@ class Lane(Struct, array_like=True, gc=False):
         else:
             self._note_success(result, new=earlier < 0)
         self.stale_calls = self.stale_calls + counts if earlier >= 0 or (failed and seen) else 0
-        self.stale_results = self.stale_results + counts if seen and not result & _SHORT else 0
+        self.stale_results = self.stale_results + counts if seen and not is_receipt else 0
         if self.stale_calls:
             signs["stale_calls"] = self.stale_calls
         if self.stale_results:

@@ -65,7 +65,7 @@ SIGNS = {
         kill_at=3,
     ),
     "stale_results": Sign(
-        "Calls in a row whose result had been seen before, whatever the arguments. Short answers are left out.",
+        "Calls in a row whose result had been seen before, whatever the arguments. Receipts are left out.",
         "got nothing new from {count} calls in a row to {tool}",
         nudge_at=10,
         kill_at=16,

@@ -18,6 +18,8 @@ _LABELLED = [
         "duration": rb"\w{0,12}" + _VALUE,
         "latency": rb"\w{0,12}" + _VALUE,
         "timestamp": _VALUE,
+        '"ts"': _VALUE,
+        '"took': rb"\w{0,12}" + _VALUE,
         "/tmp/tmp": rb"[\w.]+",
     }.items()
 ]

@@ -1,5 +1,6 @@
 """The most tokens that a request's input can be, as far as the request and the last reported usage show."""
 
+import json
 import re
 import string
 
@@ -7,7 +8,7 @@ from msgspec import Raw
 
 from tailstop.guard.memory import Measured
 from tailstop.guard.transcript import pieces_of
-from tailstop.providers.bodies import Json, encode, read_any
+from tailstop.providers.bodies import FILES, IMAGES, MEDIA, Json, encode, read_any
 from tailstop.providers.wire import Request
 
 FRAMING_TOKENS = 16
@@ -25,19 +26,24 @@ UNLIMITED_OUTPUT_TOKENS = 16_000  # for a request that has no limit and can be g
 MOSTLY = 0.9
 _SAMPLE_BYTES = 2048
 _PROSE = (string.ascii_lowercase + " ").encode()
-_IMAGES = {"image", "image_url", "input_image", "computer_screenshot"}
-_FILES = {"file", "input_file", "input_audio", "document", "video", "audio", "video_url"}
-_FILES |= {"inlineData", "inline_data", "fileData", "file_data"}
 _SOURCES = {"source", "data", "fileUri", "file_uri", "image_url", "file_id", "file_url", "file_data"}
-_MEDIA = re.compile(b'"(?:%s)"' % "|".join(sorted(_IMAGES | _FILES)).encode())
+_ESCAPED = re.compile(rb"\\(?<!\\\\)u[0-9a-fA-F]{4}(?: ?\\u[0-9a-fA-F]{4})*")
 _INLINE_BYTES = 2000  # anything shorter can only be an address
 
 
 def text_tokens(text: bytes) -> int:
     """A token for each byte, but for each two of small letters and spaces: about twice what prose really takes."""
+    if b"\\u" in text:
+        text = _ESCAPED.sub(_unescaped, text)
     sample = text[:: len(text) // _SAMPLE_BYTES | 1]
     dense = len(sample.translate(None, _PROSE))
     return -(-len(text) * (len(sample) + dense) // (2 * len(sample))) if sample else 0
+
+
+def _unescaped(found: re.Match[bytes]) -> bytes:
+    """Some clients write each character outside ASCII as six bytes, of which the model sees two or three."""
+    characters: str = json.loads(b'"%s"' % found[0])
+    return characters.encode(errors="surrogatepass")
 
 
 def measure(request: Request, digests: list[int], last: Measured | None) -> Measured:
@@ -82,9 +88,9 @@ def _divide(pieces: list[Raw], digests: list[int], earlier: list[int]) -> tuple[
 
 def _guess(pieces: list[Raw]) -> int:
     text = b"".join(pieces)
-    if not _MEDIA.search(text):
+    if not MEDIA.search(text):
         return text_tokens(text)
-    return sum(_weigh(read_any(piece)) if _MEDIA.search(piece) else text_tokens(bytes(piece)) for piece in pieces)
+    return sum(_weigh(read_any(piece)) if MEDIA.search(piece) else text_tokens(bytes(piece)) for piece in pieces)
 
 
 def _weigh(value: object) -> int:
@@ -100,10 +106,10 @@ def _media_tokens(block: Json) -> int:
     kinds = {name for name, inner in block.items() if isinstance(inner, dict) and inner.keys() & _SOURCES}
     if isinstance(kind := block.get("type"), str) and block.keys() & (_SOURCES | {kind}):
         kinds.add(kind)
-    if not kinds & (_IMAGES | _FILES):
+    if not kinds & (IMAGES | FILES):
         return 0
     content = encode(block)
-    if kinds & _IMAGES or b'"image/' in content:
+    if kinds & IMAGES or b'"image/' in content:
         return IMAGE_TOKENS
     if b'"type":"text"' in content or b'"text":' in content:
         return text_tokens(content)

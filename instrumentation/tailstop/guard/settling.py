@@ -22,7 +22,7 @@ ANSWER_WEIGHT = 50  # what an entry takes besides its digests, so that many shor
 
 def priced_step(desk: Desk, prompt: Prompt, plan: Plan, reply: Reply, charge: Charge) -> Step:
     usage, request, provider = charge.usage, prompt.request, prompt.route.provider
-    step = Step(0, time.time_ns(), model=prompt.model, user_message=prompt.transcript.user_message)
+    step = Step(0, time.time_ns(), model=prompt.model, user_message=prompt.transcript.user_message(not reply.asked))
     if charge.error and not charge.estimated and not usage.input_tokens:
         step.failed = True
         return step

@@ -7,6 +7,7 @@ from msgspec import Raw
 from xxhash import xxh3_64_intdigest
 
 from tailstop.core import fingerprints
+from tailstop.providers.bodies import MEDIA
 from tailstop.providers.wire import Asked, Format, Message, Request, Result
 
 UNIQUE_ID_LENGTH = 16  # local servers number their tool calls from call_0 in every conversation
@@ -72,12 +73,22 @@ class Transcript:
         """Nothing may follow a reply that the model is to continue, or come between a call and its result."""
         return bool(self.tail) and self.tail[-1].role in ("user", "tool") and len(self.results) >= len(self.asked)
 
-    @property
-    def user_message(self) -> int:
-        for message in reversed(self.tail):
-            if message.role in ("user", "assistant"):
-                return fingerprints.of_text(message.text) if message.role == "user" else 0
-        return 0
+    def user_message(self, one_off: bool) -> int:
+        """All that the user has added since the last reply, or said before a reply that the model is to continue.
+
+        `one_off`: the model answered with no tool call. If nothing came before, its subject may be in the system prompt.
+        """
+        raws = self.request.messages
+        start = len(raws) - len(self.tail)
+        added = list(zip(raws[start:], self.tail, strict=True))
+        if start and added and self.tail[-1].role == "assistant":
+            added = [(raws[start - 1], self._message(raws[start - 1]))]
+        whole = one_off and bool(added) and not self.earlier and not self.request.continues
+        texts = [bytes(self.request.system).decode(errors="replace")] if whole else []
+        for raw, message in added:
+            if message.role == "user" or (whole and message.role == "system"):
+                texts += [message.text, str(xxh3_64_intdigest(_unmarked(raw))) if MEDIA.search(raw) else ""]
+        return fingerprints.of_request("".join(dict.fromkeys(texts)))
 
     def widen(self, earlier: list[int]) -> None:
         """Some clients put each result right after its call, so one reply's calls can lie further back."""

@@ -104,11 +104,7 @@ def _within(room: Room, cover: Cover, run: RunRecord, cost: CallCost, want: int,
     least = min(cost.least_output, want) if cost.can_limit else want
     if room.alone < least:
         return _too_little(cover, room.measure, cost, least)
-    if (
-        chosen
-        and want > room.alone
-        and cover.used(room.measure, 0) >= NEARLY_SPENT * getattr(cover.limit, room.measure)
-    ):
+    if chosen and want > room.alone and nearly_spent(cover, room.measure):
         return _too_little(cover, room.measure, cost, want)
     if want == least or (want <= room.alone if chosen else want <= room.now // 2):
         tokens = want
@@ -122,12 +118,17 @@ def _within(room: Room, cover: Cover, run: RunRecord, cost: CallCost, want: int,
     return fits
 
 
+def nearly_spent(cover: Cover, measure: Measure) -> bool:
+    limit: int = getattr(cover.limit, measure)
+    return cover.used(measure, 0) >= NEARLY_SPENT * limit
+
+
 def _share(room: Room, run: RunRecord, cost: CallCost) -> int:
-    if run.history.long_replies:
+    if run.history.outgrown:
         return room.alone
     if cost.streams and room.now == room.alone and not run.history.side_by_side:
         return lions_share(room.alone)
-    return share(room.alone, room.now, run.longest_reply)
+    return share(room.alone, room.now, run.longest_reply, cost.streams)
 
 
 def _holding(cost: CallCost, output: int) -> Fits:

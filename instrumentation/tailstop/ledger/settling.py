@@ -3,15 +3,16 @@
 import random
 from typing import ClassVar, Literal
 
-from tailstop.core.budgets import LARGEST, UNLIMITED, Amount
+from tailstop.core.budgets import LARGEST, UNLIMITED, Amount, Measure
 from tailstop.core.events import NS_PER_SECOND, Step, ToolCall
 from tailstop.core.tally import Report
 from tailstop.ledger import alerts, holds, memory
 from tailstop.ledger.admitting import Admit
 from tailstop.ledger.answers import Admitted, Standing, Stop
 from tailstop.ledger.covers import Cover, call_covers
-from tailstop.ledger.kills import hit, kill, overspent
+from tailstop.ledger.kills import hit, kill, note_hit, overspent
 from tailstop.ledger.records import LEASE_NS, Hold, RunRecord
+from tailstop.ledger.room import nearly_spent
 from tailstop.ledger.runs import enter, see, standing
 from tailstop.ledger.transaction import Operation, Transaction
 
@@ -59,8 +60,10 @@ class Settle(Operation[Standing]):
             self._note_outcome(tx, run, hold)
         else:
             holds.cancel(tx, run, self.call_id)
-        retry = self.cut_short and self.can_retry and hold.partial and not run.history.long_replies
-        run.history.long_replies |= retry
+        retry = self.cut_short and self.can_retry and hold.partial
+        if hold.limited_by and self.outcome == "reported" and not (self.cut_short or hold.partial):
+            run.history.outgrown = False
+        run.history.outgrown |= self.cut_short and hold.partial
         stop = self._cut(tx, run, hold, covers) if self.cut_short and not retry else overspent(tx, run, covers)
         if tx.settings.alerts:
             alerts.watch(tx, covers)
@@ -123,12 +126,19 @@ class Settle(Operation[Standing]):
                 history.not_before_ns = tx.now + int(seconds * NS_PER_SECOND)
 
     def _cut(self, tx: Transaction, run: RunRecord, hold: Hold, covers: list[Cover]) -> Stop:
-        detail = f", and a reply was cut short at the {hold.answer.output_limit or 0:,} tokens that it could pay for"
+        """Only a budget that is spent kills. A stream that outgrew its share of one is refused, and may be retried."""
+        tokens = hold.answer.output_limit or 0
+        detail = f", and a reply was cut short at the {tokens:,} tokens that it could pay for"
         for cover in reversed(covers):
             if cover.limit.name == hold.limited_by:
                 limit, account = cover.limit, cover.account
                 tokens_bind = account.tokens / (limit.tokens or 1) > account.nanos / (limit.nanos or 1)
-                return hit(tx, run, cover, "tokens" if limit.nanos == UNLIMITED or tokens_bind else "nanos", detail)
+                measure: Measure = "tokens" if limit.nanos == UNLIMITED or tokens_bind else "nanos"
+                if not hold.partial or nearly_spent(cover, measure):
+                    return hit(tx, run, cover, measure, detail)
+                note_hit(tx, run)
+                reason = f"a reply was cut short at its share of the budget, {tokens:,} tokens; a new attempt gets more"
+                return Stop(self.run_id, limit.name, reason, run.account.steps, ceiling=True)
         reason = f'the budget "{hold.limited_by}" is nearly spent{detail}'
         return Stop(self.run_id, hold.limited_by, reason, run.account.steps, ceiling=True)
 

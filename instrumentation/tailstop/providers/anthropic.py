@@ -7,10 +7,11 @@ from typing import Any
 from msgspec import Raw, Struct, structs
 
 from tailstop.core.events import Usage
-from tailstop.providers.bodies import Json, reader, with_text
+from tailstop.providers.bodies import Json, reader, with_inner_field, with_text
 from tailstop.providers.tools import offer_listed
 from tailstop.providers.wire import ABSENT, Asked, Format, Message, Reply, Request, Result, Rewrite
 
+LEAST_THINKING = 1024  # the smallest `budget_tokens` that the API takes
 _SERVER_TOOL = re.compile(rb'"type":\s*"(?:web_search|web_fetch|code_execution|advisor|mcp_toolset)')
 
 
@@ -121,7 +122,7 @@ class AnthropicMessages(Format):
             stream=bool(wire.stream),
             output_limit=wire.max_tokens,
             limit_field="max_tokens",
-            least_output=thinking + 16,
+            least_output=min(thinking, LEAST_THINKING) + 16,
             continues=(wire.thread and wire.thread.previous_message_id) or "",
             cache_write="" if not marks else "1h" if b'"1h"' in body else "5m",
             cache_marks=marks,
@@ -165,6 +166,14 @@ class AnthropicMessages(Format):
             reply.error = "provider_error"
         reply.ended |= event.type == "message_stop"
         return False
+
+    def with_limit(self, request: Request, body: bytes, tokens: int) -> bytes:
+        """Thinking must fit in the limit. It shrinks by powers of two, since each change costs the cached messages."""
+        thinking = _body(body).thinking
+        if thinking and (thinking.budget_tokens or 0) >= tokens:
+            fitting = max(LEAST_THINKING, 1 << (tokens * 3 // 4).bit_length() - 1)
+            body = with_inner_field(body, "thinking", {"budget_tokens": fitting})
+        return super().with_limit(request, body, tokens)
 
     def rewrite_results(self, message: Json, rewrite: Rewrite) -> None:
         for block in message["content"]:

@@ -1,6 +1,7 @@
 """Reading and editing JSON bodies while touching as little of them as possible."""
 
 import json
+import re
 from collections.abc import Callable
 from typing import Any, TypeVar
 
@@ -9,6 +10,11 @@ from msgspec import Raw
 
 Json = dict[str, Any]
 T = TypeVar("T")
+
+IMAGES = {"image", "image_url", "input_image", "computer_screenshot"}
+FILES = {"file", "input_file", "input_audio", "document", "video", "audio", "video_url"}
+FILES |= {"inlineData", "inline_data", "fileData", "file_data"}
+MEDIA = re.compile(b'"(?:%s)"' % "|".join(sorted(IMAGES | FILES)).encode())  # in a message that may hold some
 
 encode = msgspec.json.encode
 
