@@ -2,6 +2,7 @@
 
 import gzip
 import json
+import time
 
 import pytest
 
@@ -276,3 +277,17 @@ def test_half_an_emoji_does_not_hide_a_request_or_its_usage(agent, provider):
 
     assert (agent.steps[0][INPUT], agent.steps[0][OUTPUT]) == (30, 7)
     assert provider.requests[0].limit < 700
+
+
+@pytest.mark.parametrize("hours", [-1, 1])
+def test_a_clock_that_jumps_during_a_stream_does_not_change_its_estimate(agent, provider, monkeypatch, hours):
+    provider.script = Reply("a " * 2000, stall_after=20)
+    time_ns = time.time_ns
+
+    def jump_and_leave(outcome):
+        monkeypatch.setattr(time, "time_ns", lambda: time_ns() + hours * 3600 * 10**9)
+        return True
+
+    agent.ask(stream=True, on_chunk=jump_and_leave)
+
+    assert 256 <= agent.steps[0][OUTPUT] < 20_000

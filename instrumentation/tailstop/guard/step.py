@@ -3,7 +3,7 @@
 import time
 
 from tailstop import ledger
-from tailstop.core.events import NS_PER_SECOND, Step
+from tailstop.core.events import Step
 from tailstop.core.wording import count
 from tailstop.faults import report_own_fault
 from tailstop.guard import rejections, spans
@@ -121,7 +121,7 @@ class GuardedStep:
     def _sent(self) -> Sent:
         cost, limit = self.plan.cost, self.limit or self.plan.cost.output_limit
         permitted = 0 if not cost.output_most else None if limit is None else limit * cost.choices
-        seconds = (time.time_ns() - self._start_ns) / NS_PER_SECOND
+        seconds = time.monotonic() - self._began  # a clock that is set back must not earn the run a refund
         return Sent(
             self.plan.input_tokens, permitted, seconds, self._prompt.streams and not self._prompt.request.background
         )
@@ -129,7 +129,8 @@ class GuardedStep:
     def _begin(self, admission: Admission, admitted: ledger.Admitted) -> None:
         self.plan, self._call_id, self._advice = admission.plan, admission.call_id, admission.advice
         self.admitted, self.open, self.limit, self._start_ns = admitted, True, admitted.output_limit, time.time_ns()
-        self.deadline = None if admitted.seconds_left is None else time.monotonic() + admitted.seconds_left
+        self._began = time.monotonic()
+        self.deadline = None if admitted.seconds_left is None else self._began + admitted.seconds_left
         self.relayed = admission.relayed
         self.plan.memory.unsaved = True
         self.plan.memory.advised |= bool(self._advice)
