@@ -2,7 +2,6 @@
 
 import os
 import shutil
-import sys
 import tempfile
 from pathlib import Path
 
@@ -29,17 +28,20 @@ def format_of(destination: Path, chosen: str | None) -> str:
 def save(response: urllib3.BaseHTTPResponse, destination: Path) -> None:
     """`-` is standard output. A file that is there already is replaced only by a whole new one."""
     try:
-        if str(destination) == "-":
-            shutil.copyfileobj(response, sys.stdout.buffer)
+        if str(destination) == "-" or (destination.exists() and not destination.is_file()):  # a pipe or a device
+            with click.open_file(str(destination), "wb") as stream:
+                shutil.copyfileobj(response, stream)
+                stream.flush()
             return
-        with tempfile.TemporaryDirectory(dir=destination.parent, prefix=".tailstop-") as folder:
+        target = destination.resolve()  # a link stays a link
+        with tempfile.TemporaryDirectory(dir=target.parent, prefix=".tailstop-") as folder:
             part = Path(folder, "part")
             with part.open("wb") as file:
                 shutil.copyfileobj(response, file)
                 file.flush()
                 os.fsync(file.fileno())
             part.chmod(0o600)
-            part.replace(destination)
+            part.replace(target)
     except BrokenPipeError:
         raise
     except OSError as error:

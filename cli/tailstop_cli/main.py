@@ -27,6 +27,11 @@ class Commands(click.Group):
             return super().invoke(ctx)
         except TailstopError as error:
             raise click.ClickException(str(error)) from error
+        except BrokenPipeError:
+            raise  # click ends quietly, as `| head` expects
+        except OSError as error:  # such as a full disk or a read-only home
+            cause = error.strerror or str(error)
+            raise click.ClickException(f"{error.filename}: {cause}" if error.filename else cause) from error
 
 
 def _use_config(ctx: click.Context, option: click.Parameter, path: str | None) -> None:

@@ -6,14 +6,13 @@ import time
 from collections.abc import Callable
 from urllib.parse import urlsplit
 
-from tailstop.ledger import Publish, Tick, open_ledger
-
 from tailstop.config_file import ConfigFile
 from tailstop.core.config import Config
 from tailstop.core.judge import Baselines
 from tailstop.export import deliver_spooled
 from tailstop.faults import TailstopError, log
 from tailstop.home import Address, home
+from tailstop.ledger import LedgerUnreachable, Publish, Tick, open_ledger
 from tailstop_collector.analytics import baselines, windows
 from tailstop_collector.ingest import Ingest
 from tailstop_collector.otlp.decoding import decode
@@ -36,6 +35,7 @@ class Collector:
         self._spooling = threading.Lock()
         self._published: tuple[Config, Baselines] | None = None
         self._baselines_due = 0.0
+        self._ledger_fault = ""
         self.publish()
         chores = [(0.25, self.publish), (1, self._tick_ledger), (1, self._tick_ingest), (1, self.take_spooled)]
         self._threads = [
@@ -56,6 +56,8 @@ class Collector:
         self._starting = [url for url in self._starting if not _listens(url)]
         if self._starting:
             return f"still starting: {', '.join(self._starting)}"
+        if self._ledger_fault:
+            return self._ledger_fault
         return None if self.ingest.healthy else "the store has failed; see the collector's log"
 
     def publish(self) -> None:
@@ -80,7 +82,13 @@ class Collector:
             )
 
     def _tick_ledger(self) -> None:
-        self.ledger.do(Tick())
+        try:
+            self.ledger.do(Tick())
+        except LedgerUnreachable:
+            if self.ledger.local:  # an outage of PostgreSQL must not take every collector out of service
+                self._ledger_fault = "the ledger has failed; see the collector's log"
+            raise
+        self._ledger_fault = ""
         self.ledger.deliver()
 
     def _tick_ingest(self) -> None:

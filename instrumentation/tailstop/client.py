@@ -39,13 +39,13 @@ class Client:
         )
 
     def get(self, path: str, **query: Any) -> Any:
-        return msgspec.json.decode(self.request("GET", path, **query).data)
+        return self._read(self.request("GET", path, **query))
 
     def post(self, path: str, body: object = None, **query: Any) -> Any:
-        return msgspec.json.decode(self.request("POST", path, msgspec.json.encode(body or {}), **query).data)
+        return self._read(self.request("POST", path, msgspec.json.encode(body or {}), **query))
 
     def put(self, path: str, body: object) -> Any:
-        return msgspec.json.decode(self.request("PUT", path, msgspec.json.encode(body)).data)
+        return self._read(self.request("PUT", path, msgspec.json.encode(body)))
 
     def request(
         self, method: str, path: str, body: bytes | None = None, content_type: str = "application/json", /, **query: Any
@@ -59,13 +59,30 @@ class Client:
         except urllib3.exceptions.HTTPError as error:
             raise CollectorDown(f"the collector at {self.url} does not answer; start it with `tailstop up`") from error
         if response.status >= 300:
-            raise ApiError(response.status, _cause(response))
+            raise ApiError(response.status, _cause(response) or self._stranger(response))
+        if response.headers.get("Content-Type", "").startswith("text/html"):  # the dashboard, or a proxy's login page
+            raise CollectorDown(self._stranger(response))
         return response
 
+    def _read(self, response: urllib3.BaseHTTPResponse) -> Any:
+        try:
+            return msgspec.json.decode(response.data)
+        except urllib3.exceptions.HTTPError as error:
+            raise CollectorDown(f"the collector at {self.url} broke off its answer") from error
+        except msgspec.DecodeError as error:
+            raise CollectorDown(self._stranger(response)) from error
 
-def _cause(response: urllib3.BaseHTTPResponse) -> str:
+    def _stranger(self, response: urllib3.BaseHTTPResponse) -> str:
+        return (
+            f"{self.url} answered {response.status} {response.reason}, and not as a Tailstop collector does; "
+            "TAILSTOP_URL takes the address of OTLP over HTTP, whose port is 4318 by default"
+        )
+
+
+def _cause(response: urllib3.BaseHTTPResponse) -> str | None:
     try:
         answer = response.json()
-        return str(answer.get("error") or answer["message"])
-    except (ValueError, KeyError, AttributeError):
-        return f"the collector answered {response.status} {response.reason}"
+        cause = answer.get("error") or answer["message"]
+    except (ValueError, KeyError, AttributeError, urllib3.exceptions.HTTPError):
+        return None
+    return cause if isinstance(cause, str) else None

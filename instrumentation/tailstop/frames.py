@@ -5,6 +5,7 @@ from typing import TYPE_CHECKING
 import msgspec
 
 from tailstop.client import Client
+from tailstop.faults import TailstopError
 
 if TYPE_CHECKING:
     import polars
@@ -12,7 +13,10 @@ if TYPE_CHECKING:
 
 def query(sql: str) -> "polars.DataFrame":
     """The answer to one SELECT. It finds the collector as the commands do, and needs the `polars` package."""
-    import polars
+    try:
+        import polars
+    except ImportError as error:
+        raise TailstopError("frames need the `polars` package, which Tailstop's `server` extra has too") from error
 
     body = msgspec.json.encode({"sql": sql, "format": "parquet"})
     return polars.read_parquet(Client().request("POST", "sql", body).data)

@@ -6,6 +6,8 @@ from pathlib import Path
 import msgspec
 import platformdirs
 
+from tailstop.faults import TailstopError
+
 
 class Address(msgspec.Struct):
     """What a collector leaves in its home."""
@@ -45,7 +47,10 @@ def address_file() -> Path:
 
 
 def remote_url() -> str | None:
-    return os.environ.get("TAILSTOP_URL", "").strip().rstrip("/") or None
+    url = os.environ.get("TAILSTOP_URL", "").strip().rstrip("/")
+    if url and (not url.lower().startswith(("http://", "https://")) or url.endswith(("/v1/traces", "/api/v1"))):
+        raise TailstopError("TAILSTOP_URL must be the collector's base address, such as http://127.0.0.1:4318")
+    return url or None
 
 
 def collector_address() -> Address | None:

@@ -28,8 +28,11 @@ def command(**options: Any) -> None:
             click.echo(f"\nTo use commands on the demo: export TAILSTOP_URL={stack.url}\nCtrl-C ends and erases it.\n")
             threading.Thread(target=agents.work, daemon=True).start()
             client = Client(stack.url, os.environ.get(TOKEN_VARIABLES["admin"]))
-            client.request("POST", "/v1/traces", past, "application/x-protobuf", **{"import": 1}).drain_conn()
-            stack.keep_running()
+            try:
+                client.request("POST", "/v1/traces", past, "application/x-protobuf", **{"import": 1}).drain_conn()
+                stack.keep_running()
+            finally:
+                threading.excepthook = lambda _: None  # agents that are under way lose their home and provider
 
 
 def _isolate(home: Path) -> None:

@@ -55,7 +55,11 @@ class Drill:
                     worker.kill()
 
     def _supervise(self, command: list[str]) -> int:
-        return Supervisor(self._runtime, say=lambda _: None).run(command, self._run)
+        supervisor = Supervisor(self._runtime, say=lambda _: None, ctrl_c_ends=True)
+        status = supervisor.run(command, self._run)
+        if supervisor.asked_to_end:  # the checks would judge the signal, and not the breaker
+            raise KeyboardInterrupt
+        return status
 
     def _reply(self, request: dict[str, Any]) -> Message:
         role, pid = request["user"].split()

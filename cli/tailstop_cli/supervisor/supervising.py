@@ -39,9 +39,9 @@ def tell(line: str) -> None:
 
 
 class Supervisor:
-    def __init__(self, runtime: Runtime, say: Callable[[str], None] = tell) -> None:
-        self._runtime, self._say = runtime, say
-        self._asked_to_end = 0
+    def __init__(self, runtime: Runtime, say: Callable[[str], None] = tell, ctrl_c_ends: bool = False) -> None:
+        self._runtime, self._say, self._ctrl_c_ends = runtime, say, ctrl_c_ends
+        self.asked_to_end = 0
         self._program: subprocess.Popen[bytes] | None = None
 
     def run(self, command: list[str], info: RunInfo) -> int:
@@ -83,14 +83,14 @@ class Supervisor:
     def _watch(self, program: subprocess.Popen[bytes], entry: Entry, tree: Tree, watchdog: Watchdog) -> int:
         tree.add(program.pid)
         followed = 0.0
-        while not (killed := self._is_killed(entry)) and not self._asked_to_end and program.poll() is None:
+        while not (killed := self._is_killed(entry)) and not self.asked_to_end and program.poll() is None:
             if time.monotonic() - followed > FOLLOW_SECONDS:
                 watchdog.watch(member.pid for member in tree.follow())
                 followed = time.monotonic()
             _wait(program, POLL_SECONDS)
         if killed:
             _wait(program, WIND_UP_SECONDS)
-        if killed or self._asked_to_end:
+        if killed or self.asked_to_end:
             tree.end()
         status = program.wait()
         return 128 - status if status < 0 else status
@@ -102,13 +102,18 @@ class Supervisor:
     @contextlib.contextmanager
     def _signals(self) -> Iterator[None]:
         def end(number: int, _: object) -> None:
-            self._asked_to_end = number
+            self.asked_to_end = number
 
         def interrupt(number: int, _: object) -> None:
             if self._program and not _in_foreground():  # else the terminal has sent it to the program too
                 self._program.send_signal(number)
 
-        wanted = {"SIGTERM": end, "SIGHUP": end, "SIGINT": interrupt, "SIGQUIT": interrupt}
+        wanted = {
+            "SIGTERM": end,
+            "SIGHUP": end,
+            "SIGINT": end if self._ctrl_c_ends else interrupt,
+            "SIGQUIT": interrupt,
+        }
         before = {
             number: signal.signal(number, wanted[number.name])
             for number in signal.Signals

@@ -14,6 +14,16 @@ from tailstop.ledger.database import SCHEMA, Row, Session, T, check_format, new_
 from tailstop.ledger.errors import LedgerUnreachable
 
 PATIENCE_SECONDS = 10
+REMEDIES = {
+    **dict.fromkeys(
+        (sqlite3.SQLITE_CORRUPT, sqlite3.SQLITE_NOTADB),
+        "; stop what uses it and restore a backup, or move it away, which forgets its kills and spending",
+    ),
+    **dict.fromkeys(
+        (sqlite3.SQLITE_CANTOPEN, sqlite3.SQLITE_READONLY),
+        "; set TAILSTOP_HOME to a folder that can be written, or TAILSTOP_URL to a collector",
+    ),
+}
 
 _mutex = threading.RLock()
 _open: "weakref.WeakSet[SqliteFile]" = weakref.WeakSet()
@@ -38,8 +48,10 @@ class SqliteFile:
                 if isinstance(error, sqlite3.ProgrammingError | sqlite3.IntegrityError):
                     raise
                 give_up = give_up or time.monotonic() + PATIENCE_SECONDS
-                if error.sqlite_errorcode & 0xFF != sqlite3.SQLITE_BUSY or time.monotonic() > give_up:
-                    raise LedgerUnreachable(f"the ledger {self.path} cannot be used: {error}") from error
+                code = error.sqlite_errorcode & 0xFF
+                if code != sqlite3.SQLITE_BUSY or time.monotonic() > give_up:
+                    remedy = REMEDIES.get(code, "")
+                    raise LedgerUnreachable(f"the ledger {self.path} cannot be used: {error}{remedy}") from error
             # SQLite's own busy handler backs off so far that one process can starve for seconds.
             time.sleep(random.uniform(0.0001, 0.002))
 

@@ -12,7 +12,7 @@ from msgspec import Struct, msgpack, structs
 
 from tailstop.ledger.answers import RunInfo
 from tailstop.ledger.database import Database, Row, Session
-from tailstop.ledger.errors import UnknownRun
+from tailstop.ledger.errors import LedgerUnreachable, UnknownRun
 from tailstop.ledger.records import DAY_NS, RunRecord, SharedAccount, key_of
 from tailstop.ledger.settings import Settings
 
@@ -80,7 +80,10 @@ class Transaction:
         self._version, stored = self.rows(sql, (key,), (key,) if self.writes else ())[0]
         if stored is None:
             return None
-        run = decode_run(stored)
+        try:
+            run = decode_run(stored)
+        except ValueError as error:
+            raise LedgerUnreachable(f'the ledger\'s record of run "{run_id}" is damaged: {error}') from error
         if run.history.erased and run.kill:
             run.info.id = run.kill.run_id = run_id
         self._runs[run_id] = key, run, run.due_ns
