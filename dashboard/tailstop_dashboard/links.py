@@ -19,6 +19,14 @@ def link(page: str, query: Query | None = None, /, **changes: Any) -> str:
     return f"{page}?{urlencode(values, doseq=True)}".removesuffix("?")
 
 
+def button(label: str, url: str, icon: str | None = None, *, disabled: bool = False) -> None:
+    """A link to another page, which looks like a button."""
+    page, _, query = url.partition("?")
+    st.page_link(
+        st.session_state["pages"][page], label=label, icon=icon or "", disabled=disabled, query_params=parse_qs(query)
+    )
+
+
 def follow(url: str) -> None:
     page, _, query = url.partition("?")
     st.switch_page(st.session_state["pages"][page], query_params=parse_qs(query))

@@ -50,9 +50,7 @@ def table(
         ],
     }
     mount = st.components.v2.component("table", js=asset("table.js"), css=asset("table.css"))
-    clicked = mount(key=key, data=msgspec.to_builtins(data), on_link_change=_nothing, on_action_change=_nothing)
-    if url := clicked.get("link"):
-        links.follow(url)
+    clicked = mount(key=key, data=msgspec.to_builtins(data), on_action_change=_nothing)
     action: str | None = clicked.get("action")
     return action
 

@@ -76,7 +76,8 @@ def agent(filled):
 
 
 def click(page, name):
-    page.get_by_role("button", name=re.compile(f"{name}$")).filter(visible=True).click()
+    name = re.compile(f"{name}$")
+    page.get_by_role("button", name=name).or_(page.get_by_role("link", name=name)).filter(visible=True).click()
 
 
 def test_from_the_worst_run_to_a_rule_that_kills_a_live_run_which_is_then_resumed(agent, page, dashboard, filled):
@@ -118,7 +119,11 @@ def test_a_chart_lists_its_runs_and_the_list_kills_one(page, dashboard, filled):
 
     expect(page.get_by_text("1 run of 40 to 49 steps")).to_be_visible()
     click(page, "See all")
-    click(page, "Kill")
+    page.locator(".st-key-runs").get_by_role("link", name="pick").click()
+    expect(page.get_by_text("Calls by step")).to_be_visible()
+    page.go_back()
+    expect(page.get_by_role("textbox", name="Filter")).to_have_value("steps >= 40 and steps < 50")
+    page.locator(".st-key-runs").get_by_role("button", name="Kill").click()
     click(page, "Kill run")
 
     expect(page.locator(".st-key-runs")).to_contain_text("kill requested")

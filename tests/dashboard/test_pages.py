@@ -3,6 +3,7 @@
 import html
 import json
 import re
+from urllib.parse import parse_qsl
 
 import pytest
 from streamlit.testing.v1 import AppTest
@@ -110,7 +111,8 @@ def test_runs_are_grouped_by_session(api):
 
 
 def test_a_filter_becomes_a_rule(api):
-    page = Page("runs", task="job", where="steps > 20").click("Make it a rule")
+    [link] = Page("runs", task="job", where="steps > 20").app.get("page_link")
+    page = Page(link.proto.page, **dict(parse_qsl(link.proto.query_string)))
 
     assert page.widget("text_input", "When").value == "steps > 20"
     assert page.widget("selectbox", "Task").value == "job"

@@ -67,7 +67,10 @@ export default function ({ data, parentElement, setTriggerValue }) {
     const link = event.target.closest("a")?.getAttribute("href") ?? event.target.closest("tr")?.dataset.link;
     if (!link || event.ctrlKey || event.metaKey || event.shiftKey) return;
     event.preventDefault();
-    setTriggerValue("link", link);
+    // Streamlit follows the browser's history. Its own switch_page leaves an extra entry that spoils Back.
+    history.pushState({}, "", link);
+    dispatchEvent(new PopStateEvent("popstate"));
+    document.querySelector(".stMain").scrollTo(0, 0);
   };
   const frame = parentElement.querySelector(".frame") ?? parentElement.appendChild(element("div", "frame"));
   // A live table is handed the same rows every few seconds, and redrawing would take the focus from a link.

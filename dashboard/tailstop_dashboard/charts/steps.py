@@ -76,7 +76,7 @@ def growth(points: pl.DataFrame, field: str, limits: dict[str, float], marks: pl
     )
     area = line.mark_area(color=BLUE, opacity=0.15, line=alt.OverlayMarkDef(color=BLUE, opacity=1))
     named = {f"{name} {word(value)}": value for name, value in limits.items()}
-    levels = _levels(named, field, left=not (marks["step"] < last * 0.4).any())
+    levels = _levels(named, field, left=not (marks["step"] < last * 0.25).any())
     return layers(area, dots, *levels, *_marks(marks, 1, last), height=190)
 
 
@@ -125,7 +125,7 @@ def _marks(marks: pl.DataFrame, first: int, last: int) -> list[alt.Chart]:
         col("at", "place").last(), text=col("label").unique(maintain_order=True).tail(2).str.join(", then ")
     )
     lines = alt.Chart(marks).mark_rule(color=INK, strokeWidth=1.5)
-    align = alt.expr("datum.place < 0.3 ? 'left' : 'right'")
+    align = alt.expr("datum.place < 0.25 ? 'left' : 'right'")
     words = alt.Chart(labels).mark_text(color=INK, align=align, y=-9, fontWeight=600)
     return [
         lines.encode(x="at:Q", tooltip=tooltips(label="What", rule="Rule", step="After step")),

@@ -34,12 +34,12 @@ def distribution(bins: pl.DataFrame, marks: dict[str, float], *, dollars: bool) 
         x2="high:Q",
         y=alt.Y("height:Q", title=None, stack=None, scale=headroom, axis=powers),
         y2=alt.datum(0),
-        color=colours("group", {"runs": BLUE, RUNAWAYS: ORANGE}),
+        color=colours("group", {"runs": BLUE, RUNAWAYS: ORANGE}, gap=16),
         opacity=DIMMED,
         tooltip=tooltips(span="Cost" if dollars else "Steps", runs="Runs", runaways="Runaways"),
     )
     shown = {name: value for name, value in marks.items() if value >= least}
-    return layers(bars.add_params(CLICK, DRAG), *_percentile_marks(shown, x, most / least, dollars=dollars), height=190)
+    return layers(bars.add_params(CLICK, DRAG), *_percentile_marks(shown, x, most / least, dollars=dollars), height=200)
 
 
 def _percentile_marks(marks: dict[str, float], x: alt.X, ratio: float, *, dollars: bool) -> list[alt.Chart]:

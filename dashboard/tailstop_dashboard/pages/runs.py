@@ -37,9 +37,8 @@ def show() -> None:
         query["where"] = _typed(
             "where", "Filter", "A condition, such as steps > 20 and errors >= 3", ":material/filter_list:"
         )
-        hint = "The filter is in the rules' language. This opens it as a rule, with a backtest."
-        if st.button("Make it a rule", icon=":material/rule:", disabled=not query["where"], help=hint):
-            links.follow(links.link("rules", when=query["where"], task=query["task"], label=query["label"]))
+        as_rule = links.link("rules", when=query["where"], task=query["task"], label=query["label"])
+        links.button("Make it a rule", as_rule, ":material/rule:", disabled=not query["where"])
         by_session = st.query_params.get("sessions") == "True"
         st.toggle("By session", **links.bound("sessions", by_session, resets=("page", "order")))
     for name in ("session", "rule"):  # set by links from other views

@@ -17,6 +17,9 @@ from tailstop_dashboard.table import Cell, Column, pager, table
 
 PAGE_SIZE = 20
 MAX_CHARACTERS = 20_000
+# The step's number makes it run again for each step, and not at each refresh.
+SCROLL_TO_STEP = """<script data-step="%d">
+document.querySelector(".st-key-open-step").scrollIntoView({block: "nearest", behavior: "smooth"})</script>"""
 
 
 def folded(run: Run, page: api.Json) -> None:
@@ -56,7 +59,7 @@ def chosen(run: Run, spans: list[api.Json]) -> None:
     if not spans:
         return
     step = links.number("step")
-    with st.card(f"Step {step:,}") as card:
+    with st.card(f"Step {step:,}", key="open-step") as card:
         with card.header_extras:
             for label, to in ("Step before", step - 1), ("Step after", step + 1):
                 there = 1 <= to <= (run.steps or run.tool_calls)
@@ -75,6 +78,7 @@ def chosen(run: Run, spans: list[api.Json]) -> None:
                 **links.bound("span", span_id, resets=()),
             )
         _span(api.get(run_path(run.id, "spans", quote(span_id, safe=""))))
+        st.html(SCROLL_TO_STEP % step, unsafe_allow_javascript=True)
 
 
 def _calls(row: api.Json) -> Cell:
@@ -131,7 +135,7 @@ def _code(value: object, height: int = 260) -> None:
     cut = f"\n… and {len(text) - MAX_CHARACTERS:,} more characters, which the API gives" * (len(text) > MAX_CHARACTERS)
     tall = text.count("\n") + len(text) // 90 > 12
     st.code(
-        text[:MAX_CHARACTERS] + cut,
+        text[:MAX_CHARACTERS].encode(errors="replace").decode() + cut,  # JSON can spell half a surrogate pair
         language=None if isinstance(value, str) else "json",
         wrap_lines=True,
         height=height if tall else "content",

@@ -19,12 +19,11 @@ def tell(run: Run, state: api.Json, series: list[api.Json], task: api.Json) -> N
     tone: Tone = "red" if run.kill else "orange" if step or run.hit_ceiling else "gray"
     with st.container(horizontal=True, vertical_alignment="center"):
         blocks.notice(tone, run.story or "No steps yet.", "\n".join(filter(None, [why, *_remarks(run, state)])))
-        with st.container(width=160, gap="xsmall"):
+        with st.container(width=160, gap="xsmall", key="next-moves"):
             if step:
                 view = {"step": step, "page": None, "first": None, "last": None}
                 st.button(f"Go to step {step:,}", on_click=links.change, kwargs=view, type="primary", width="stretch")
-            if st.button("Write a rule", icon=":material/rule:", width="stretch"):
-                links.follow(links.link("rules", like=run.id))
+            links.button("Write a rule", links.link("rules", like=run.id), ":material/rule:")
 
 
 def figures(run: Run, used: list[decisions.Use], task: api.Json) -> None:

@@ -65,8 +65,7 @@ def _worst_runs(query: Query, order: str) -> None:
                 st.button("Clear selection", on_click=picks.clear, type="tertiary")
             else:
                 st.caption("Select part of a chart to list its runs here.", width="content")
-            if st.button("See all"):
-                links.follow(links.link("runs", filters.shared(listed)))
+            links.button("See all", links.link("runs", filters.shared(listed)))
         table(
             "worst-runs",
             runs,
