@@ -73,13 +73,16 @@ def measure(python, tool, case, options, provider_url):
         }
         calls = options.calls if case == "short" else max(1, options.calls // 4)
         arguments = [tool, case, calls, options.rounds, url, provider_url]
-        output = subprocess.check_output(
+        worker = subprocess.run(
             [python, Path(__file__).with_name("call_overhead_worker.py"), *map(str, arguments)],
             env={**own, "TAILSTOP_HOME": home},
             cwd=home,
+            capture_output=True,
+            text=True,
         )
         sink.shutdown()
-    result = json.loads(output.splitlines()[-1])
+    assert worker.returncode == 0, worker.stderr
+    result = json.loads(worker.stdout.splitlines()[-1])
     assert sink.spans >= result["calls"], f"{tool} exported {sink.spans} spans for {result['calls']} calls"
     return result
 

@@ -7,6 +7,8 @@ import tailstop
 from tests.sdk.harness import QUESTION, values
 from tests.support.provider import Reply, in_turn
 
+pytestmark = pytest.mark.filterwarnings("ignore:.*ReadOnly", "ignore:The opentelemetry")
+
 
 @pytest.fixture
 def litellm(provider):
