@@ -16,6 +16,7 @@ from ruamel.yaml import YAML
 from ruamel.yaml.error import MarkedYAMLError, YAMLError
 from ruamel.yaml.nodes import MappingNode, Node, ScalarNode, SequenceNode
 
+from tailstop.core.budgets import Budget
 from tailstop.core.config import Config
 
 Fault = tuple[int, str]
@@ -58,6 +59,8 @@ def merge_entries(text: str, section: str, entries: list[object], remove: list[s
         del listed[index]
     by_name = {str(old.get("name")): old for old in listed}
     for entry in msgspec.to_builtins(entries):
+        if section == "budgets" and "every" in entry:
+            entry.setdefault("per", "run")
         if (old := by_name.get(entry["name"])) is None:
             listed.append(entry)
             continue
@@ -152,6 +155,8 @@ class _Reader:
         for key, field in fields.items():
             if field.required and field.name not in values:
                 values[field.name] = self.fault(node, where, f'"{key}" is missing')
+        if kind is Budget and "every" in values and "per" not in values:  # the default would give each run the sum
+            values["per"] = self.fault(node, where, "`every` needs `per`: write `per: all` for all runs together")
         if any(value is INVALID for value in values.values()):
             return INVALID
         try:

@@ -1,6 +1,7 @@
 import pytest
 
 from tailstop.config_file import ConfigError, ConfigFile, EditConflict, merged, parse
+from tailstop.core.budgets import Budget
 from tailstop.core.config import Config
 from tests.support.waiting import eventually
 
@@ -80,6 +81,10 @@ def test_every_fault_is_reported_with_its_line_and_key():
         ("budgets:\n  - name: a\n    max_steps: 5\n    max_usd:\n", "max_usd has no value"),
         ("budgets: [{name: a, max_usd: nan}]", '"nan" will not do'),
         ("budgets: [{name: a, max_usd: 1}, {name: a, max_usd: 2}]", "another budget has this name"),
+        ("budgets: [{name: a, per: Runs, max_usd: 1}]", 'did you mean "run"'),
+        ("budgets: [{name: a, per: day, max_usd: 1}]", "a stretch of time goes in `every`"),
+        ("budgets: [{name: a, every: day, max_usd: 1}]", "write `per: all`"),
+        ("rules: [{name: a, over: 1h, per: Task, when: runs > 1, then: alert}]", 'did you mean "task"'),
         ("budgets: []\nbudgets: []", '"budgets" is given twice'),
         ("rules: [{name: a, when: steps > 1, then: kill, notify: oncal}]", 'there is no webhook "oncal"'),
         ("rules: [{name: a, then: kill}]", '"when" is missing'),
@@ -139,3 +144,8 @@ def test_an_edit_leaves_other_entries_meaning_what_they_did():
     edited = parse(merged(text, "budgets", [{"name": "b", "task": "1.10", "max_usd": 1e-5}]))
     assert edited.budgets[0] == parse(text).budgets[0]
     assert (edited.budgets[1].task, edited.budgets[1].max_usd) == ("1.10", 1e-5)
+
+
+def test_a_runs_daily_budget_is_written_so_that_it_loads():
+    daily = Budget(name="daily", every="day", max_usd=5)
+    assert parse(merged("", "budgets", [daily])).budgets == [daily]

@@ -263,7 +263,7 @@ def test_an_unguarded_run_is_judged_by_the_same_budgets():
     [
         ("{name: a}", "limits nothing"),
         ("{name: a, max_usd: -1}", "max_usd"),
-        ("{name: a, max_usd: 1, every: day, time_zone: Mars/Base}", "unknown time zone"),
+        ("{name: a, per: all, max_usd: 1, every: day, time_zone: Mars/Base}", "unknown time zone"),
         ("{name: a, max_usd: 1, tool: search}", "per: tool"),
     ],
 )

@@ -8,7 +8,7 @@ from zoneinfo import ZoneInfo, ZoneInfoNotFoundError
 from msgspec import Meta, Struct, structs
 
 from tailstop.core.events import NANOS_PER_USD, NS_PER_SECOND
-from tailstop.core.selecting import selects
+from tailstop.core.selecting import check_per, selects
 
 UNLIMITED = 1 << 62
 LARGEST = 10**15  # of any one charge, so that sums fit in 64 bits
@@ -99,6 +99,7 @@ class Budget(Struct, kw_only=True, forbid_unknown_fields=True, omit_defaults=Tru
         others = (self.max_concurrent, self.max_output_tokens, self.expected_steps)
         if self.ceilings == NO_CEILINGS and others == (None, None, None):
             raise ValueError("it limits nothing; give max_usd, max_tokens, max_steps or max_seconds")
+        check_per(self.per, ("run", "agent", "tool", "session", "task", "all"), "every")
         if self.tool != "*" and self.per != "tool":
             raise ValueError("`tool` needs `per: tool`")
         if self.agent != "*" and self.per not in ("agent", "tool"):

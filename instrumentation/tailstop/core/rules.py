@@ -8,6 +8,7 @@ from msgspec import Meta, Struct
 
 from tailstop.core.expressions import Fact, Operation, Statistic, leaves, parse
 from tailstop.core.loops import SIGNS
+from tailstop.core.selecting import check_per
 
 Action = Literal["alert", "nudge", "kill"]
 
@@ -54,6 +55,7 @@ class Rule(Struct, kw_only=True, forbid_unknown_fields=True, omit_defaults=True)
     def __post_init__(self) -> None:
         if self.over is not None:
             window_seconds(self.over)
+            check_per(self.per or "task", ("session", "task", "all"), "over")
             if self.then != "alert":
                 raise ValueError(f'a rule with "over" watches many runs, so it can only alert, not {self.then}')
         elif self.per is not None:
