@@ -31,6 +31,7 @@ class Guarded:
         spans = sorted(self._copies.get_finished_spans(), key=lambda span: span.start_time)
         found = [
             {**span.attributes, "name": span.name, "trace_id": span.context.trace_id, "failed": not span.status.is_ok}
+            | {"end_ns": span.end_time}
             for span in spans
         ]
         return [span for span in found if having is None or (having in span and value in (None, span[having]))]

@@ -2,6 +2,7 @@ import asyncio
 import contextlib
 import json
 import pickle
+import time
 from pathlib import Path
 
 import openai
@@ -229,3 +230,11 @@ def test_a_run_joins_the_trace_that_the_application_is_in(guarded, ask):
     with TracerProvider().get_tracer("app").start_as_current_span("POST /refunds") as request, tailstop.run("refund"):
         ask()
     assert set(values(guarded.spans(), "trace_id")) == {request.get_span_context().trace_id}
+
+
+def test_a_run_ends_after_its_steps_although_the_clock_was_set_back(guarded, ask, monkeypatch):
+    time_ns = time.time_ns
+    with tailstop.run("refund"):
+        ask()
+        monkeypatch.setattr(time, "time_ns", lambda: time_ns() - 3600 * 10**9)
+    assert guarded.ends()[0]["end_ns"] > guarded.steps()[0]["end_ns"] - 10**9

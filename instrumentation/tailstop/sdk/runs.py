@@ -78,7 +78,7 @@ class Entry:
         self._guard = guard
         self._above = context.traced(Scope(info, policy=policy))
         self.scope = structs.replace(self._above, parent_id=new_span_id())
-        self._start_ns = time.time_ns()
+        self._start_ns, self._began = time.time_ns(), time.monotonic_ns()
 
     def start(self) -> tuple[Refusal | None, float | None]:
         """Why the run may not start, and the seconds that it has."""
@@ -90,7 +90,9 @@ class Entry:
     def end(self, error: str | None = None, abandon_holds: bool = False) -> Refusal | None:
         """The kill, if the run was killed."""
         kill = self._guard.end(self.scope, self.scope.parent_id, abandon_holds)
-        self._emit("end", self.scope.parent_id, self._above.parent_id, time.time_ns(), "RunKilled" if kill else error)
+        # If the clock was set back, the end must still follow the steps, or they would reopen the run.
+        end_ns = max(time.time_ns(), self._start_ns + time.monotonic_ns() - self._began)
+        self._emit("end", self.scope.parent_id, self._above.parent_id, end_ns, "RunKilled" if kill else error)
         return kill
 
     def _emit(self, boundary: str, span_id: str, parent_id: str, end_ns: int, error: str | None) -> None:
