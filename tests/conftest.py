@@ -3,6 +3,7 @@ import os
 import pytest
 
 pytest_plugins = [
+    "tests.support.clickhouse",
     "tests.support.collector",
     "tests.support.gateway",
     "tests.support.postgres",

@@ -14,7 +14,7 @@ from tailstop.faults import TailstopError, log
 from tailstop.home import Address, home
 from tailstop.ledger import LedgerUnreachable, Publish, Tick, open_ledger
 from tailstop_collector.analytics import baselines, windows
-from tailstop_collector.ingest import Ingest
+from tailstop_collector.ingest import open_ingest
 from tailstop_collector.otlp.decoding import decode
 from tailstop_collector.store import Store
 
@@ -28,7 +28,7 @@ class Collector:
         self.config_file = ConfigFile()
         self.store = Store(home())
         self.ledger = open_ledger(self.config_file, collector=True)
-        self.ingest = Ingest(self.store, self.ledger, self.config_file)
+        self.ingest = open_ingest(self.store, self.ledger, self.config_file)
         self._starting = [url for url in (address.gateway_url, address.dashboard_url) if url]
         self._closing = threading.Event()
         self._publishing = threading.Lock()

@@ -4,7 +4,7 @@ import pytest
 
 from tailstop.config_file import ConfigFile
 from tailstop.ledger import open_ledger
-from tailstop_collector.ingest import Ingest
+from tailstop_collector.ingest import open_ingest
 from tailstop_collector.otlp.decoding import decode
 from tailstop_collector.store import Store
 from tests.support.agent_spans import body_of
@@ -13,9 +13,9 @@ from tests.support.agent_spans import body_of
 class Pipeline:
     """A collector's store, ledger and ingest, in this process and with no clock of its own."""
 
-    def __init__(self, home):
+    def __init__(self, home, config=""):
         self.home = home
-        self.configure("")
+        self.configure(config)
         self.open()
 
     def configure(self, text):
@@ -52,11 +52,12 @@ class Pipeline:
         config_file = ConfigFile(self.home / "tailstop.yaml")
         self.store = Store(self.home)
         self.ledger = open_ledger(config_file, collector=True)
-        self.ingest = Ingest(self.store, self.ledger, config_file)
+        self.ingest = open_ingest(self.store, self.ledger, config_file)
 
 
 @pytest.fixture
-def pipeline(home):
+def pipeline(home, new_store, monkeypatch):
+    monkeypatch.setenv("TAILSTOP_STORE", new_store())
     opened = Pipeline(home)
     yield opened
     opened.close()

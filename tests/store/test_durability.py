@@ -21,6 +21,12 @@ from tests.support.waiting import eventually, free_port
 JSON = {"Content-Type": "application/json"}
 
 
+@pytest.fixture
+def new_store():
+    """These are about DuckDB's files."""
+    return lambda: ""
+
+
 def sql(collector, text):
     return collector.post("sql", sql=text)["rows"]
 

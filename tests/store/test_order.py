@@ -51,7 +51,7 @@ def send_in_pieces(pipeline, rng, spans, restarts):
 
 
 @pytest.mark.parametrize("seed", range(4))
-def test_figures_do_not_depend_on_order_batching_resends_or_restarts(pipeline, home, monkeypatch, seed):
+def test_figures_do_not_depend_on_order_batching_resends_or_restarts(pipeline, home, new_store, monkeypatch, seed):
     rng = random.Random(seed)
     spans = mixed_spans(rng)
     pipeline.restart(NO_KILLS)
@@ -61,6 +61,7 @@ def test_figures_do_not_depend_on_order_batching_resends_or_restarts(pipeline, h
 
     pipeline.close()
     (home / "store").rename(home / "first")
+    monkeypatch.setenv("TAILSTOP_STORE", new_store())
     monkeypatch.setattr(cache, "MAX_OPEN_WEIGHT", rng.choice([1, 60, 10_000]))
     pipeline.open()
     again = spans + rng.sample(spans, len(spans) // 4)

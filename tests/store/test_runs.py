@@ -2,6 +2,7 @@
 
 import pytest
 
+from tailstop_collector.store.duck import DuckDB
 from tests.store.spans import child_of, http_call, shifted, unnamed, with_attributes
 from tests.support.agent_spans import MODEL, STEP_USD, run_spans
 
@@ -123,8 +124,11 @@ def test_a_person_s_outcome_outlasts_the_application_s(pipeline):
 def test_runs_can_be_rebuilt_from_the_spans(pipeline):
     pipeline.send(run_spans("done", 3), run_spans("looped", 20, loop=True), run_spans("open", 2, ended=False))
     before = pipeline.store.runs(order="id")
-    with pipeline.store.database.transaction():
-        pipeline.store.database.execute("DELETE FROM runs")
+    if isinstance(database := pipeline.store.database, DuckDB):
+        with database.transaction():
+            database.execute("DELETE FROM runs")
+    else:
+        database.execute("TRUNCATE TABLE run_rows")
 
     assert pipeline.ingest.rebuild() == 3
     assert pipeline.store.runs(order="id") == before

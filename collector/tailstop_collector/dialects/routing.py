@@ -132,6 +132,20 @@ class Router:
                     record.response_id, max(record, self._answered.get(record.response_id) or record, key=_standing)
                 )
 
+    def learn_traces(self, runs: dict[str, str]) -> None:
+        """The run that each trace has joined, perhaps at another collector."""
+        for trace_id, run_id in runs.items():
+            if run_id == trace_id or self._final(run_id) != trace_id:
+                self._joined.put(trace_id, run_id)
+
+    def learn_stretch(self, session: str, run_id: str, start_ns: int, end_ns: int) -> None:
+        """A session's run, which another collector may have begun or lengthened."""
+        stretches = self._sessions.get(session) or self._sessions.put(session, [])
+        if known := next((stretch for stretch in stretches if stretch.run_id == run_id), None):
+            known.start_ns, known.end_ns = min(known.start_ns, start_ns), max(known.end_ns, end_ns)
+        else:
+            stretches.append(_Stretch(run_id, start_ns, end_ns))
+
     def route(self, records: Sequence[Record]) -> list[Move]:
         """Sets each record's run. Routing a record again changes nothing."""
         moves: list[Move] = []

@@ -62,8 +62,10 @@ class Cache:
         self._open, self._ended = Shelf(MAX_OPEN_WEIGHT), Shelf(MAX_ENDED_WEIGHT)
         # The ids of stored runs and their sessions. With it a new run, the usual case, costs no query.
         self._stored = Sieve()
+
+    def learn_ids(self) -> None:
         for sql in ("SELECT DISTINCT run_id FROM spans", "SELECT DISTINCT session FROM runs WHERE by_session"):
-            with store.database.stream(sql) as batches:
+            with self._store.database.stream(sql) as batches:
                 for batch in batches:
                     for name in batch[0].to_pylist():
                         self._stored.add(name)
@@ -75,7 +77,7 @@ class Cache:
         """A run that is not stored comes back empty."""
         runs = {id: run for id in ids if (run := self._open.take(id) or self._ended.take(id))}
         if missing := [id for id in ids if id not in runs]:
-            stored = self._load([id for id in missing if id in self._stored])
+            stored = self._load([id for id in missing if self.may_hold(id)])
             runs |= {id: stored.get(id) or Tracked(id, next_seq) for id in missing}
             for id, state in self._ledger.do(GetRuns(missing)).items():
                 runs[id].memo.heed(state)

@@ -4,6 +4,7 @@ import time
 from collections import defaultdict
 from collections.abc import Collection
 from itertools import chain, compress
+from typing import TYPE_CHECKING
 
 from tailstop_collector.dialects.record import Record
 from tailstop_collector.dialects.routing import Move
@@ -14,11 +15,14 @@ from tailstop_collector.ingest.writer import Delivery
 from tailstop_collector.store.details import frames_of
 from tailstop_collector.store.edits import Commit, Edits, Rehoming
 
+if TYPE_CHECKING:
+    from tailstop_collector.store.clickhouse_edits import ClickHouseEdits
+
 
 class Change:
-    def __init__(self, cache: Cache, edits: Edits, judging: Judging) -> None:
+    def __init__(self, cache: Cache, edits: "Edits | ClickHouseEdits", judging: Judging) -> None:
         self._cache, self._edits, self.judging = cache, edits, judging
-        self._taken: dict[str, Tracked] = {}
+        self.taken: dict[str, Tracked] = {}
         self._changed: dict[str, Tracked] = {}
         self._now_ns = time.time_ns()
         self.commit = Commit(first_seq=edits.next_seq, recounted_from_seq=edits.next_seq)
@@ -26,20 +30,20 @@ class Change:
     def stored(self, ids: Collection[str]) -> list[Tracked]:
         """Those of the runs that exist."""
         ids = [id for id in ids if self._cache.may_hold(id)]
-        self._take(ids)
-        return [run for id in ids if (run := self._taken[id]).records]
+        self.take(ids)
+        return [run for id in ids if (run := self.taken[id]).records]
 
     def touch(self, run: Tracked) -> None:
         self._changed[run.id] = run
 
     def move(self, moves: list[Move]) -> None:
         for move in moves:
-            if move.source in self._taken or self._cache.may_hold(move.source):
-                self._take([move.source, move.target])
-                self._move(move, self._taken[move.source], self._taken[move.target])
+            if move.source in self.taken or self._cache.may_hold(move.source):
+                self.take([move.source, move.target])
+                self._move(move, self.taken[move.source], self.taken[move.target])
 
     def add(self, group: list[Delivery]) -> None:
-        self._take({record.run_id: None for delivery in group for record in delivery.records})
+        self.take({record.run_id: None for delivery in group for record in delivery.records})
         fresh: dict[str, list[Record]] = defaultdict(list)
         seen: set[tuple[str, str]] = set()
         live_ids: set[str] = set()
@@ -51,16 +55,23 @@ class Change:
                 live_ids.update([record.run_id for record in records])
         self._edits.take(len(self.commit.records))
         for id, records in fresh.items():
-            run = self._changed[id] = self._taken[id]
+            run = self._changed[id] = self.taken[id]
             self._recount(run, run.add(records))
-            run.memo.live |= id in live_ids
-            run.heard_ns = self._now_ns if id in live_ids else max(run.heard_ns, min(run.summary.end_ns, self._now_ns))
+            self._hear(run, id in live_ids)
+
+    def redo(self, ids: list[str], live_ids: set[str]) -> None:
+        """Writes these runs again from all of their stored spans."""
+        self.take(ids)
+        for id in ids:
+            run = self._changed[id] = self.taken[id]
+            self._recount(run, run.records)
+            self._hear(run, id in live_ids)
 
     def rebuild(self, ids: list[str]) -> None:
         """Today's rules may flag a run for what it did long ago, but they do not kill it for that."""
         self._cache.forget(ids)
-        self._take(ids)
-        for run in map(self._taken.__getitem__, ids):
+        self.take(ids)
+        for run in map(self.taken.__getitem__, ids):
             live, run.memo.live = run.memo.live, False
             run.forget_fold()
             self.judging.catch_up(run)
@@ -86,14 +97,14 @@ class Change:
                 run.revision = 0
         if runs or commit.ledger_cursor is not None:
             self._edits.commit(commit)
-        self._cache.put(self._taken.values())
+        self._cache.put(self.taken.values())
 
-    def _take(self, ids: Collection[str]) -> None:
-        self._taken |= self._cache.take([id for id in ids if id not in self._taken], self.commit.first_seq)
+    def take(self, ids: Collection[str]) -> None:
+        self.taken |= self._cache.take([id for id in ids if id not in self.taken], self.commit.first_seq)
 
     def _accept(self, delivery: Delivery, seen: set[tuple[str, str]]) -> list[Record]:
         """Leaves out the spans that are stored already, or that came earlier in this group."""
-        records, frames, runs = delivery.records, delivery.frames, self._taken
+        records, frames, runs = delivery.records, delivery.frames, self.taken
         new = []
         for record in records:
             key = record.trace_id, record.span_id
@@ -123,6 +134,10 @@ class Change:
         self._recount(target, target.add(moving) + moving)
         self.touch(source)
         self.touch(target)
+
+    def _hear(self, run: Tracked, live: bool) -> None:
+        run.memo.live |= live
+        run.heard_ns = self._now_ns if live else max(run.heard_ns, min(run.summary.end_ns, self._now_ns))
 
     def _recount(self, run: Tracked, records: list[Record]) -> None:
         if records:

@@ -2,11 +2,13 @@
 
 import sqlite3
 import threading
+import time
 from collections.abc import Iterator
 from concurrent.futures import Future
 from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import partial
+from typing import TYPE_CHECKING
 
 from tailstop.config_file import ConfigFile
 from tailstop.core.config import Config
@@ -29,6 +31,9 @@ from tailstop_collector.store.details import frames_of
 from tailstop_collector.store.edits import Edits
 from tailstop_collector.store.faults import Overloaded
 from tailstop_collector.store.tables import records_in
+
+if TYPE_CHECKING:
+    from tailstop_collector.store.clickhouse_edits import ClickHouseEdits
 
 ROUTER_MEMORY_SPANS = 50_000  # replayed to a new router, which links spans that arrive apart
 RETENTION_EVERY_NS = 60 * NS_PER_SECOND
@@ -55,10 +60,10 @@ class Ingest:
         self._judging = Judging(config, self.baselines, ledger)
         self._prices = config, Prices(config.prices)
         threading.Thread(target=self._prices[1].warm, daemon=True).start()  # or the first span would wait for it
-        self._edits = Edits(store)
-        self._cache = Cache(store, ledger)
+        self._edits, self._cache = self._open()
         self._router: Router | None = None
         self._ledger_cursor = store.value("SELECT ledger_cursor FROM meta")
+        self._clocks_due = 0.0
         self._retained: tuple[float | None, int] = None, 0  # the setting that was last applied, and when
         self._writer = Writer(self._write, self._recover)
         self.counts = Counts(self._writer)
@@ -165,6 +170,11 @@ class Ingest:
                 ) from error
         return erased
 
+    def _open(self) -> tuple["Edits | ClickHouseEdits", Cache]:
+        edits, cache = Edits(self._store), Cache(self._store, self._ledger)
+        cache.learn_ids()
+        return edits, cache
+
     def _prices_of(self, config: Config) -> Prices:
         if self._prices[0] is not config:
             self._prices = config, Prices(config.prices)
@@ -183,6 +193,8 @@ class Ingest:
 
     def _watch_clocks(self, now_ns: int) -> None:
         """Tries copies of the facts here, and troubles the writer only with the runs on which something trips."""
+        if time.monotonic() < self._clocks_due:
+            return
         judging, watched = self._current_judging(), "FROM runs WHERE status = 'running' AND NOT guarded"
         tasks = self._store.query(f"SELECT DISTINCT task {watched}")["task"].to_pylist()
         if not (tasks := list(filter(judging.watches_clock, tasks))):
@@ -190,6 +202,7 @@ class Ingest:
         sql = (
             f"SELECT id, task, labels, end_ns - heard_ns AS lead_ns, memo {watched} AND task IN (SELECT unnest($tasks))"
         )
+        began = time.thread_time()
         with self._store.database.stream(sql, {"tasks": tasks}) as batches:
             due = [
                 row["id"]
@@ -197,6 +210,8 @@ class Ingest:
                 for row in batch.to_pylist()
                 if judging.by_clock(unpack_memo(row["memo"]), row["task"], dict(row["labels"]), now_ns + row["lead_ns"])
             ]
+        if (spent := time.thread_time() - began) > 0.1:  # so many runs are open that this could starve ingest
+            self._clocks_due = time.monotonic() + 10 * spent
         for first in range(0, len(due), 500):
             self._writer.call(partial(self._judge_by_clock, due[first : first + 500], now_ns))
 

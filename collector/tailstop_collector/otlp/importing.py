@@ -11,7 +11,7 @@ from tailstop.client import ApiError, Client, CollectorDown
 from tailstop.config_file import ConfigFile
 from tailstop.home import home, remote_url
 from tailstop.ledger import open_ledger
-from tailstop_collector.ingest import Ingest
+from tailstop_collector.ingest import Ingest, open_ingest
 from tailstop_collector.otlp.decoding import decode
 from tailstop_collector.otlp.files import Piece
 from tailstop_collector.otlp.spans import BadRequest
@@ -31,7 +31,7 @@ def destination() -> Iterator[Take]:
     with ExitStack() as stack:
         store = stack.enter_context(closing(Store(home())))
         ledger = stack.enter_context(closing(open_ledger(config_file, collector=True)))
-        yield partial(_store, stack.enter_context(closing(Ingest(store, ledger, config_file))))
+        yield partial(_store, stack.enter_context(closing(open_ingest(store, ledger, config_file))))
 
 
 def _running_collector() -> Client | None:

@@ -76,6 +76,16 @@ class Details:
             found = self._frame_holding(seq)
         return found[1].details()[seq - found[0]] if found else b""
 
+    def get_all(self, seqs: Sequence[int]) -> Iterator[bytes]:
+        """`seqs` is sorted, so that each frame is unpacked once."""
+        first, details = 0, list[bytes]()
+        for seq in seqs:
+            if seq >= first + len(details):
+                with self._lock:
+                    found = self._frame_holding(seq)
+                first, details = (found[0], found[1].details()) if found else (seq, [b""])
+            yield details[seq - first]
+
     def erase(self, seqs: Sequence[int]) -> None:
         """`seqs` is sorted. Small transactions keep the log small, since the disk may be nearly full."""
         done = 0

@@ -2,10 +2,9 @@
 
 import shutil
 import threading
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import Any
 
 import duckdb
 import pyarrow as pa
@@ -15,9 +14,8 @@ from tailstop_collector.store.duck_file import FILE, attach, connect
 from tailstop_collector.store.duck_sandbox import check_question
 from tailstop_collector.store.duck_stage import Stage
 from tailstop_collector.store.faults import Overloaded
-from tailstop_collector.store.tables import Rows
+from tailstop_collector.store.tables import Parameters, Rows
 
-Parameters = Mapping[str, Any] | None
 Connection = duckdb.DuckDBPyConnection
 Write = Callable[[Connection], object]
 
@@ -217,8 +215,14 @@ class DuckDB:
                     self._busy.remove(reader)
                     self._idle.append(reader)
                     self._readers.notify_all()
-        except _OUTAGES as error:
-            raise Overloaded(f"the store cannot answer now: {error}") from error
+        except duckdb.Error as error:
+            if "Corrupt database file" in str(error):
+                raise Overloaded(
+                    f"{self._path} is damaged; restore a backup, or move {self._path.parent} away to start anew"
+                ) from error
+            if isinstance(error, _OUTAGES):
+                raise Overloaded(f"the store cannot answer now: {error}") from error
+            raise
 
 
 @contextmanager

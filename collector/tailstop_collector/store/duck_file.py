@@ -20,6 +20,9 @@ VIEWS = """
         one.errors AS tool_errors, one.busy_ns / 1e9 AS tool_seconds
     FROM (SELECT *, unnest(tool_use) AS one FROM runs);
 """
+_SEALED = dict.fromkeys(
+    ("autoinstall_known_extensions", "autoload_known_extensions", "python_enable_replacements"), False
+)
 
 
 def connect(path: Path, scratch: Path) -> duckdb.DuckDBPyConnection:
@@ -29,9 +32,7 @@ def connect(path: Path, scratch: Path) -> duckdb.DuckDBPyConnection:
             "memory_limit": os.environ.get("TAILSTOP_STORE_MEMORY") or "256MB",
             "threads": min(os.cpu_count() or 1, MAX_THREADS),
             "temp_directory": str(scratch / "spill"),
-            "autoinstall_known_extensions": False,
-            "autoload_known_extensions": False,
-            "python_enable_replacements": False,
+            **_SEALED,
         }
     )
     attach(connection, path, "store")
@@ -43,6 +44,14 @@ def connect(path: Path, scratch: Path) -> duckdb.DuckDBPyConnection:
     if not connection.execute("SHOW TABLES").fetchall():
         _create(connection)
     check_format(connection.execute("SELECT format FROM meta").fetchall()[0][0], path)
+    return connection
+
+
+def empty_store() -> duckdb.DuckDBPyConnection:
+    """The tables with no rows, in memory."""
+    connection = duckdb.connect(config={**_SEALED, "memory_limit": "64MB", "threads": 1, "temp_directory": ""})
+    connection.execute("SET TimeZone = 'UTC'; SET enable_external_access = false")
+    _create(connection)
     return connection
 
 

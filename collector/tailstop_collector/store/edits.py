@@ -9,9 +9,9 @@ from msgspec import Struct
 from tailstop_collector.dialects.record import Record
 from tailstop_collector.dialects.routing import Move
 from tailstop_collector.store.details import Frame
-from tailstop_collector.store.duck import Parameters
+from tailstop_collector.store.duck import DuckDB
 from tailstop_collector.store.store import OF_RUNS, Store
-from tailstop_collector.store.tables import Rows, RunRow, run_rows, span_rows
+from tailstop_collector.store.tables import Parameters, Rows, RunRow, run_rows, span_rows
 
 RESERVE_BYTES = 64 << 20  # of disk, left for checkpoints, the ledger's kills and `delete`
 SPAN_IN = "trace_id || span_id IN (SELECT unnest($spans))"
@@ -36,10 +36,12 @@ class Commit(Struct):
     replaced: list[int] = []  # the revisions that `runs` succeed
     dropped: list[str] = []  # runs whose spans have all moved away
     ledger_cursor: int | None = None
+    decisive: bool = False  # it must prevail over what another collector writes meanwhile
 
 
 class Edits:
     def __init__(self, store: Store) -> None:
+        assert isinstance(store.database, DuckDB)
         self._store, self._database = store, store.database
         self._drop_stray_details()
         # From the clock, so that numbers that were deleted are not given out again.

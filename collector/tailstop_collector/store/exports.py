@@ -9,9 +9,8 @@ from tailstop.core.facts import PEAK_COLUMNS
 from tailstop.core.runs import Entry, Run
 from tailstop.faults import TailstopError
 from tailstop_collector.store import files, trajectory
-from tailstop_collector.store.duck import Parameters
 from tailstop_collector.store.store import OF_RUNS, Store
-from tailstop_collector.store.tables import RUN_COLUMNS
+from tailstop_collector.store.tables import RUN_COLUMNS, Parameters
 
 QUESTION_SECONDS = 30
 MAX_ANSWER_BYTES = 1 << 30

@@ -1,25 +1,31 @@
 """The store as its readers see it. Any thread may read; only ingest's writer changes it, through `Edits`."""
 
+import os
 import shutil
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, closing
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 import msgspec
 import pyarrow as pa
 
 from tailstop.core.events import Event
 from tailstop.core.runs import Entry, Run, SpanDetail
+from tailstop.faults import TailstopError
 from tailstop_collector.dialects.assembly import Assembly
 from tailstop_collector.dialects.reading import texts
 from tailstop_collector.dialects.record import Record
 from tailstop_collector.otlp.spans import EVENTS, STATUS_MESSAGE
 from tailstop_collector.store import trajectory
 from tailstop_collector.store.details import Details
-from tailstop_collector.store.duck import DuckDB, Parameters
+from tailstop_collector.store.duck import DuckDB
 from tailstop_collector.store.owner import claim
-from tailstop_collector.store.tables import RUN_COLUMNS, key_of, records_in, runs_in
+from tailstop_collector.store.tables import RUN_COLUMNS, Parameters, key_of, records_in, runs_in
+
+if TYPE_CHECKING:
+    from tailstop_collector.store.clickhouse import ClickHouse
 
 FOLDER = "store"
 LAST_SEQ = 2**63 - 1
@@ -29,7 +35,12 @@ OF_RUNS = "run_id IN (SELECT unnest($ids)) AND seq BETWEEN $first_seq AND $last_
 
 
 class Store:
-    def __init__(self, home: Path) -> None:
+    database: "DuckDB | ClickHouse"
+    details: Details  # beside DuckDB; ClickHouse keeps a span's text in its row
+
+    def __init__(self, home: Path, address: str | None = None) -> None:
+        """In ClickHouse at `address`, which is TAILSTOP_STORE unless given. If that is empty, in the home's files."""
+        address = os.environ.get("TAILSTOP_STORE", "").strip() if address is None else address
         self.folder = home / FOLDER
         home.mkdir(mode=0o700, parents=True, exist_ok=True)
         self.folder.mkdir(mode=0o700, exist_ok=True)
@@ -38,17 +49,23 @@ class Store:
             self.scratch = self.folder / "scratch"  # on the store's disk, and emptied at each start
             shutil.rmtree(self.scratch, ignore_errors=True)
             self.scratch.mkdir()
-            self.database = opened.enter_context(closing(DuckDB(self.folder, self.scratch)))
-            self.details = opened.enter_context(closing(Details(self.folder)))
+            if address:
+                self.database = opened.enter_context(closing(open_clickhouse(address)))
+            else:
+                self.database = opened.enter_context(closing(DuckDB(self.folder, self.scratch)))
+                self.details = opened.enter_context(closing(Details(self.folder)))
             self.close = opened.pop_all().close
 
     def copy_to(self, folder: Path) -> None:
+        if not isinstance(self.database, DuckDB):
+            raise TailstopError("the store is in ClickHouse; back it up with ClickHouse's own BACKUP statement")
         self.database.copy_to(folder)
         self.details.copy_to(folder)
 
     def purge(self) -> None:
         """Leaves no trace in the files of what was erased, and gives its space back."""
-        self.details.purge()
+        if isinstance(self.database, DuckDB):
+            self.details.purge()
         self.database.purge()
 
     def query(self, sql: str, params: Parameters = None) -> pa.Table:
@@ -102,7 +119,9 @@ class Store:
         if not rows:
             return None
         [record] = records_in(rows)
-        attributes = msgspec.json.decode(self.details.get(rows["seq"][0].as_py()) or b"{}")
+        seq = rows["seq"][0].as_py()
+        detail = self.details.get(seq) if isinstance(self.database, DuckDB) else self.database.detail(run_id, seq)
+        attributes = msgspec.json.decode(detail or b"{}")
         given, got = texts(attributes)
         return SpanDetail(
             span_id=span_id,
@@ -154,6 +173,14 @@ class Store:
         """The parameters of OF_RUN."""
         rows = self.rows_of([run_id], "id, first_seq, revision").drop_columns("id").to_pylist()
         return {"run_id": run_id, **(rows[0] if rows else {"first_seq": 0, "revision": 0})}
+
+
+def open_clickhouse(address: str) -> "ClickHouse":
+    try:
+        from tailstop_collector.store.clickhouse import ClickHouse
+    except ImportError as error:
+        raise TailstopError("a ClickHouse store needs Tailstop's `fleet` extra: pip install '.[fleet]'") from error
+    return ClickHouse(address)
 
 
 def _parts(runs: pa.Table) -> Iterator[pa.Table]:

@@ -1,6 +1,6 @@
 """The columns of `spans` and `runs`, and the way between their rows and the structs that they hold."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from datetime import datetime
 from operator import attrgetter
 from typing import Any
@@ -16,6 +16,8 @@ from tailstop.faults import TailstopError
 from tailstop_collector.dialects.record import Record
 
 FORMAT_VERSION = 1
+
+Parameters = Mapping[str, Any] | None
 
 _ARROW_TYPES = {
     int: pa.int64(),

@@ -9,7 +9,7 @@ _UNCOUNTED = "kind IN ('step', 'tool') AND NOT counted"
 # A guard names the agent on every span. Other libraries name it on an enclosing span, which arrives after the rest.
 _LANES = f"""
     inside AS (
-        SELECT seq, trace_id, span_id, agent, span_id AS worker, 1 AS depth, 0 AS hops
+        SELECT seq, trace_id, span_id, agent, span_id AS worker, 1::BIGINT AS depth, 0::BIGINT AS hops
         FROM stored WHERE kind = 'agent' AND guard = ''
         UNION ALL
         SELECT child.seq, child.trace_id, child.span_id,

@@ -1,0 +1,137 @@
+"""Ingest into a store that other collectors write too. It takes no lock, and no collector owns a run.
+
+A collector reads a run again if the store has more of it. After it has written, it looks once more, and redoes each
+run whose row does not cover all of the stored spans. So whoever writes last sees the whole run and judges it. If a
+collector dies halfway, its request was not acknowledged, and the resend does the same on another.
+"""
+
+from collections.abc import Collection, Iterator
+from contextlib import contextmanager
+
+from tailstop.ledger import Ledger
+from tailstop_collector.dialects.record import Record
+from tailstop_collector.dialects.routing import Move, Router
+from tailstop_collector.ingest.cache import Cache
+from tailstop_collector.ingest.change import Change
+from tailstop_collector.ingest.ingest import Ingest
+from tailstop_collector.ingest.tracked import Tracked
+from tailstop_collector.ingest.writer import Delivery
+from tailstop_collector.store import Store
+from tailstop_collector.store.clickhouse import ClickHouse
+from tailstop_collector.store.clickhouse_edits import ClickHouseEdits, Standing
+from tailstop_collector.store.faults import Overloaded
+from tailstop_collector.store.store import LAST_SEQ
+
+MOST_ROUNDS = 12
+
+
+class SharedCache(Cache):
+    """Spans are found by their run and not by `seq`, so a run's `first_seq` is 0."""
+
+    def __init__(self, store: Store, ledger: Ledger, edits: ClickHouseEdits) -> None:
+        super().__init__(store, ledger)
+        self._edits = edits
+        self._standings: dict[str, Standing] = {}
+
+    def may_hold(self, name: str) -> bool:
+        return True
+
+    def take(self, ids: Collection[str], next_seq: int) -> dict[str, Tracked]:
+        if not ids:
+            return {}
+        self._standings = self._edits.standings(ids)
+        self._edits.build_on(self._standings)
+        for id, standing in self._standings.items():
+            run = self._open.take(id) or self._ended.take(id)
+            if run and (run.revision, len(run.records)) == (standing.revision, standing.spans):
+                self._open.put(run)
+        return super().take(ids, 0)
+
+    def _load(self, ids: list[str]) -> dict[str, Tracked]:
+        if not (ids := [id for id in ids if self._standings[id].spans or self._standings[id].revision]):
+            return {}
+        rows = {row["id"]: row for row in self._store.rows_of(ids, "id, revision, heard_ns, memo, spans").to_pylist()}
+        runs, stored = {}, self._store.records(ids, 0, LAST_SEQ)
+        for id in ids:
+            row, records = rows.get(id), stored.get(id, [])
+            run = runs[id] = Tracked(id, 0, row["revision"], row["heard_ns"], row["memo"]) if row else Tracked(id, 0)
+            run.restore(records)
+            if row and row["spans"] != len(records):
+                run.forget_fold()
+        return runs
+
+
+class SharedIngest(Ingest):
+    _edits: ClickHouseEdits
+
+    def adopt(self, ids: list[str]) -> None:
+        """Brings up to date the rows of runs whose spans were put into the store from outside."""
+
+        def work() -> None:
+            standings = self._edits.standings(ids)
+            behind = [id for id, one in standings.items() if one.revision and not _is_covered(one)]
+            self._redo(_claims(standings), behind, set())
+
+        self._writer.call(work)
+
+    def _open(self) -> tuple[ClickHouseEdits, Cache]:
+        assert isinstance(self._store.database, ClickHouse)
+        edits = ClickHouseEdits(self._store.database)
+        return edits, SharedCache(self._store, self._ledger, edits)
+
+    @contextmanager
+    def _change(self) -> Iterator[Change]:
+        with super()._change() as change:
+            change.commit.decisive = True
+            yield change
+        self._redo(*self._left_behind(change.taken, ()), set())
+
+    def _write(self, group: list[Delivery]) -> None:
+        records = [record for delivery in group for record in delivery.records]
+        traces = {record.trace_id for record in records}
+        moves = self._route(records, traces)
+        with super()._change() as change:
+            change.take({record.run_id for record in records}.union(*((move.source, move.target) for move in moves)))
+            change.move(moves)
+            change.add(group)
+        self.counts.spans += len(change.commit.records)
+        self.counts.resent += len(records) - len(change.commit.records)
+        live = {record.run_id for delivery in group if delivery.live for record in delivery.records}
+        self._redo(*self._left_behind(change.taken, traces), live)
+
+    def _route(self, records: list[Record], traces: set[str]) -> list[Move]:
+        self._router = self._router or Router(lambda session: [])
+        self._router.learn_traces(self._edits.joins(traces))
+        if sessions := list({record.session for record in records if record.naming == "session"}):
+            sql = "SELECT session, id, start_ns, end_ns FROM runs WHERE by_session AND session IN (SELECT unnest($all))"
+            for row in self._store.query(sql, {"all": sessions}).to_pylist():
+                self._router.learn_stretch(*row.values())
+        return self._router.route(records)
+
+    def _left_behind(self, runs: dict[str, Tracked], traces: Collection[str]) -> tuple[list[Move], list[str]]:
+        """The traces that a run has claimed meanwhile, and the runs that were written from a part of their spans."""
+        standings = self._edits.standings({*runs, *traces}) if runs or traces else {}
+        return _claims(standings), [id for id, run in runs.items() if not _is_whole(run, standings[id])]
+
+    def _redo(self, moves: list[Move], ids: list[str], live: set[str]) -> None:
+        for _ in range(MOST_ROUNDS):
+            if not (moves or ids):
+                return
+            with super()._change() as change:
+                change.take(set(ids).union(*((move.source, move.target) for move in moves)))
+                change.redo(ids, live)
+                change.move(moves)
+            moves, ids = self._left_behind(change.taken, ())
+        raise Overloaded("other collectors keep changing the same runs")
+
+
+def _claims(standings: dict[str, Standing]) -> list[Move]:
+    return [Move(id, one.joined) for id, one in standings.items() if one.spans and one.joined not in ("", id)]
+
+
+def _is_whole(run: Tracked, stored: Standing) -> bool:
+    return stored.spans == len(run.records) and (_is_covered(stored) if run.summary.is_run else not stored.revision)
+
+
+def _is_covered(stored: Standing) -> bool:
+    return stored.row_spans == stored.spans and stored.revision >= stored.last_seq

@@ -1,0 +1,78 @@
+"""How ClickHouse is laid out. A row is changed by writing it again with a higher `version`; the views give the last."""
+
+import pyarrow as pa
+
+from tailstop_collector.store.tables import FORMAT_VERSION, RUNS, SPANS
+
+_VERSIONED = [("version", pa.int64()), ("deleted", pa.bool_())]
+RUN_ROWS = pa.schema([*RUNS, *_VERSIONED])
+SPAN_ROWS = pa.schema(
+    [
+        *SPANS,
+        ("detail", pa.binary()),
+        ("named", pa.bool_()),  # the span itself names its run
+        ("former", pa.list_(pa.string())),  # runs that it has moved from, under which a copy may linger
+        *_VERSIONED,
+    ]
+)
+
+_TYPES = {
+    pa.int64(): "Int64",
+    pa.float64(): "Float64",
+    pa.bool_(): "Bool",
+    pa.string(): "String",
+    pa.binary(): "String",
+    pa.timestamp("us", "UTC"): "DateTime64(6, 'UTC')",
+    pa.map_(pa.string(), pa.string()): "Map(String, String)",
+}
+
+
+def _type(kind: pa.DataType) -> str:
+    if pa.types.is_list(kind):
+        return f"Array({_type(kind.value_type)})"
+    if pa.types.is_struct(kind):
+        return f"Tuple({', '.join(f'{field.name} {_type(field.type)}' for field in kind)})"
+    return _TYPES[kind]
+
+
+def _columns(schema: pa.Schema) -> str:
+    def column(field: pa.Field) -> str:
+        kind = _type(field.type)
+        if field.name in ("session", "outcome") or field.name.startswith("kill_"):
+            kind = f"Nullable({kind})"
+        return f'"{field.name}" {kind} CODEC(ZSTD)'
+
+    return ", ".join(map(column, schema))
+
+
+def _latest(schema: pa.Schema, table: str) -> str:
+    names = ", ".join(f'"{name}"' for name in schema.names)
+    return f"SELECT {names} FROM {table} FINAL WHERE NOT deleted"
+
+
+# Each can be run again, since collectors may start together. `meta` comes last, and shows that the rest is there.
+SCHEMA = [
+    f"""CREATE TABLE IF NOT EXISTS span_rows ({_columns(SPAN_ROWS)},
+            INDEX by_run run_id TYPE bloom_filter(0.001), INDEX by_end end_ns TYPE minmax)
+        ENGINE = ReplacingMergeTree(version) ORDER BY (run_id, trace_id, span_id) SETTINGS index_granularity = 2048""",
+    f"""CREATE TABLE IF NOT EXISTS run_rows ({_columns(RUN_ROWS)},
+            INDEX by_id id TYPE bloom_filter(0.001), INDEX by_session session TYPE bloom_filter(0.001))
+        ENGINE = ReplacingMergeTree(version) ORDER BY (id_key, id) SETTINGS index_granularity = 2048""",
+    """CREATE TABLE IF NOT EXISTS trace_runs (trace_id String, seq Int64, run_id String, version Int64)
+        ENGINE = ReplacingMergeTree(version) ORDER BY (trace_id, seq) SETTINGS index_granularity = 512""",
+    """CREATE MATERIALIZED VIEW IF NOT EXISTS trace_runs_feed TO trace_runs AS
+        SELECT trace_id, min(seq) AS seq, run_id, max(version) AS version FROM span_rows
+        WHERE NOT deleted AND (named OR run_id != trace_id) GROUP BY trace_id, run_id""",
+    f"CREATE VIEW IF NOT EXISTS spans AS {_latest(SPANS, 'span_rows')}",
+    f"CREATE VIEW IF NOT EXISTS runs AS {_latest(RUNS, 'run_rows')}",
+    """CREATE VIEW IF NOT EXISTS run_models AS SELECT runs.*, one.name AS model, one.steps AS model_steps,
+        one.errors AS model_errors, one.input_tokens AS model_input_tokens, one.output_tokens AS model_output_tokens,
+        one.cost_nanos / 1e9 AS model_cost_usd, one.busy_ns / 1e9 AS model_seconds
+        FROM runs ARRAY JOIN model_use AS one""",
+    """CREATE VIEW IF NOT EXISTS run_tools AS SELECT runs.*, one.name AS tool, one.uses AS tool_uses,
+        one.errors AS tool_errors, one.busy_ns / 1e9 AS tool_seconds FROM runs ARRAY JOIN tool_use AS one""",
+    """CREATE TABLE IF NOT EXISTS meta_rows (format Int64, ledger_cursor Int64)
+        ENGINE = ReplacingMergeTree ORDER BY format""",
+    f"INSERT INTO meta_rows VALUES ({FORMAT_VERSION}, 0)",
+    "CREATE VIEW IF NOT EXISTS meta AS SELECT * FROM meta_rows FINAL ORDER BY format DESC",
+]
