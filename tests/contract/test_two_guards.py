@@ -61,6 +61,33 @@ def test_two_guards_let_a_run_use_its_whole_ceiling(site, run_id):
     assert 0.29 <= site.provider.bill_usd <= 0.305
 
 
+def test_a_reply_cut_at_its_share_is_asked_for_again_through_both(site, run_id):
+    site.provider.script = Reply(output_tokens=12_000)
+    client = openai.OpenAI(base_url=f"{site.gateway.url}/openai/v1")
+    with tailstop.run("free", id=run_id, max_usd=0.25):
+        assert client.chat.completions.create(**chat_body()).usage.completion_tokens == 12_000
+    assert_charged(site, run_id, steps=2, tool_calls=0, usd=site.provider.bill_usd)
+
+
+def test_a_stream_that_the_gateway_cuts_shows_its_real_cost(site, run_id):
+    site.provider.script = Reply(output_tokens=12_000)
+    client = openai.OpenAI(base_url=f"{site.gateway.url}/openai/v1")
+    with pytest.raises(tailstop.RunKilled), tailstop.run("free", id=run_id, max_usd=0.01):
+        list(client.chat.completions.create(**chat_body(), stream=True))
+    assert_charged(site, run_id, steps=1, tool_calls=0, usd=site.provider.bill_usd)
+
+
+def test_the_hooks_nudge_is_no_new_turn_to_the_gateway(site, run_id):
+    site.provider.script = Reply(text="", tool_calls=[("status", {})])
+    client = openai.OpenAI(base_url=f"{site.gateway.url}/openai/v1")
+    said = chat_body()["messages"]
+    with pytest.raises(tailstop.RunKilled), tailstop.run("free", id=run_id):
+        for _ in range(10):
+            asked = client.chat.completions.create(model="gpt-4.1", messages=said).choices[0].message
+            said += [asked, {"role": "tool", "tool_call_id": asked.tool_calls[0].id, "content": "pending"}]
+    assert site.provider.calls == 5
+
+
 def test_a_forged_claim_to_be_guarded_gains_nothing(site, run_id):
     site.provider.script = Reply()
     for _ in range(2):

@@ -202,3 +202,21 @@ def test_a_call_that_a_second_library_put_into_a_trace_of_its_own(ingest, sessio
     assert [(run.id, run.steps, run.spans, run.status) for run in ingest.runs()] == [
         (root["traceId"], 3, 7, "finished")
     ]
+
+
+def asked(*parts, **more):
+    return {"gen_ai.input.messages": json.dumps([{"role": "user", "parts": parts}]), **more}
+
+
+@pytest.mark.parametrize(
+    "prompt",
+    [
+        lambda n: asked({"type": "uri", "uri": f"https://example.com/{n}.png"}),
+        lambda n: asked({"type": "text", "content": "Spam?"}, **{"gen_ai.system_instructions": f"Mail {n}"}),
+        lambda n: asked({"type": "text", "content": "__REDACTED__"}),
+    ],
+)
+def test_a_batch_may_get_one_reply_wherever_its_questions_differ(ingest, prompt):
+    trace, reply = new_trace(), json.dumps([{"role": "assistant", "parts": [{"type": "text", "content": "No."}]}])
+    ingest.take(*[chat(trace, n, n + 0.5, more=prompt(n) | {"gen_ai.output.messages": reply}) for n in range(12)])
+    assert [(run.steps, run.kill) for run in ingest.runs()] == [(12, None)]

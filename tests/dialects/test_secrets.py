@@ -27,6 +27,7 @@ FIELDS = {
         {"hidden_params": repr(FIELDS)},
         {"options": FIELDS},
         {"url.full": f"https://example.com/v1?alt=sse&api_key={DUMMY}"},
+        {"url.full": f"https://example.com/v1?alt=sse&key={DUMMY}"},
         {"db.connection_string": f"postgresql://app:{DUMMY}@db/app"},
         {"gen_ai.input.messages": f"my key is\n{KEY}"},
         {"gen_ai.input.messages": json.dumps([f"my key is\n{KEY}"])},

@@ -119,6 +119,14 @@ def test_a_reply_cut_at_its_share_is_tried_again_with_all_that_is_left(agent, pr
     assert agent.usd() == pytest.approx(provider.bill_usd)
 
 
+def test_an_unanswered_call_with_no_limit_is_charged_all_that_its_ceiling_held(agent, provider):
+    provider.script = Reply(status=504)
+
+    agent.ask(scope=in_run(max_usd=5))
+
+    assert provider.requests[0].limit is None and agent.usd() > 1
+
+
 def test_every_choice_is_held(agent, provider):
     provider.script = Reply(fill=True)
 
@@ -321,13 +329,14 @@ def test_a_deadline_ends_a_stalled_read(agent, provider):
     assert refusal.killed and agent.state().kill
 
 
-def test_a_websocket_is_refused_only_under_a_ceiling(agent):
+def test_a_websocket_is_refused_only_under_a_ceiling(agent, caplog):
     url = agent.provider.url.replace("http", "ws") + "/v1/realtime?model=gpt-realtime"
 
     refusal = agent.guard.unmetered(url, in_run("capped", max_usd=1))
 
     assert "WebSocket" in refusal.reason and not refusal.killed
     assert agent.guard.unmetered(url, in_run("open")) is None
+    assert "its cost is in no figure" in caplog.text
     assert agent.guard.unmetered(url.replace("v1/realtime", "chat"), in_run("capped", max_usd=1)) is None
 
 

@@ -44,6 +44,25 @@ def test_a_batch_may_get_one_reply_wherever_its_questions_differ(agent, provider
     assert agent.state().flags == []
 
 
+def test_a_loop_shows_in_a_history_that_is_kept_in_one_message(agent, provider):
+    provider.script = Reply("Action: search")
+
+    for n in range(14):
+        agent.ask(CHAT, [CHAT.user("Question: where?" + "Action: search. Observation: nothing." * n)])
+        agent.ask(CHAT, [CHAT.user("Question: where?" + "".join(f"Saw page {i}." for i in range(n)))], in_run("good"))
+
+    assert (agent.state().kill.rule, agent.state("good").flags) == ("loop", [])
+
+
+def test_a_note_beside_tool_results_starts_no_turn(agent):
+    messages = [CHAT.user("Hello")]
+    for n in range(5):
+        messages += [*CHAT.used([(f"call_{n}", "status", {}, "pending")]), CHAT.user(f"Step {n} of 100")]
+        agent.ask(CHAT, messages)
+
+    assert agent.state().kill.rule == "loop"
+
+
 def test_our_own_nudge_does_not_make_one_request_for_ever_look_new(agent, provider):
     provider.script = Reply("No.")
 
@@ -261,7 +280,7 @@ class TestTwoGuards:
 
     def through_both(self, agent, messages, scope):
         body = json.dumps(CHAT.body(messages)).encode()
-        call = agent.guard.begin("POST", agent.provider.url + CHAT.path(False), {}, body, scope)
+        call = agent.guard.begin("POST", f"{agent.provider.url}/openai{CHAT.path(False)}", {}, body, scope)
         go = call.admit()
         outcome = self.relay(agent, go.headers, go.body or body)
         refusal = outcome.refusal
@@ -297,9 +316,10 @@ class TestTwoGuards:
         assert (agent.state().spent.steps, len(agent.steps)) == (3, 3)
         assert agent.usd() == pytest.approx(provider.bill_usd)
 
-    def test_a_providers_own_host_is_not_told_of_us(self, agent):
+    @pytest.mark.parametrize("host", ["https://api.openai.com", "http://127.0.0.1:1"])
+    def test_a_provider_is_not_told_of_us(self, agent, host):
         body = json.dumps(CHAT.body([CHAT.user("Hello")])).encode()
-        call = agent.guard.begin("POST", "https://api.openai.com/v1/chat/completions", {}, body, in_run())
+        call = agent.guard.begin("POST", f"{host}/v1/chat/completions", {}, body, in_run())
 
         assert call.admit() == Go()
         call.fail("never sent", sent=False)

@@ -18,6 +18,8 @@ from tailstop_collector.otlp.spans import STATUS_MESSAGE, Attributes
 UNSEEN_INPUT_TOKENS = 4000
 UNSEEN_OUTPUT_TOKENS = 500
 
+SYSTEM_INSTRUCTIONS = "gen_ai.system_instructions"
+
 _MAX_CALLS = 64  # of one reply, kept by name
 _INTERRUPTED = re.compile("timeout|timed out|cancel|abort|interrupt|GeneratorExit", re.IGNORECASE)
 _RESPONSE_ID = re.compile(r'"id": ?"((?:chatcmpl-|msg_|resp_)[\w-]{4,100})"')
@@ -129,8 +131,12 @@ def _read_prompt(record: Record, attributes: Attributes, plan: Plan) -> None:
         latest_first = messages.numbered_from_last(attributes, plan.numbered_prompt)
     else:
         latest_first = messages.from_last(attributes[plan.keys.prompt[0]])
-    tail = messages.since_last_reply(latest_first, one_off=not record.tools_asked)
-    record.user_message = fingerprints.of_text("".join(dict.fromkeys(tail.texts)))
+    system = None if record.tools_asked else attributes.get(SYSTEM_INSTRUCTIONS, "")
+    tail = messages.since_last_reply(latest_first, system)
+    text = "" if tail.results else "".join(dict.fromkeys(tail.texts))  # beside results, it is the framework's note
+    record.user_message = fingerprints.of_text(text)
+    if text.strip() and not (record.user_message or record.tools_asked):  # a redacted question equals no other
+        record.user_message = fingerprints.of_arguments([record.span_id])
     record.answers = tuple(map(fingerprints.of_result, tail.results[-_MAX_CALLS:]))
 
 

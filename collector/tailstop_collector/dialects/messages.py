@@ -73,13 +73,13 @@ def said_in_parts(reply: Any) -> Said | None:
     return said
 
 
-def since_last_reply(latest_first: Iterator[Any], one_off: bool) -> Said:
+def since_last_reply(latest_first: Iterator[Any], instructions: Any) -> Said:
     """What the user and the tools have added to a prompt.
 
-    `one_off`: the model answered with no tool call. If nothing came before, its subject may be in the system prompt.
+    A first call may have its subject in the system prompt, so that is added too unless `instructions` is None.
     """
     tail = Said([], [], [])
-    system: list[str] = []
+    system = [str(instructions)] if instructions else []
     for _, message in zip(range(_MAX_TAIL), latest_first, strict=False):
         role = _role(message)
         if role in _MODEL_ROLES:
@@ -90,8 +90,8 @@ def since_last_reply(latest_first: Iterator[Any], one_off: bool) -> Said:
         elif said.results:
             tail.results[:0] = said.results
         elif role in ("user", "human"):  # only the whole message shows an image or a file
-            tail.texts[:0] = [repr(message)] if said.unclear and said.texts else said.texts
-        elif one_off and role in ("system", "developer"):
+            tail.texts[:0] = [repr(message)] if said.unclear else said.texts
+        elif instructions is not None and role in ("system", "developer"):
             system += said.texts
     tail.texts += system
     return tail

@@ -132,7 +132,7 @@ class Facts(Struct, array_like=True, gc=False):
             talk.end("retries", "idle_replies", "swelling_steps", "bounces")
         growth = step.context_tokens - lane.context_tokens if lane.context_tokens else 0
         if growth < 0 and any(steps[-1:] == [self.steps - 2] for steps in (self.nudged_for or {}).values()):
-            growth = 0  # the step before this one carried the nudge
+            growth = 1  # it has shrunk only by the nudge that the step before carried
         grown = talk.after_step(step, self.steps, growth, new_turn=new_turn)
         if grown and pause_ns >= 0:  # steps that run side by side do not answer one another, so they count once
             self._lengthen(grown)

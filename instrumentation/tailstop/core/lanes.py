@@ -63,9 +63,10 @@ class Lane(Struct, array_like=True, gc=False):
 
     def expect_calls(self, step: Step) -> None:
         """Replies that came side by side, as those of threads do, are weighed as one."""
-        overlaps = step.start_ns < self.busy_until_ns
-        if overlaps and (self.unanswered > 0 or not step.tools_asked or step.start_ns < self.asked_ns):
+        if step.start_ns < (self.busy_until_ns if self.unanswered > 0 else self.asked_ns):
             self.unanswered = max(self.unanswered, 0) + step.tools_asked
+        elif not step.tools_asked:
+            self.unanswered = 0
         else:
             self.unanswered, self.answered, self.asked_ns = step.tools_asked, 0, step.end_ns
 

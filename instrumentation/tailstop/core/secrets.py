@@ -10,7 +10,7 @@ _NAMES = (
     r"authorization|cookie|passw(?:or)?d|passphrase|secret|credentials?"
     r"|(?:api|access|secret|private|subscription|signing|master|auth|client|openai|anthropic|gemini|azure)[_.-]?key"
     r"|(?:access|auth|authorization|bearer|refresh|session|security|id|api|bot|admin|agent|github|hf|ad|tailstop)"
-    r"[_.-]?token|\btoken"
+    r"[_.-]?token|\btoken|[?&]key"
 )
 _KEYS = (
     r"(?:sk-[\w-]{20,}|AIza[\w-]{30,}|(?:AKIA|ASIA)[0-9A-Z]{16}\b|ABSK[\w+/=]{40,}|ya29\.[\w.-]{20,}"

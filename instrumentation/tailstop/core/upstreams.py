@@ -7,7 +7,8 @@ from urllib.parse import urlsplit
 from msgspec import Meta, Struct
 
 NAMING_PREFIX = "t"  # the gateway's `/t/run=…/<upstream>/…`
-RESERVED_NAMES = (NAMING_PREFIX, "healthz")
+API_VERSIONS = ("v1", "v1beta")  # a path that starts so is a provider's, and not the gateway's
+RESERVED_NAMES = (NAMING_PREFIX, "healthz", *API_VERSIONS)
 
 
 class Upstream(Struct, kw_only=True, forbid_unknown_fields=True, omit_defaults=True):

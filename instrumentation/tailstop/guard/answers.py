@@ -12,6 +12,7 @@ from tailstop.providers.wire import Format
 
 CALL_HEADER = "x-tailstop-call"  # from one guard to the next: the run and the hold that this call already has
 REFUSAL_HEADER = "x-tailstop-refusal"  # and back
+TRY_AGAIN = "reply-outgrew-share"  # the rule of a refusal that asks the first guard to admit the call once more
 
 
 class Go(Struct, gc=False):

@@ -5,7 +5,7 @@ from collections.abc import Mapping
 
 from tailstop.faults import report_own_fault
 from tailstop.guard import rejections
-from tailstop.guard.answers import AGAIN, REFUSAL_HEADER, Again, Go, Refusal, Wait, in_words_of, refusal_in
+from tailstop.guard.answers import AGAIN, REFUSAL_HEADER, TRY_AGAIN, Again, Go, Refusal, Wait, in_words_of, refusal_in
 from tailstop.guard.background import PATIENCE_SECONDS, Background
 from tailstop.guard.charges import Ending
 from tailstop.guard.desk import Desk
@@ -106,7 +106,8 @@ class Call:
             self.drain()
         if self._ending.refused_upstream:
             self._settle()
-            return self._worded(self._desk.standing(self.scope)[0] or refusal_in(self._ending.refused_upstream))
+            upstream = self._desk.standing(self.scope)[0] or refusal_in(self._ending.refused_upstream)
+            return AGAIN if upstream.rule == TRY_AGAIN and self._step.handed_over else self._worded(upstream)
         if (
             reading
             and self._ending.status in rejections.STATUSES
@@ -115,6 +116,9 @@ class Call:
             return AGAIN
         self._ending.left = reading is None
         refusal = self._settle()
+        if self._step.again and self._step.relayed:  # the request carries the first guard's limit, which it must renew
+            reason = "a reply was cut short at its share of the budget"
+            return self._worded(Refusal(run_id=self.scope.run.id, rule=TRY_AGAIN, reason=reason, killed=False))
         return AGAIN if self._step.again else refusal
 
     def fail(self, error: BaseException | str, sent: bool = True) -> Refusal | None:

@@ -11,7 +11,7 @@ from tailstop.providers.wire import Reply
 
 UNSEEN_TOKENS = 256  # written by the provider and still on their way
 UNSEEN_TOKENS_PER_SECOND = 100  # a model that reasons shows nothing meanwhile
-UNANSWERED_TOKENS = 4096  # for a request with no output limit
+UNANSWERED_TOKENS = 4096  # for a request with no output limit, unless a ceiling held more
 MOST_TOKENS = 10**9  # no real call comes near it
 MAYBE_BILLED = (504, 524)  # a proxy stopped waiting, and the model may have gone on
 
@@ -31,6 +31,7 @@ class Sent(Struct, gc=False):
     output_tokens: int | None  # the most that it allowed
     seconds: float  # ago
     stream: bool
+    held_output: int  # what its ceilings had set aside for the reply
 
 
 class Ending(Struct, gc=False):
@@ -88,7 +89,8 @@ def _unanswered(sent: Sent) -> Usage:
     """A provider stops writing a stream that nobody reads, but finishes any other reply."""
     if sent.stream:
         return Usage(sent.input_tokens, _within(sent, _unseen(sent)))
-    return Usage(sent.input_tokens, UNANSWERED_TOKENS if sent.output_tokens is None else sent.output_tokens)
+    unlimited = max(UNANSWERED_TOKENS, sent.held_output)
+    return Usage(sent.input_tokens, unlimited if sent.output_tokens is None else sent.output_tokens)
 
 
 def _written(reading: Reading) -> int:

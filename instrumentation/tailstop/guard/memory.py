@@ -65,10 +65,19 @@ class Held(Struct, array_like=True):
     asked: list[tuple[str, str, int]]  # each tool call's id, name and fingerprint of arguments
 
 
+class Question(Struct, frozen=True, gc=False):
+    """The user's text in the latest request."""
+
+    length: int = 0
+    digest: int = 0
+    fingerprint: int = 0
+
+
 class RunMemory(Struct):
     request: bytes = b""
     reply: Reply | None = None
     last_answer: str | None = None
+    question: Question = Question()
     answered: Answered | None = None
     measured: dict[str, Measured] = field(default_factory=dict)  # by model
     context_tokens: int = 0

@@ -9,7 +9,7 @@ from tailstop.core.events import Step, Usage
 from tailstop.guard import naming
 from tailstop.guard.charges import Charge
 from tailstop.guard.desk import Desk
-from tailstop.guard.memory import Answered, Held
+from tailstop.guard.memory import Answered, Held, Question, RunMemory
 from tailstop.guard.plan import Plan
 from tailstop.guard.prompt import Prompt
 from tailstop.guard.scope import Scope
@@ -22,7 +22,7 @@ ANSWER_WEIGHT = 50  # what an entry takes besides its digests, so that many shor
 
 def priced_step(desk: Desk, prompt: Prompt, plan: Plan, reply: Reply, charge: Charge) -> Step:
     usage, request, provider = charge.usage, prompt.request, prompt.route.provider
-    step = Step(0, time.time_ns(), model=prompt.model, user_message=prompt.transcript.user_message(not reply.asked))
+    step = Step(0, time.time_ns(), model=prompt.model, user_message=_user_message(prompt, plan.memory, reply))
     if charge.error and not charge.estimated and not usage.input_tokens:
         step.failed = True
         return step
@@ -43,6 +43,15 @@ def priced_step(desk: Desk, prompt: Prompt, plan: Plan, reply: Reply, charge: Ch
         step.reply, step.tools_asked = fingerprints.of_text(text), len(reply.asked)
         step.blank = not (step.reply or text.strip() or reply.asked or reply.media)
     return step
+
+
+def _user_message(prompt: Prompt, memory: RunMemory, reply: Reply) -> int:
+    """Some agents keep their whole history in one message. What they have added to it is then the message."""
+    text, last = prompt.transcript.user_text(one_off=not reply.asked), memory.question
+    known = last.length if hash(text[: last.length]) == last.digest else 0
+    if not text or known < len(text):
+        memory.question = last = Question(len(text), hash(text), fingerprints.of_request(text[known:]))
+    return last.fingerprint
 
 
 def whole_hold(held: Amount) -> tuple[Step, Charge]:

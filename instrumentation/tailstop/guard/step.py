@@ -34,6 +34,7 @@ class GuardedStep:
         self.deadline: float | None = None
         self.asked_for_usage = False
         self.relayed = False  # an earlier guard admitted this request, and writes its span
+        self.handed_over = False  # a later guard took over its hold
         self._desk, self._prompt = desk, prompt
         self._admission: Admission | None = None  # while it waits
 
@@ -60,8 +61,7 @@ class GuardedStep:
 
     def overran(self, reading: Reading) -> bool:
         """Whether a stream has gone past what the budget pays for, as when the server ignores output limits."""
-        permitted = self.admitted.held.tokens - self.plan.cost.input_tokens
-        return self.admitted.for_budget and reading.events > permitted + FRAMING_EVENTS
+        return self.admitted.for_budget and reading.events > self._held_output + FRAMING_EVENTS
 
     def mend(self, error: str) -> bool:
         """Whether the provider rejected an edit of ours, which the next `admit` then leaves out."""
@@ -110,9 +110,9 @@ class GuardedStep:
         standing = desk.ledger.do(
             ledger.Settle(scope.run.id, self._call_id, step, charge.outcome, cut_short, ending.unseen, remember=notes)
         )
-        self.again = standing.retry
-        withheld = cut_short and ending.unseen  # so the earlier guard never learns what it cost
-        if withheld if self.relayed else standing.counted or not ending.refused_upstream:
+        self.again, self.handed_over = standing.retry, not standing.counted
+        untold = standing.cut_elsewhere or (ending.refused_upstream and not standing.counted)
+        if cut_short if self.relayed else not untold:  # of two guards, the first writes the span if it learns the cost
             self._emit(step, charge, reply)
         # Even for a reply that stands, since this saves the snapshot and there may be no next call.
         refusal = desk.refusal(scope, standing.stop) if standing.stop else None
@@ -122,9 +122,12 @@ class GuardedStep:
         cost, limit = self.plan.cost, self.limit or self.plan.cost.output_limit
         permitted = 0 if not cost.output_most else None if limit is None else limit * cost.choices
         seconds = time.monotonic() - self._began  # a clock that is set back must not earn the run a refund
-        return Sent(
-            self.plan.input_tokens, permitted, seconds, self._prompt.streams and not self._prompt.request.background
-        )
+        streams = self._prompt.streams and not self._prompt.request.background
+        return Sent(self.plan.input_tokens, permitted, seconds, streams, self._held_output)
+
+    @property
+    def _held_output(self) -> int:
+        return self.admitted.held.tokens - self.plan.cost.input_tokens
 
     def _begin(self, admission: Admission, admitted: ledger.Admitted) -> None:
         self.plan, self._call_id, self._advice = admission.plan, admission.call_id, admission.advice
@@ -139,7 +142,7 @@ class GuardedStep:
         prompt = self._prompt
         go = prompt.sent(self.limit, self._advice, self.plan.quirks)
         self.asked_for_usage = prompt.asks_for_usage(self.plan.quirks)
-        if self._desk.name == "sdk" and not prompt.route.own_host:
+        if self._desk.name == "sdk" and not prompt.route.direct:
             go.headers[CALL_HEADER] = f"{self.scope.run.id.encode(errors='replace').hex()}/{self._call_id}"
         return go
 

@@ -6,7 +6,6 @@ from collections.abc import Sequence
 from msgspec import Raw
 from xxhash import xxh3_64_intdigest
 
-from tailstop.core import fingerprints
 from tailstop.providers.bodies import MEDIA
 from tailstop.providers.wire import Asked, Format, Message, Request, Result
 
@@ -73,10 +72,10 @@ class Transcript:
         """Nothing may follow a reply that the model is to continue, or come between a call and its result."""
         return bool(self.tail) and self.tail[-1].role in ("user", "tool") and len(self.results) >= len(self.asked)
 
-    def user_message(self, one_off: bool) -> int:
+    def user_text(self, one_off: bool) -> str:
         """All that the user has added since the last reply, or said before a reply that the model is to continue.
 
-        `one_off`: the model answered with no tool call. If nothing came before, its subject may be in the system prompt.
+        `one_off`: the reply has no tool call. If nothing came before, its subject may be in the system prompt.
         """
         raws = self.request.messages
         start = len(raws) - len(self.tail)
@@ -87,8 +86,9 @@ class Transcript:
         texts = [bytes(self.request.system).decode(errors="replace")] if whole else []
         for raw, message in added:
             if message.role == "user" or (whole and message.role == "system"):
-                texts += [message.text, str(xxh3_64_intdigest(_unmarked(raw))) if MEDIA.search(raw) else ""]
-        return fingerprints.of_request("".join(dict.fromkeys(texts)))
+                texts.append("" if self.results else message.text)  # beside tool results, it is the framework's note
+                texts.append(str(xxh3_64_intdigest(_unmarked(raw))) if MEDIA.search(raw) else "")
+        return "".join(dict.fromkeys(texts))
 
     def widen(self, earlier: list[int]) -> None:
         """Some clients put each result right after its call, so one reply's calls can lie further back."""

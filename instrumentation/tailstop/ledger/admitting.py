@@ -56,7 +56,7 @@ class Admit(Operation[Admitted | Wait | Refused]):
             covers = [cover for cover in loaded if cover.tool is None]
         if earlier_id is not None:
             holds.cancel(tx, run, earlier_id)
-            run.history.taken_over = [*run.history.taken_over[-MOST_TAKEN_OVER:], earlier_id]
+            run.history.taken_over = dict([*run.history.taken_over.items(), (earlier_id, False)][-MOST_TAKEN_OVER:])
         room = fit(run, covers, self.cost, self.tool is not None)
         state = standing(tx, chain, covers)
         stop = state.stop or gate(tx, run, covers) or (too_many(run, self.marks, self.at_most) if self.marks else None)
@@ -79,6 +79,7 @@ class Admit(Operation[Admitted | Wait | Refused]):
             answer, tx.now, tx.now + LEASE_NS, agents, self.tool, [], [], room.limited_by, room.partial, self.source
         )
         if earlier:
+            hold.took_from, hold.nudged = earlier_id or "", bool(earlier.answer.nudge)
             _inherit(hold, earlier, run)
         holds.place(tx, chain, covers, self.call_id, hold)
         answer.step = run.account.steps

@@ -49,6 +49,7 @@ class Standing(Struct, gc=False, omit_defaults=True):
     ceilings: Ceilings = NO_CEILINGS
     retry: bool = False  # the reply was cut at a share of the budget, and a new attempt gets all that is left
     counted: bool = True  # False when another guard has counted this call
+    cut_elsewhere: bool = False  # and has cut its reply, so that it alone knows the usage
 
 
 class Admitted(Struct, tag=True, gc=False, omit_defaults=True):

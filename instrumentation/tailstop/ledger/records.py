@@ -82,6 +82,8 @@ class Hold(Struct, array_like=True, gc=False):
     limited_by: str = ""  # the budget that set the output limit
     partial: bool = False  # that limit was only a share of what was left
     source: str = ""  # the kind of guard that a tool call passed through
+    took_from: str = ""  # the call's id at an earlier guard
+    nudged: bool = False  # by that guard, whose words are not the user's
 
 
 class Resumed(Struct):
@@ -113,7 +115,7 @@ class History(Struct, gc=False, omit_defaults=True):
     last_error_ns: int = 0
     not_before_ns: int = 0
     settled_late: list[str] = []  # the latest calls that went ahead with no hold
-    taken_over: list[str] = []  # calls that another guard has counted, until their own guard settles them
+    taken_over: dict[str, bool] = {}  # calls that another guard counts, until their own settles: did it cut them?
     charged: dict[str, Amount] = {}  # the total that an unguarded run was last charged to each shared budget
     erased: bool = False
     has_journal: bool = False

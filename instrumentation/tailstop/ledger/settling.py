@@ -3,6 +3,8 @@
 import random
 from typing import ClassVar, Literal
 
+from msgspec import structs
+
 from tailstop.core.budgets import LARGEST, UNLIMITED, Amount, Measure
 from tailstop.core.events import NS_PER_SECOND, Step, ToolCall
 from tailstop.core.tally import Report
@@ -48,18 +50,19 @@ class Settle(Operation[Standing]):
         if (hold := run.holds.get(self.call_id)) is None:
             result = standing(tx, chain, call_covers(tx, chain))
             if self.call_id in run.history.taken_over:
-                run.history.taken_over.remove(self.call_id)
-                result.counted = False
+                result.counted, result.cut_elsewhere = False, run.history.taken_over.pop(self.call_id)
             return result
         at_ns = hold.at_ns if self.cut_short or tx.settings.alerts or hold.tool is not None else None
         covers = call_covers(tx, chain, hold.agents, _listed(hold.tool), None, at_ns)
         counted = self._is_first_report(run) or not hold.expires_ns
         if counted:
             self._charge(tx, run)
-            see(tx, run, self.event)
+            see(tx, run, structs.replace(self.event, user_message=0) if hold.nudged else self.event)
             self._note_outcome(tx, run, hold)
         else:
             holds.cancel(tx, run, self.call_id)
+        if self.cut_short and hold.took_from in run.history.taken_over:
+            run.history.taken_over[hold.took_from] = True
         retry = self.cut_short and self.can_retry and hold.partial
         if hold.limited_by and self.outcome == "reported" and not (self.cut_short or hold.partial):
             run.history.outgrown = False

@@ -7,6 +7,7 @@ from urllib.parse import quote, unquote, urlsplit
 
 from msgspec import Struct
 
+from tailstop.core.upstreams import API_VERSIONS
 from tailstop.providers.anthropic import AnthropicMessages
 from tailstop.providers.bedrock import Converse
 from tailstop.providers.gemini import Gemini
@@ -75,7 +76,8 @@ class Route(Struct, frozen=True):
     operation: str
     host: str
     certain: bool  # it is a provider's, whatever its body is like
-    own_host: bool  # the provider's own, which no gateway of ours stands behind
+    own_host: bool  # the provider's own
+    direct: bool  # by its host, or by a path with no upstream's name before it, this is no gateway of ours
     streams: bool = False  # by its path; other formats say so in the body
     model: str = ""
     flat_usd: float = 0.0
@@ -91,12 +93,13 @@ def find_route(method: str, url: str, api: str = "") -> Route | None:
     named = _MODEL.search(path)
     model = named[named.lastindex or 0] if named else ""
     streams = "stream" in path.rpartition("/")[2].rpartition(":")[2]
+    direct = bool(own) or path.split("/")[1] in API_VERSIONS
 
     def route(wire: Format, family: str, operation: str = "", usd: float = 0, fetches: str = "") -> Route:
         provider = own or (AZURE if "/openai/deployments/" in path else family)
         certain = bool(known or model or usd) or isinstance(wire, OpenAIChat)
         operation = operation or wire.operation
-        return Route(wire, provider, family, operation, host, certain, bool(own), streams, model, usd, fetches)
+        return Route(wire, provider, family, operation, host, certain, bool(own), direct, streams, model, usd, fetches)
 
     if (stored := _STORED.search(path)) and method == ("POST" if stored[2] else "GET"):
         return route(RESPONSES, OPENAI, fetches=stored[1])
