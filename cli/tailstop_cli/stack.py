@@ -94,6 +94,7 @@ class Stack:
             "API": f"{self.url}/docs",
             "Gateway": self.gateway_url,
             "Data": home(),
+            "Config": self._config if self._config.exists() else "none, so only the built-in rules and budget apply",
         }
         click.echo("\n".join(f"{name:<10} {value}" for name, value in lines.items() if value))
 
@@ -108,7 +109,7 @@ class Stack:
     def _check(self) -> None:
         require_server_extra()
         Access(self.host)
-        ConfigFile()
+        self._config = ConfigFile().path
         if (owner := local_address()) and owner.is_alive():
             raise TailstopError(f"the collector at {owner.url} (process {owner.pid}) already owns {home()}")
         self.port = check_free(self.host, self.port, "--port")

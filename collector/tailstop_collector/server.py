@@ -12,7 +12,9 @@ import psutil
 import uvicorn
 
 from tailstop.access import Access, Denied, listen
+from tailstop.faults import log
 from tailstop.home import Address, address_file, local_url, private_folder
+from tailstop.webhooks.sending import unset_variable
 from tailstop_collector.api.app import build_app
 from tailstop_collector.collector import Collector
 
@@ -34,6 +36,9 @@ def serve(host: str, port: int, grpc_port: int, gateway_url: str | None, dashboa
         )
         collector = Collector(address)
         stack.callback(collector.close)
+        for webhook in collector.config_file.current().webhooks:
+            if variable := unset_variable(webhook):
+                log.warning('%s is not set, so this collector cannot send the webhook "%s"', variable, webhook.name)
         listener = stack.enter_context(listen(host, port, "--port"))
         if grpc_port:
             from tailstop_collector.otlp import grpc

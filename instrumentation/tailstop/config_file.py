@@ -14,6 +14,7 @@ from tailstop.faults import TailstopError, log
 from tailstop.home import home
 
 FILE_NAME = "tailstop.yaml"
+MISNAMED = ("tailstop.yml", "tailstop.yaml.txt", "Tailstop.yaml")
 MAX_BYTES = 2 * 1024 * 1024
 # An editor empties or moves the file just before it writes it. That moment must not lift every limit.
 SAVING_SECONDS = 1.0
@@ -48,6 +49,14 @@ def merged(text: str, section: str, entries: list[object], remove: list[str] | N
     return merge_entries(text, section, entries, remove or [])
 
 
+def _refuse_misnamed(places: list[Path]) -> None:
+    """Passing over such a file would leave all of its limits out, with no sign of it."""
+    for place in places:
+        for slip in MISNAMED:
+            if os.access(found := place.with_name(slip), os.F_OK):
+                raise ConfigError([f"{found.absolute()}: this name is not read; rename the file to {FILE_NAME}"])
+
+
 class ConfigFile:
     """Raises ConfigError for a bad file at the start. Later, a bad edit leaves the last good one in force."""
 
@@ -61,6 +70,8 @@ class ConfigFile:
         self._vanished_at: float | None = None
         self.faults: list[str] = []
         self._stamp = self._find()
+        if self._stamp is None:
+            _refuse_misnamed(places)
         self._config = self._load()
 
     @property

@@ -4,6 +4,7 @@ import sys
 
 import pytest
 
+from tests.guard.driver import Agent
 from tests.support.agent_spans import body_of, run_spans
 from tests.support.collector import Collector
 
@@ -56,3 +57,11 @@ def test_a_web_page_can_neither_read_nor_change_anything(collector):
         assert status(collector, "POST", "/v1/traces", body=b"{}", Origin=origin) == 403
     assert status(collector, "GET", "/docs", **{"Sec-Fetch-Dest": "iframe"}) == 403
     assert status(collector, "GET", "/api/v1/runs", Origin=collector.url) == 200
+
+
+def test_an_agent_with_a_wrong_token_is_refused_and_not_left_unguarded(locked, home, provider, monkeypatch):
+    monkeypatch.setenv("TAILSTOP_URL", locked.url)
+    with Agent(home, provider) as agent:
+        refusals = [agent.ask().refusal for _ in range(2)]
+    assert all("set TAILSTOP_TOKEN" in refusal.reason and not refusal.killed for refusal in refusals)
+    assert provider.calls == 0

@@ -70,6 +70,10 @@ def test_another_program_is_held_to_its_ceiling_by_a_gateway(home, provider, sta
     assert provider.calls == 3
 
 
+def test_a_program_whose_calls_were_not_seen_is_pointed_out(home):
+    assert "no model call passed the guard" in tailstop("run", "--max-usd=1", "--", sys.executable, "-c", "").stderr
+
+
 def test_it_needs_a_ceiling_from_a_flag_or_a_budget(home):
     refused = tailstop("run", "--", "true")
     assert refused.returncode == 1

@@ -149,3 +149,10 @@ def test_an_edit_leaves_other_entries_meaning_what_they_did():
 def test_a_runs_daily_budget_is_written_so_that_it_loads():
     daily = Budget(name="daily", every="day", max_usd=5)
     assert parse(merged("", "budgets", [daily])).budgets == [daily]
+
+
+@pytest.mark.parametrize("name", ["tailstop.yml", "tailstop.yaml.txt"])
+def test_a_misnamed_file_is_not_passed_over(home, name):
+    (home / name).write_text(CLEAN)
+    with pytest.raises(ConfigError, match=r"rename the file to tailstop\.yaml"):
+        ConfigFile()

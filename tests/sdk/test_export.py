@@ -17,6 +17,7 @@ class Backend(ThreadingHTTPServer):
         super().__init__(("127.0.0.1", 0), Handler)
         self.url = f"http://127.0.0.1:{self.server_port}"
         self.status, self.spans, self.headers = 200, [], []
+        self.content_type = "application/x-protobuf"
         threading.Thread(target=self.serve_forever, args=(0.01,), daemon=True).start()
 
     def __exit__(self, *_):
@@ -41,6 +42,7 @@ class Handler(BaseHTTPRequestHandler):
             self.server.accept(body)
         self.send_response(self.server.status)
         self.send_header("Content-Length", "0")
+        self.send_header("Content-Type", self.server.content_type)
         self.end_headers()
 
     def log_message(self, *_):
@@ -102,6 +104,13 @@ def test_spans_wait_on_disk_until_the_collector_takes_them(status, backend, expo
     backend.status = 200
     exporter.flush(30)
     assert (backend.names, spooled(home)) == (["a", "b", "c"], [])
+
+
+def test_spans_that_a_login_page_answered_are_kept(backend, exporter, home):
+    backend.content_type = "text/html"
+    exporter.emit(span("a"))
+    exporter.flush(30)
+    assert spooled(home)
 
 
 def test_a_batch_that_is_refused_for_good_does_not_block_later_ones(backend, exporter):

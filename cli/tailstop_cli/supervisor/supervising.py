@@ -31,6 +31,10 @@ KILLED_STATUS = 3
 POLL_SECONDS = 0.1
 FOLLOW_SECONDS = 0.5
 WIND_UP_SECONDS = 1.0  # from the kill, in which a program may notice and leave by itself
+NOTHING_SEEN = (
+    "no model call passed the guard. If the program made any, no ceiling but --max-seconds held them: "
+    "it must take its base URL from OPENAI_BASE_URL, ANTHROPIC_BASE_URL or GOOGLE_GEMINI_BASE_URL"
+)
 
 
 def tell(line: str) -> None:
@@ -130,6 +134,8 @@ class Supervisor:
         outcome = f"failed with status {status}" if status else "finished"
         dashboard = self._runtime.config_file.current().dashboard_url or (address and address.dashboard_url)
         link = f"{dashboard}/run?id={quote(info.id, safe='')}" if dashboard else f"tailstop show {info.id}"
+        if not (spent.steps or status or kill):
+            self._say(NOTHING_SEEN)
         figures = f"{plural(spent.steps, 'step')}, {money(spent.nanos / NANOS_PER_USD)}"
         self._say(f"{figures}, {f'killed by {kill.rule} ({kill.reason})' if kill else outcome}. {link}")
 

@@ -55,7 +55,8 @@ class Sender:
         elif response.status in (401, 403) and not self._warned:
             self._warned = True
             log.warning("The collector does not accept TAILSTOP_TOKEN, so spans are kept on disk")
-        return response.status == 200 or response.status in REFUSED_FOR_GOOD
+        is_page = response.headers.get("Content-Type", "").startswith("text/html")  # such as a proxy's login page
+        return not is_page and (response.status == 200 or response.status in REFUSED_FOR_GOOD)
 
 
 def _fill(message: trace_pb2.Span, span: Span) -> None:

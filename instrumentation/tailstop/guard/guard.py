@@ -7,7 +7,7 @@ from typing import Literal
 from tailstop.config_file import ConfigFile
 from tailstop.core.events import Mark
 from tailstop.export import Span
-from tailstop.faults import report_own_fault
+from tailstop.faults import log, report_own_fault
 from tailstop.guard.answers import Refusal, in_words_of
 from tailstop.guard.background import Background
 from tailstop.guard.call import Call, Fetch
@@ -22,6 +22,7 @@ from tailstop.providers.routes import find_route, socket_family
 
 class Guard:
     def __init__(self, ledger: Ledger, config_file: ConfigFile, emit: Callable[[Span], None], name: str) -> None:
+        self._told_of_unmetered = False
         self.name, self.emit, self.remote = name, emit, not ledger.local
         self.desk = Desk(ledger, config_file, emit, name)
         self._background = Background()
@@ -98,4 +99,7 @@ class Guard:
             if refusal is None and standing.capped:
                 reason = "a WebSocket to a model cannot be metered, and this run has a ceiling; use HTTP"
                 refusal = Refusal(run_id=scope.run.id, rule="unmetered", reason=reason, killed=False)
+        if refusal is None and not self._told_of_unmetered:
+            self._told_of_unmetered = True
+            log.warning("Tailstop cannot meter one of this program's model connections, so its cost is in no figure")
         return refusal and in_words_of(family, refusal)

@@ -17,8 +17,8 @@ BUFFER_BYTES = 1 << 20
 
 
 def hook(_: Any) -> None:
-    if not hasattr(aiohttp, "ClientMiddlewareType"):
-        raise ImportError("calls through aiohttp are guarded from its version 3.12")
+    if not hasattr(aiohttp.Payload, "as_bytes"):
+        raise ImportError("calls through aiohttp are guarded from its version 3.12.1")
 
     @around(aiohttp.ClientSession, "_request")
     def request(original: Any, session: Any, *args: Any, **options: Any) -> Any:

@@ -170,8 +170,9 @@ class Ledger:
             if not self._outage.probe_at:
                 log.warning("%s", error)
             self._outage.failed(0 if self.local else PROBE_SECONDS)
+            self._outage.shut_out |= isinstance(error, NotAllowed) and not self._outage.was_let_in
             raise
-        self._outage.probe_at = 0.0
+        self._outage.probe_at, self._outage.was_let_in, self._outage.shut_out = 0.0, True, False
         return result
 
     def _send_queued(self) -> None:

@@ -24,6 +24,8 @@ class Outage:
         self._capped: OrderedDict[str, None] = OrderedDict()  # run ids and tasks
         self.probe_at = 0.0  # until then, calls that can do without the ledger do not try it
         self._since = 0.0
+        self.was_let_in = False
+        self.shut_out = False  # its token has never been accepted: a wrong setting, which no waiting mends
 
     def failed(self, seconds: float) -> None:
         if not self.probe_at:
@@ -57,7 +59,9 @@ class Outage:
         return own.require_ceiling or any(limits_of(budget)[0].caps for budget in chosen)
 
     def needs_ledger(self, admit: Admit) -> bool:
-        return self.capped(admit.run) or any(agent.ceilings != NO_CEILINGS for agent in admit.agents)
+        if self.shut_out or self.capped(admit.run):
+            return True
+        return any(agent.ceilings != NO_CEILINGS for agent in admit.agents)
 
     def admit(self, admit: Admit, error: TailstopError, waited: float) -> Admitted | Wait | Refused:
         if stop := self.kill_of(admit.run.id):
