@@ -36,5 +36,5 @@ def _one(approval: Approval, linked: bool) -> None:
             if st.button(verb.capitalize(), key=f"{verb}-{approval.id}", icon=icon):
                 api.post(f"approvals/{approval.id}/{verb}", {"by": decisions.BY, "reason": reason})
                 st.rerun()
-        if linked and st.button("Open run", key=f"open-{approval.id}", type="tertiary"):
-            links.follow(links.link("run", id=approval.run_id))
+        if linked:
+            links.button("Open run", links.link("run", id=approval.run_id))

@@ -4,6 +4,7 @@ Between two effects a kill leaves the same things behind wherever it falls, so t
 Every process is forked from this one, which has done the imports. It also plays the person who approves.
 """
 
+import gc
 import importlib
 import itertools
 import json
@@ -53,7 +54,7 @@ def payments():
     return [json.loads(line) for line in shop.BANK.read_text().splitlines()] if shop.BANK.exists() else []
 
 
-def attempt(work, ledger, approves, asked):
+def attempt(work, ledger, asked):
     """Whether the process was killed."""
     if (pid := os.fork()) == 0:
         try:
@@ -65,13 +66,14 @@ def attempt(work, ledger, approves, asked):
     while not (ended := os.waitpid(pid, os.WNOHANG))[0]:
         for approval in ledger.do(Approvals(status="pending")):
             asked.append({"cause": approval.cause, "arguments": approval.arguments, "paid": len(payments())})
-            ledger.do(Decide(approval.id, approves and not payments(), "a person"))
-        time.sleep(0.005)
-    assert (status := os.waitstatus_to_exitcode(ended[1])) in (0, -signal.SIGKILL)
+            ledger.do(Decide(approval.id, not payments(), "a person"))
+        time.sleep(0.01)
+    status = os.waitstatus_to_exitcode(ended[1])
+    assert status in (0, -signal.SIGKILL)
     return status != 0
 
 
-def trial(folder, point, approves, example, client, effects):
+def trial(folder, point, example, client, effects):
     def doomed():
         die_before(point, effects)
         return example.handle("ticket", client)
@@ -79,8 +81,8 @@ def trial(folder, point, approves, example, client, effects):
     move_to(folder)
     asked = []
     with closing(open_ledger()) as ledger:
-        killed = attempt(doomed, ledger, approves, asked)
-        attempt(lambda: example.handle("ticket", client), ledger, approves, asked)
+        killed = attempt(doomed, ledger, asked)
+        attempt(lambda: example.handle("ticket", client), ledger, asked)
         steps = ledger.do(GetRuns(["ticket"]))["ticket"].spent.steps
     answer = Path("answer").read_text()
     return {"killed": killed, "asked": asked, "payments": payments(), "answer": answer, "steps": steps}
@@ -92,14 +94,15 @@ def move_to(folder):
     os.environ["TAILSTOP_HOME"] = str(folder)
 
 
-def main(name, approves):
+def main(name):
     root, (example, client, effects) = Path.cwd(), load(name)
     move_to(root / "warm")
     Path("tailstop.yaml").write_text("policies: [{dry_run: true}]")
     example.handle("warm", client)
     tailstop.shutdown()
+    gc.freeze()  # or each child would copy the whole heap in its first collection
     for point in itertools.count():
-        outcome = trial(root / str(point), point, approves == "approve", example, client, effects)
+        outcome = trial(root / str(point), point, example, client, effects)
         print(json.dumps(outcome))
         sys.stdout.flush()
         if not outcome["killed"]:

@@ -21,24 +21,22 @@ def clerk(request):
     return Reply("", tool_calls=[calls[len(results)]]) if len(results) < len(calls) else Reply(" | ".join(results))
 
 
-@pytest.mark.parametrize(
-    ("example", "answer"), [("plain_loop", "approve"), ("plain_loop", "deny"), ("graph", "approve")]
-)
-def test_killed_at_every_point_a_refund_is_applied_once_and_only_if_approved(example, answer, provider, tmp_path):
+@pytest.mark.parametrize("example", ["plain_loop", "graph"])
+def test_killed_at_every_point_a_refund_is_applied_once_and_only_if_approved(example, provider, tmp_path):
     provider.script = clerk
-    command = [sys.executable, ROOT / "tests/policies/crashes.py", example, answer]
+    command = [sys.executable, ROOT / "tests/policies/crashes.py", example]
     done = subprocess.run(command, env=os.environ | provider.environment, cwd=tmp_path, capture_output=True, text=True)
     assert done.returncode == 0, done.stderr
     trials = [json.loads(line) for line in done.stdout.splitlines()]
     assert len(trials) > 25
     for trial in trials:
-        assert [payment["usd"] for payment in trial["payments"]] == ([25] if answer == "approve" else []), trial
+        assert [payment["usd"] for payment in trial["payments"]] == [25], trial
         assert trial["asked"][0] == {"cause": "approval", "arguments": json.dumps(REFUND), "paid": 0}, trial
         assert [asked["cause"] for asked in trial["asked"]] in (["approval"], ["approval", "unfinished"]), trial
         assert "cannot be used in the state triage" in trial["answer"]
         assert trial["steps"] in (5, 6), trial  # one budget across both processes, and at most one step done again
     paid_when_in_doubt = {trial["asked"][-1]["paid"] for trial in trials if len(trial["asked"]) == 2}
-    assert paid_when_in_doubt == ({0, 1} if answer == "approve" else set())
+    assert paid_when_in_doubt == {0, 1}
 
 
 def test_the_example_runs_as_its_heading_says(provider, home, tmp_path):

@@ -67,6 +67,25 @@ def test_a_kill_in_a_task_on_its_own_thread_ends_the_crew(guarded, provider):
     assert provider.calls == 3
 
 
+def test_a_write_is_applied_once(guarded, provider):
+    applied = []
+
+    @tailstop.tool(writes=True)
+    def refund(order: str) -> str:
+        """Pays an order back."""
+        applied.append(tailstop.operation_id())
+        return "refunded"
+
+    provider.script = in_turn(calling("refund", order="A"), Reply("Done."), calling("refund", order="A"), Reply())
+    for _ in range(2):
+        with tailstop.run("support", id="ticket"):
+            agent("clerk", tools=[tool(refund)]).kickoff("Hi")
+    assert len(applied) == 1 and applied[0]
+    assert [message["content"] for message in provider.requests[-1].messages if message["role"] == "tool"] == [
+        "refunded"
+    ]
+
+
 def test_a_refused_tool_tells_the_model_why(guarded, provider):
     provider.script = in_turn(calling("search", query="a"), calling("search", query="b"), Reply("Refunded."))
     guarded.configure("budgets: [{name: one-search, per: tool, max_steps: 1}]")

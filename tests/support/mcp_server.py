@@ -71,6 +71,10 @@ def shop(note):
         note(f"refund {order}")
         return f"Refunded {order}: {answer.sure}"
 
+    @server.tool()
+    def charge(order: str, ctx: Context) -> str:
+        return f"Charged under {ctx.request_context.meta.get('tailstop/operation-id')}"
+
     @server.resource("shop://hours")
     def hours() -> str:
         return "9 to 5"

@@ -17,7 +17,7 @@ _TOOL_FIELDS = ("tools", "toolConfig")
 _SCHEMA_FIELDS = ("parameters", "input_schema", "parametersJsonSchema", "parameters_json_schema", "inputSchema")
 
 
-def fault_by_schema(schema: object, arguments: object) -> str:
+def fault_by_schema(schema: object, arguments: Any) -> str:
     """Empty when they fit. A schema that is broken, or refers to an address, finds no fault, and nothing is fetched."""
     from jsonschema import Draft202012Validator, exceptions, validators
     from referencing import Registry

@@ -37,8 +37,9 @@ def move(
         reason = f"the move to {to} could not be checked: {error}"
         return origin, Refusal(run_id=scope.run.id, rule="ledger", reason=reason, killed=False)
     if moved.stop and moved.stop.rule in (REFUSED_MOVE, TOO_MANY_REFUSED):
-        desk.emit(note_span(scope, desk.name, f"refused move to {to}", {ACTIONS: [f"state: {moved.stop.reason}"]}))
-    return moved.state, moved.stop and desk.refusal(scope, moved.stop)
+        stayed = structs.replace(scope, state=moved.state)
+        desk.emit(note_span(stayed, desk.name, f"refused move to {to}", {ACTIONS: [f"state: {moved.stop.reason}"]}))
+    return moved.state, desk.refusal(scope, moved.stop) if moved.stop else None
 
 
 def latest(desk: Desk, scope: Scope, policy: Policy) -> str:

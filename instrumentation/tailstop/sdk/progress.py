@@ -56,7 +56,7 @@ def checkpoint(frame: Frame, state: object) -> None:
     _found(frame)
     guard = runtime().guard
     guard.desk.ledger.do(SaveCheckpoint(guard.desk.place(frame.scope).run, Checkpoint(data, frame.scope.state)))
-    guard.emit(note_span(frame.scope, guard.name, "checkpoint", {ACTIONS: [f"checkpoint: saved {len(data):,} bytes"]}))
+    guard.emit(note_span(frame.scope, guard.name, f"checkpoint of {len(data):,} bytes", {}))
 
 
 def restored(frame: Frame) -> Any:
@@ -72,7 +72,9 @@ def _found(frame: Frame) -> Checkpoint | None:
         top.found = found = guard.desk.ledger.do(LoadCheckpoint(frame.scope.run.id))
         if found:
             _put_in(frame, frame.scope.state or found.state)
-            guard.emit(note_span(frame.scope, guard.name, "restore", {ACTIONS: ["checkpoint: found at the start"]}))
+            guard.emit(
+                note_span(frame.scope, guard.name, "restore", {ACTIONS: ["checkpoint: the run started again from one"]})
+            )
     return top.found
 
 

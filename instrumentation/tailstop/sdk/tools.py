@@ -9,7 +9,7 @@ from typing import Any, TypeVar, Unpack, cast, overload
 from msgspec import Struct
 
 from tailstop.faults import TailstopError
-from tailstop.guard import Refusal, Tool, Wait
+from tailstop.guard import Go, Refusal, Tool, Wait
 from tailstop.ledger import Ending
 from tailstop.policies.gate import Answer, Gate
 from tailstop.sdk import context, tasks
@@ -63,21 +63,18 @@ def course_of(use: ToolUse, frame: Frame) -> Course:
     gate = gate_of(use, guarded, policy, inner=bool(outer)) if policy or use.marked else None
     while isinstance(answer := (gate or guarded).admit(), Wait):
         yield from _wait(answer, gate, frame)
-    if isinstance(answer, Refusal):
-        guarded.finish(answer.reason, True)
-        return _refuse(use, frame, answer)
-    if isinstance(answer, Answer):
-        guarded.finish(answer.result)
-        return given_back(use, answer)
-    use.operation_id = gate and gate.operation_id
+    if not isinstance(answer, Go):
+        return _in_its_place(use, frame, guarded, answer, inner=bool(outer))
+    use.operation_id = gate.operation_id if gate else None
     try:
         result = yield Execute(Frame(frame.scope, frame.stops, frame, use), guarded)
     except GeneratorExit:
         raise
     except BaseException as error:
+        text = f"{type(error).__name__}: {error}"
         if gate:
-            gate.record(_ending_by(error), f"{type(error).__name__}: {error}")
-        guarded.finish(f"{type(error).__name__}: {error}", True)
+            gate.record(_ending_by(error), text)
+        guarded.finish(text, True)
         if isinstance(error, Stop) and not (error.refusal.killed and frame.stops):
             return _refuse(use, frame, error.refusal)
         if isinstance(error, Refused) and use.refuse and not error.refusal.killed:
@@ -88,6 +85,16 @@ def course_of(use: ToolUse, frame: Frame) -> Course:
         gate.record("failed" if failed else "done", content)
     guarded.finish(content, failed)  # a kill that this causes waits for the next call, so the result is not lost
     return result
+
+
+def _in_its_place(use: ToolUse, frame: Frame, guarded: Tool, answer: Answer | Refusal, inner: bool) -> Any:
+    if isinstance(answer, Answer):
+        guarded.finish(answer.result)
+        return given_back(use, answer)
+    guarded.finish(answer.reason, True)
+    if inner:
+        raise Stop(answer)  # past the framework's handlers, to its hook, which tells the model
+    return _refuse(use, frame, answer)
 
 
 def _wait(wait: Wait, gate: Gate | None, frame: Frame) -> Course:

@@ -18,6 +18,7 @@ FIELDS = {
     "rule": "Rule",
     "group": "Group",
     "tool": "Tool",
+    "approval_id": "Approval",
     "step": "Step",
     "tokens": "Tokens",
     "last_failed_tool": "Last failed tool",

@@ -14,9 +14,8 @@ IS_TOOL = col("kind") == "tool"
 
 def load(store: Store, run_id: str) -> pl.DataFrame:
     """Adds `call`, which is equal for the same call with the same result, and `repeat`: it has been made before."""
-    spans = pl.DataFrame(
-        store.query_run(run_id, f"SELECT {COLUMNS} FROM trajectory WHERE counted AND kind != 'other' ORDER BY position")
-    )
+    shown = "counted AND (kind != 'other' OR len(actions) > 0)"  # such as a refused move, or a wait for approval
+    spans = pl.DataFrame(store.query_run(run_id, f"SELECT {COLUMNS} FROM trajectory WHERE {shown} ORDER BY position"))
     if spans.select(IS_STEP.any()).item():
         # Where workers run side by side, the latest step of the run may be another worker's.
         own_step = pl.when(IS_STEP).then("step").forward_fill().over("agent", "worker")

@@ -90,7 +90,7 @@ def moves(spans: pl.DataFrame) -> dict[str, Rows]:
     """How often one tool, state or agent followed another, in the order in which the moves first happened."""
     worker = ["agent", "worker"]
     entered = pl.when(col("kind") == "state").then("name").otherwise("state")
-    in_state = spans.with_columns(state=entered).filter(col("state") != "")
+    in_state = spans.with_columns(state=entered).filter((col("state") != "") & (col("kind") != "other"))
     steps = spans.filter(IS_STEP & (col("agent") != ""))
     return {
         "tools": _moves(spans.filter(IS_TOOL), "tool", worker),
