@@ -1,3 +1,5 @@
+from contextlib import closing
+
 import pytest
 
 from tailstop.core.tally import Report
@@ -15,6 +17,7 @@ from tailstop.ledger import (
     Erase,
     Figures,
     Kill,
+    Ledger,
     Recall,
     Refused,
     Resume,
@@ -23,6 +26,8 @@ from tailstop.ledger import (
     Start,
     UnknownRun,
 )
+from tailstop.ledger.engine import Engine
+from tailstop.ledger.sqlite import SqliteFile
 from tests.ledger.world import fixed, numbers, run, step, tool_call, usd
 from tests.support.waiting import eventually
 
@@ -203,6 +208,17 @@ def test_the_feed_gives_each_changed_run_as_it_is_now(world):
         [("b", False)],
     ]
     assert world.do(Changes(second.cursor)).runs == []
+
+
+def test_a_cursor_from_a_lost_ledger_hides_no_kill_of_the_new_one(tmp_path):
+    cursor = 0
+    for name in ("lost", "new"):
+        with closing(Ledger(Engine(SqliteFile(tmp_path / name)))) as ledger:
+            ledger.do(Start(run(name)))
+            ledger.do(Kill(name))
+            changed = ledger.do(Changes(cursor))
+        assert [state.id for state in changed.runs] == [name]
+        cursor = changed.cursor
 
 
 def test_old_runs_are_pruned_and_kills_are_kept(world):

@@ -1,6 +1,7 @@
 """What the ledger needs of a database, and the tables that it keeps there."""
 
 import os
+import time
 from collections.abc import Callable, Sequence
 from typing import Any, Protocol, TypeVar
 
@@ -15,7 +16,7 @@ SCHEMA = [
     "CREATE TABLE published (format BIGINT NOT NULL, version BIGINT NOT NULL, record BYTEA)",
     f"INSERT INTO published VALUES ({FORMAT}, 0, NULL)",
     "CREATE TABLE counters (name TEXT PRIMARY KEY, value BIGINT NOT NULL)",
-    "INSERT INTO counters VALUES ('changes', 0), ('kills', 0), ('refusals', 0), ('identity', {identity})",
+    "INSERT INTO counters VALUES ('changes', {changes}), ('kills', 0), ('refusals', 0), ('identity', {identity})",
     "CREATE TABLE runs (key BYTEA PRIMARY KEY, due_ns BIGINT NOT NULL, changed BIGINT, record BYTEA NOT NULL)",
     "CREATE INDEX runs_due ON runs (due_ns)",
     "CREATE INDEX runs_changed ON runs (changed) WHERE changed IS NOT NULL",
@@ -61,8 +62,11 @@ class Database(Protocol):
     def close(self) -> None: ...
 
 
-def new_identity() -> int:
-    return int.from_bytes(os.urandom(7))
+def new_ledger(integer: str) -> list[str]:
+    """The statements that make one. `integer` is the database's type for a whole-number key."""
+    identity = int.from_bytes(os.urandom(7))
+    changes = time.time_ns() // 1000  # past the cursor that a store kept from a ledger that was lost
+    return [statement.format(integer=integer, identity=identity, changes=changes) for statement in SCHEMA]
 
 
 def check_format(found: int, place: str) -> None:

@@ -14,7 +14,7 @@ from psycopg.pq.abc import PGresult
 from psycopg_pool import ConnectionPool, PoolTimeout
 
 from tailstop.faults import TailstopError
-from tailstop.ledger.database import SCHEMA, Row, Session, T, check_format, new_identity
+from tailstop.ledger.database import Row, Session, T, check_format, new_ledger
 from tailstop.ledger.errors import LedgerUnreachable
 
 CONNECTIONS = 10
@@ -168,7 +168,7 @@ def _prepare(connection: psycopg.Connection[Row], place: str) -> None:
         [(schema, table)] = connection.execute("SELECT to_regnamespace('tailstop'), to_regclass('tailstop.published')")
         if schema is None:
             connection.execute("CREATE SCHEMA tailstop")
-        for statement in SCHEMA if table is None else ():
-            connection.execute(statement.format(integer="BIGINT", identity=new_identity()))
+        for statement in new_ledger("BIGINT") if table is None else ():
+            connection.execute(statement)
         [(found,)] = connection.execute("SELECT format FROM published")
     check_format(found, place)

@@ -10,7 +10,7 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
-from tailstop.ledger.database import SCHEMA, Row, Session, T, check_format, new_identity
+from tailstop.ledger.database import Row, Session, T, check_format, new_ledger
 from tailstop.ledger.errors import LedgerUnreachable
 
 PATIENCE_SECONDS = 10
@@ -121,8 +121,8 @@ def _prepare(connection: sqlite3.Connection, path: Path) -> None:
     if is_new():
         path.chmod(0o600)
         connection.executescript("PRAGMA auto_vacuum=FULL; PRAGMA journal_mode=WAL; BEGIN IMMEDIATE")
-        for statement in SCHEMA if is_new() else ():
-            connection.execute(statement.format(integer="INTEGER", identity=new_identity()))
+        for statement in new_ledger("INTEGER") if is_new() else ():
+            connection.execute(statement)
         connection.commit()
     check_format(connection.execute("SELECT format FROM published").fetchall()[0][0], str(path))
     connection.executescript("PRAGMA synchronous=NORMAL; PRAGMA secure_delete=ON; PRAGMA journal_size_limit=8388608")
