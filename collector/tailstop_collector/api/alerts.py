@@ -1,8 +1,8 @@
 from typing import Annotated
 
 from fastapi import APIRouter, Query, Response
-from tailstop.ledger import Alerts, BudgetUse, Deliveries, Redeliver, SendTest
 
+from tailstop.ledger import Alerts, BudgetUse, Deliveries, Redeliver, SendTest
 from tailstop_collector.api.plumbing import Parts, answer
 
 router = APIRouter(tags=["alerts"])

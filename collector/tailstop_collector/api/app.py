@@ -11,11 +11,11 @@ from fastapi_offline import FastAPIOffline
 from starlette.datastructures import Headers
 from starlette.exceptions import HTTPException
 from starlette.types import ASGIApp, Receive, Scope, Send
-from tailstop.ledger import LedgerUnreachable, NotAllowed, UnknownRun
 
 from tailstop.access import Access, Denied
 from tailstop.config_file import ConfigError, EditConflict
 from tailstop.faults import TailstopError
+from tailstop.ledger import LedgerUnreachable, NotAllowed, UnknownRun
 from tailstop_collector import api
 from tailstop_collector.api import health, runs
 from tailstop_collector.api.plumbing import SCHEMAS, NotFound, TooLarge, answer

@@ -4,8 +4,8 @@ import prometheus_client
 from fastapi import APIRouter, Response
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 from prometheus_client.registry import Collector as Metrics
-from tailstop.ledger import Figures
 
+from tailstop.ledger import Figures
 from tailstop_collector.api.plumbing import Parts, answer
 from tailstop_collector.collector import Collector
 

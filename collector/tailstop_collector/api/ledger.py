@@ -1,7 +1,7 @@
 from fastapi import APIRouter, Request, Response
 from fastapi.concurrency import run_in_threadpool
-from tailstop.ledger import serve
 
+from tailstop.ledger import serve
 from tailstop_collector.api.plumbing import read_body
 
 router = APIRouter()
