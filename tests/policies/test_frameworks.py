@@ -43,11 +43,6 @@ def told(provider):
 
 
 @pytest.fixture
-def paid():
-    return []
-
-
-@pytest.fixture
 def refund(paid):
     def refund(order: str) -> str:
         """Pays an order back."""

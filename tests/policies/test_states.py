@@ -42,7 +42,7 @@ def test_a_tool_runs_only_in_its_state(guarded):
 
 def test_a_refused_move_tells_the_model_why_and_the_third_kills(guarded, provider, ask):
     guarded.configure(STATES)
-    with pytest.raises(tailstop.RunKilled, match="3 refused moves.*2 visits") as raised, tailstop.run("a") as run:
+    with pytest.raises(tailstop.RunKilled, match=r"3 refused moves.*2 visits") as raised, tailstop.run("a") as run:
         assert "lookup leads only to billing" in refusal_of(run.enter, "closed")
         ask()
         assert "lookup leads only to billing" in str(provider.requests[-1].messages)

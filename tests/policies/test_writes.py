@@ -22,11 +22,6 @@ class Receipt:
 
 
 @pytest.fixture
-def paid():
-    return []
-
-
-@pytest.fixture
 def marked(paid):
     def refund(order: str, usd: float = 25, **more) -> Receipt:
         paid.append(tailstop.operation_id())

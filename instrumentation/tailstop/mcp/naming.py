@@ -16,7 +16,7 @@ class Naming:
     def __init__(self, inherited: Scope, run_id: str | None, task: str | None, agent: str | None) -> None:
         """`inherited` is the supervisor's, whose ceilings hold over every run that is named within it."""
         agents = [Agent(agent)] if agent else inherited.agents
-        self._unnamed = structs.replace(inherited, run=RunInfo("", task or ""), agents=agents, state="")
+        self._unnamed = structs.replace(inherited, run=RunInfo("", task or ""), agents=agents, state="", repeat="")
         self._supervised, self._run_id = inherited.run, run_id or inherited.run.id
         self._session = f"mcp-{secrets.token_hex(8)}"
 

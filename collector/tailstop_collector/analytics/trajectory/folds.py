@@ -47,7 +47,7 @@ def _totals(spans: pl.DataFrame) -> pl.DataFrame:
         cost_usd=col("cost_usd").filter(is_call).sum(),
         estimated=col("cost_estimated").any(),
         seconds=(col("end_ns").filter(is_call).max() - col("start_ns").filter(is_call).min()) / 1e9,
-        actions=col("actions").explode().drop_nulls().unique(maintain_order=True).head(3),
+        actions=col("actions").explode().drop_nulls().unique(maintain_order=True).head(6),
     )
 
 
