@@ -132,13 +132,19 @@ def warm_collector(config="", **options):
         yield collector
 
 
+def family_of(collector):
+    process = psutil.Process(collector.process.pid)
+    return [process, *process.children()]
+
+
 def peak_megabytes(collector):
-    status = Path(f"/proc/{collector.process.pid}/status").read_text()
-    return int(status.split("VmHWM:")[1].split()[0]) / 1024
+    """The sum of the peaks of the collector and its sidecar, which counts the libraries that they share twice."""
+    statuses = (Path(f"/proc/{process.pid}/status").read_text() for process in family_of(collector))
+    return sum(int(status.partition("VmHWM:")[2].partition("kB")[0] or 0) for status in statuses) / 1024
 
 
 def cpu_seconds(collector):
-    return sum(psutil.Process(collector.process.pid).cpu_times()[:2])
+    return sum(sum(process.cpu_times()[:2]) for process in family_of(collector))
 
 
 @contextmanager

@@ -104,7 +104,7 @@ class Change:
 
     def _accept(self, delivery: Delivery, seen: set[tuple[str, str]]) -> list[Record]:
         """Leaves out the spans that are stored already, or that came earlier in this group."""
-        records, frames, runs = delivery.records, delivery.frames, self.taken
+        records, rows, frames, runs = delivery.records, delivery.rows, delivery.frames, self.taken
         new = []
         for record in records:
             key = record.trace_id, record.span_id
@@ -112,10 +112,11 @@ class Change:
             new.append(key not in seen and not (run.records and key in run.assembly))
             seen.add(key)
         if not all(new):
-            records = list(compress(records, new))
+            records, rows = list(compress(records, new)), rows.filter(new)
             details = chain.from_iterable(frame.details() for frame in frames) if records else ()
             frames = frames_of(list(compress(details, new)))
         self.commit.records += records
+        self.commit.rows.append(rows)
         self.commit.frames += frames
         return records
 

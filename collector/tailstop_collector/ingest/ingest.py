@@ -14,20 +14,20 @@ from tailstop.config_file import ConfigFile
 from tailstop.core.config import Config
 from tailstop.core.events import NS_PER_SECOND
 from tailstop.core.judge import Baselines
-from tailstop.core.prices import Prices
 from tailstop.core.runs import Outcome
 from tailstop.ledger import Changes, Erase, Kill, Ledger
-from tailstop_collector.dialects.reading import read
 from tailstop_collector.dialects.routing import Router
 from tailstop_collector.ingest.cache import Cache
 from tailstop_collector.ingest.change import Change
 from tailstop_collector.ingest.erasure import Erased, Erasure, forget_snapshots
+from tailstop_collector.ingest.intake import Intake, Reader
 from tailstop_collector.ingest.judging import Judging
+from tailstop_collector.ingest.sidecar import Sidecar
 from tailstop_collector.ingest.tracked import silent_ending, unpack_memo
 from tailstop_collector.ingest.writer import Delivery, Writer, promise
-from tailstop_collector.otlp.spans import Batch
+from tailstop_collector.otlp.decoding import decode
+from tailstop_collector.otlp.spans import Batch, Signal
 from tailstop_collector.store import Store
-from tailstop_collector.store.details import frames_of
 from tailstop_collector.store.edits import Edits
 from tailstop_collector.store.faults import Overloaded
 from tailstop_collector.store.tables import records_in
@@ -58,8 +58,8 @@ class Ingest:
         self.baselines: Baselines = {}
         config = config_file.current()
         self._judging = Judging(config, self.baselines, ledger)
-        self._prices = config, Prices(config.prices)
-        threading.Thread(target=self._prices[1].warm, daemon=True).start()  # or the first span would wait for it
+        self._reader, self._sidecar = Reader(config), Sidecar()
+        threading.Thread(target=self._reader.prices.warm, daemon=True).start()  # or the first span would wait for it
         self._edits, self._cache = self._open()
         self._router: Router | None = None
         self._ledger_cursor = store.value("SELECT ledger_cursor FROM meta")
@@ -74,23 +74,22 @@ class Ingest:
 
     def close(self) -> None:
         self._writer.close()
+        self._sidecar.close()
 
     def submit(self, batch: Batch, live: bool = True) -> Future[None]:
         """Done when the spans are on disk and queries show them. Spans that are not `live` kill and charge nothing."""
-        done: Future[None] = promise()
-        try:
+        with self._counting_refusal():
             self._writer.check_room(len(batch.spans))
-            config = self._config_file.current()
-            records, details = read(batch, config, self._prices_of(config))
-            if records:
-                done.add_done_callback(self._count_refusal)
-                self._writer.deliver(Delivery(records, frames_of(details), live, done))
-            else:
-                done.set_result(None)
-        except Overloaded:
-            self.counts.refused += 1
-            raise
-        return done
+            return self._deliver(self._current_reader().read(batch), live)
+
+    def receive(self, body: bytes, content_type: str, signal: Signal, live: bool = True) -> tuple[Future[None], Intake]:
+        """`submit` for a request that is not decoded yet, which can be done on another core."""
+        with self._counting_refusal():
+            self._writer.check_room(1)
+            reader = self._current_reader()
+            intake = self._sidecar.read(reader.config, body, content_type, signal)
+            intake = intake or reader.read(decode(body, content_type, signal))
+            return self._deliver(intake, live), intake
 
     def tick(self, now_ns: int) -> None:
         config = self._config_file.current()
@@ -175,10 +174,27 @@ class Ingest:
         cache.learn_ids()
         return edits, cache
 
-    def _prices_of(self, config: Config) -> Prices:
-        if self._prices[0] is not config:
-            self._prices = config, Prices(config.prices)
-        return self._prices[1]
+    def _current_reader(self) -> Reader:
+        if self._reader.config is not (config := self._config_file.current()):
+            self._reader = Reader(config)
+        return self._reader
+
+    def _deliver(self, intake: Intake, live: bool) -> Future[None]:
+        done: Future[None] = promise()
+        if intake.records:
+            done.add_done_callback(self._count_refusal)
+            self._writer.deliver(Delivery(intake.records, intake.rows, intake.frames, live, done))
+        else:
+            done.set_result(None)
+        return done
+
+    @contextmanager
+    def _counting_refusal(self) -> Iterator[None]:
+        try:
+            yield
+        except Overloaded:
+            self.counts.refused += 1
+            raise
 
     def _count_refusal(self, done: Future[None]) -> None:
         self.counts.refused += done.exception() is not None

@@ -6,6 +6,7 @@ from collections.abc import Callable
 from concurrent.futures import Future
 from typing import Any, TypeVar
 
+import pyarrow as pa
 from msgspec import Struct
 
 from tailstop.faults import TailstopError, log
@@ -25,6 +26,7 @@ class Delivery(Struct):
     """The spans of one request."""
 
     records: list[Record]
+    rows: pa.RecordBatch
     frames: list[Frame]
     live: bool
     done: Future[None]

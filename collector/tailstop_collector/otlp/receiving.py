@@ -11,8 +11,7 @@ from tailstop.core.events import NS_PER_SECOND
 from tailstop.faults import TailstopError, log
 from tailstop_collector.dialects.reading import MAX_CLOCK_LEAD_NS
 from tailstop_collector.ingest import Ingest, Overloaded
-from tailstop_collector.otlp.decoding import decode
-from tailstop_collector.otlp.spans import Batch, Signal
+from tailstop_collector.otlp.spans import Signal
 
 _LATE_NS = 3600 * NS_PER_SECOND
 _WARN_EVERY_SECONDS = 60
@@ -23,13 +22,13 @@ def hand_over(
     ingest: Ingest, body: bytes, content_type: str, signal: Signal, live: bool = True
 ) -> tuple[Future[None], Message]:
     """The answer may be sent once the future is done."""
-    batch = decode(body, content_type, signal)
-    stored = ingest.submit(batch, live)
-    notice = batch.fault or (_clock_notice(batch) if live else "")
-    answer = ExportLogsServiceResponse() if batch.logs else ExportTraceServiceResponse()
+    stored, intake = ingest.receive(body, content_type, signal, live)
+    notice = intake.fault or (_clock_notice(*intake.last_times) if live and intake.last_times else "")
+    logs = signal == "logs"
+    answer = ExportLogsServiceResponse() if logs else ExportTraceServiceResponse()
     if notice:
         answer.partial_success.error_message = notice
-        setattr(answer.partial_success, "rejected_log_records" if batch.logs else "rejected_spans", batch.rejected)
+        setattr(answer.partial_success, "rejected_log_records" if logs else "rejected_spans", intake.rejected)
         _warn(notice)
     return stored, answer
 
@@ -42,13 +41,10 @@ def retry_after(error: Exception) -> tuple[str, int]:
     return str(error), max(round(error.retry_after_seconds), 1) if isinstance(error, Overloaded) else 1
 
 
-def _clock_notice(batch: Batch) -> str:
-    if not batch.spans:
-        return ""
-    span = batch.spans[-1]
-    lead_ns = span.end_ns - time.time_ns()
+def _clock_notice(start_ns: int, end_ns: int) -> str:
+    lead_ns = end_ns - time.time_ns()
     hours = f"{abs(lead_ns) / (3600 * NS_PER_SECOND):.1f} hours"
-    if span.end_ns < span.start_ns:
+    if end_ns < start_ns:
         return "a span ends before it starts, so its length is taken as 0; check the sender's clock"
     if lead_ns > MAX_CLOCK_LEAD_NS:
         return f"a span ends {hours} in the future; check the sender's clock"

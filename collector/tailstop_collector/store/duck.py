@@ -121,8 +121,9 @@ class DuckDB:
             self._reopen(copy)
 
     def close(self) -> None:
-        for part in (*self._idle, *self._busy, self._writer, self._stage):
-            part.close()
+        for connection in (*self._idle, *self._busy, self._writer):
+            connection.close()
+        self._stage.close()
         self._idle.clear()
 
     def _open(self) -> None:

@@ -4,6 +4,7 @@ import shutil
 import time
 from collections.abc import Sequence
 
+import pyarrow as pa
 from msgspec import Struct
 
 from tailstop_collector.dialects.record import Record
@@ -11,7 +12,7 @@ from tailstop_collector.dialects.routing import Move
 from tailstop_collector.store.details import Frame
 from tailstop_collector.store.duck import DuckDB
 from tailstop_collector.store.store import OF_RUNS, Store
-from tailstop_collector.store.tables import Parameters, Rows, RunRow, run_rows, span_rows
+from tailstop_collector.store.tables import Parameters, Rows, RunRow, placed, run_rows
 
 RESERVE_BYTES = 64 << 20  # of disk, left for checkpoints, the ledger's kills and `delete`
 SPAN_IN = "trace_id || span_id IN (SELECT unnest($spans))"
@@ -28,6 +29,7 @@ class Commit(Struct):
 
     first_seq: int = 0  # of `records`
     records: list[Record] = []
+    rows: list[pa.RecordBatch] = []
     frames: list[Frame] = []
     moves: list[Rehoming] = []
     recounted: list[Record] = []  # stored spans whose `counted` may have changed
@@ -57,7 +59,7 @@ class Edits:
     def commit(self, commit: Commit) -> None:
         if commit.frames:
             self._store.details.append(commit.first_seq, commit.frames)
-        rows = Rows(span_rows(commit.records, commit.first_seq), run_rows(commit.runs), commit.replaced)
+        rows = Rows(placed(commit.rows, commit.records, commit.first_seq), run_rows(commit.runs), commit.replaced)
         if not (commit.moves or commit.recounted or commit.dropped or commit.ledger_cursor is not None):
             self._database.append(rows)
             return

@@ -69,6 +69,17 @@ def span_rows(records: Sequence[Record], first_seq: int) -> pa.RecordBatch:
     return pa.record_batch([*columns, seqs, pa.array(list(map(_pack_record, records)), pa.binary())], schema=SPANS)
 
 
+def placed(rows: list[pa.RecordBatch], records: Sequence[Record], first_seq: int) -> pa.RecordBatch:
+    """Rows that were made on arrival, with what has been settled about their records since."""
+    settled = {
+        "run_id": pa.array([record.run_id for record in records], pa.string()),
+        "counted": pa.array([record.counted for record in records], pa.bool_()),
+        "seq": pa.arange(first_seq, first_seq + len(records)),
+    }
+    made = pa.concat_batches(rows or [span_rows([], 0)])
+    return pa.record_batch([settled[name] if name in settled else made[name] for name in SPANS.names], schema=SPANS)
+
+
 def records_in(rows: pa.Table | pa.RecordBatch) -> list[Record]:
     records = list(map(_unpack_record, rows["record"].to_pylist()))
     for record, run_id in zip(records, rows["run_id"].to_pylist(), strict=True):
