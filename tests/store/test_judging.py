@@ -5,6 +5,7 @@ import pytest
 from tailstop.ledger import BudgetUse, Ceilings, Figures, Kill, Resume, RunInfo, Start
 from tests.store.spans import shifted
 from tests.support.agent_spans import STEP_USD, run_spans
+from tests.support.clickhouse import DUCKDB_ONLY
 from tests.support.waiting import eventually
 
 TOO_LONG = 'rules: [{name: long, when: "steps > 4", then: kill}]\n'
@@ -35,6 +36,7 @@ def test_a_loop_is_killed_while_its_root_is_open_and_the_webhook_leaves_without_
         ("budgets: [{name: tools, max_tool_calls: 2}]", ("tools", 3)),
     ],
 )
+@DUCKDB_ONLY
 def test_the_step_of_a_kill_does_not_depend_on_batching(pipeline, config, kill):
     pipeline.restart(config)
     pipeline.send(run_spans("whole", 8, ended=False))

@@ -8,6 +8,9 @@ from msgspec import structs
 from tailstop_collector.ingest import cache
 from tests.store.spans import child_of, http_call, shifted, unnamed
 from tests.support.agent_spans import run_spans
+from tests.support.clickhouse import DUCKDB_ONLY
+
+pytestmark = DUCKDB_ONLY  # tests/fleet scatters the same spans over collectors on ClickHouse
 
 NO_KILLS = 'rules: [{name: loop, when: "steps < 0", then: alert}]'
 
@@ -51,7 +54,7 @@ def send_in_pieces(pipeline, rng, spans, restarts):
 
 
 @pytest.mark.parametrize("seed", range(4))
-def test_figures_do_not_depend_on_order_batching_resends_or_restarts(pipeline, home, new_store, monkeypatch, seed):
+def test_figures_do_not_depend_on_order_batching_resends_or_restarts(pipeline, home, monkeypatch, seed):
     rng = random.Random(seed)
     spans = mixed_spans(rng)
     pipeline.restart(NO_KILLS)
@@ -61,7 +64,6 @@ def test_figures_do_not_depend_on_order_batching_resends_or_restarts(pipeline, h
 
     pipeline.close()
     (home / "store").rename(home / "first")
-    monkeypatch.setenv("TAILSTOP_STORE", new_store())
     monkeypatch.setattr(cache, "MAX_OPEN_WEIGHT", rng.choice([1, 60, 10_000]))
     pipeline.open()
     again = spans + rng.sample(spans, len(spans) // 4)

@@ -15,6 +15,7 @@ import urllib3
 
 from tests.support.waiting import eventually, free_port
 
+DUCKDB_ONLY = pytest.mark.parametrize("new_store", ["duckdb"], indirect=True, scope="module")
 NOT_SETTINGS = {"database", "query", "query_id", "wait_end_of_query", "client_protocol_version"}
 INSERT = re.compile(rb"(INSERT INTO \w+ \([^)]*\)) (FORMAT \w+)\n")
 

@@ -5,9 +5,11 @@ run whose row does not cover all of the stored spans. So whoever writes last see
 collector dies halfway, its request was not acknowledged, and the resend does the same on another.
 """
 
+import time
 from collections.abc import Collection, Iterator
 from contextlib import contextmanager
 
+from tailstop.core.events import NS_PER_SECOND
 from tailstop.ledger import Ledger
 from tailstop_collector.dialects.record import Record
 from tailstop_collector.dialects.routing import Move, Router
@@ -23,6 +25,8 @@ from tailstop_collector.store.faults import Overloaded
 from tailstop_collector.store.store import LAST_SEQ
 
 MOST_ROUNDS = 12
+# A tick reads through all runs, so it rests this many times as long as it took.
+TICK_REST, LONGEST_REST_NS = 20, 10 * NS_PER_SECOND
 
 
 class SharedCache(Cache):
@@ -63,6 +67,15 @@ class SharedCache(Cache):
 
 class SharedIngest(Ingest):
     _edits: ClickHouseEdits
+    _resting = range(0)
+
+    def tick(self, now_ns: int) -> None:
+        if self.healthy and now_ns in self._resting:
+            self.sync_ledger()
+            return
+        began = time.monotonic_ns()
+        super().tick(now_ns)
+        self._resting = range(now_ns, now_ns + min(TICK_REST * (time.monotonic_ns() - began), LONGEST_REST_NS))
 
     def adopt(self, ids: list[str]) -> None:
         """Brings up to date the rows of runs whose spans were put into the store from outside."""
