@@ -79,7 +79,8 @@ class Supervisor:
 
     def _start(self, command: list[str], variables: dict[str, str]) -> subprocess.Popen[bytes]:
         try:
-            self._program = subprocess.Popen(command, env=variables, close_fds=False)
+            group = 0 if self._ctrl_c_ends else None  # in a group of its own, the terminal's Ctrl-C passes it by
+            self._program = subprocess.Popen(command, env=variables, close_fds=False, process_group=group)
         except OSError as error:
             raise TailstopError(f"cannot start {command[0]}: {error.strerror}") from error
         return self._program
