@@ -61,10 +61,10 @@ def test_every_command_is_documented():
 
 def test_commands_in_the_manual_exist_with_their_options():
     known = dict(commands())
-    lines = re.findall(r"(?:^|`)(tailstop [a-z][^`\n#|>]*)", MANUAL, re.MULTILINE)
+    lines = re.findall(r"(?:^|`)(tailstop [a-z][^`\n]*)", MANUAL, re.MULTILINE)
     assert len(lines) > 50
     for line in lines:
-        words = shlex.split(line.partition(" -- ")[0].rstrip("\\"))
+        words = shlex.split(line.partition(" -- ")[0].rstrip("\\"), comments=True)
         command = known.get(tuple(words[:3])) or known[tuple(words[:2])]
         options = {name for option in command.params for name in option.opts + option.secondary_opts} | {"--help", "--"}
         assert {word.split("=")[0] for word in words if word.startswith("--")} <= options, line
