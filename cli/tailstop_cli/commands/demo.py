@@ -40,6 +40,6 @@ def _isolate(home: Path) -> None:
     for name in list(os.environ):
         if name.startswith(("TAILSTOP_", "OTEL_")) and name not in TOKEN_VARIABLES.values():
             del os.environ[name]
-    config = shutil.copy(str(files("tailstop_cli.demo") / "tailstop.yaml"), home)
+    config = shutil.copy(str(files("tailstop_cli.demo") / "tailstop.yaml"), str(home))
     token = os.environ.get(TOKEN_VARIABLES["agent"], "")
     os.environ.update(TAILSTOP_HOME=str(home), TAILSTOP_CONFIG=config, TAILSTOP_TOKEN=token, no_proxy="127.0.0.1")

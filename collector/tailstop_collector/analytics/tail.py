@@ -73,7 +73,9 @@ def tails_by_task(store: Store, selection: Selection, limit: int) -> list[TaskTa
 
 def _tail(row: dict[str, Any]) -> Tail:
     runs, total = row["run_count"], row["total_nanos"] / NANOS_PER_USD
-    steps, seconds, cost = (row[f"{name}_spread"] if runs else [None] * 4 for name in ("steps", "seconds", "cost"))
+    steps, seconds, (p50, p95, p99, most) = (
+        row[f"{name}_spread"] if runs else [None] * 4 for name in ("steps", "seconds", "cost")
+    )
     variance = row["cost_variance"] if runs > 1 else 0.0 if runs else None
     return Tail(
         runs=runs,
@@ -81,7 +83,7 @@ def _tail(row: dict[str, Any]) -> Tail:
         killed=row["killed_count"],
         steps=Spread(*steps),
         seconds=Spread(*seconds),
-        cost_usd=Cost(*[*cost, total, total / runs if runs else None, variance]),
+        cost_usd=Cost(p50, p95, p99, most, total, total / runs if runs else None, variance),
         loop_rate=row["loop_count"] / max(runs, 1),
         ceiling_rate=row["ceiling_count"] / max(runs, 1),
         escalation_rate=row["escalation_count"] / max(runs, 1),
