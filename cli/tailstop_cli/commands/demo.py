@@ -42,4 +42,4 @@ def _isolate(home: Path) -> None:
             del os.environ[name]
     config = shutil.copy(str(files("tailstop_cli.demo") / "tailstop.yaml"), str(home))
     token = os.environ.get(TOKEN_VARIABLES["agent"], "")
-    os.environ.update(TAILSTOP_HOME=str(home), TAILSTOP_CONFIG=config, TAILSTOP_TOKEN=token, no_proxy="127.0.0.1")
+    os.environ.update(TAILSTOP_HOME=str(home), TAILSTOP_CONFIG=str(config), TAILSTOP_TOKEN=token, no_proxy="127.0.0.1")
