@@ -9,7 +9,7 @@ from tailstop_collector.store import Store
 from tailstop_collector.store.store import LAST_SEQ
 
 # In spans, of about a kilobyte each. A run costs RUN_WEIGHT more.
-MAX_OPEN_WEIGHT = 150_000
+MAX_OPEN_WEIGHT = 120_000
 MAX_ENDED_WEIGHT = 10_000
 RUN_WEIGHT = 6
 _SIEVE_BITS = 27
