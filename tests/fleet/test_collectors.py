@@ -96,10 +96,18 @@ def test_a_trace_joins_the_run_that_its_root_names_at_another_collector(join, at
 
 def test_a_session_stays_one_run_while_any_collector_hears_from_it(join):
     one, other = join(), join()
-    for member, age in (one, 1500), (other, 1000), (other, 500), (one, 0):
-        step = unnamed(run_spans("", 1, age_seconds=age, **{"session.id": "chat"}))[0]
-        member.send([{**step, "parentSpanId": ""}])
+
+    def call(age_seconds):
+        step = unnamed(run_spans("", 1, age_seconds=age_seconds, **{"session.id": "chat"}))[0]
+        return [{**step, "parentSpanId": ""}]
+
+    for member, age in (one, 2500), (other, 2000), (other, 1500), (one, 1000):
+        member.send(call(age))
     assert one.rows("SELECT id, steps FROM runs") == [("chat", 4)]
+
+    before_insert(one, "span_rows", lambda: other.send(call(500)))
+    one.send(call(0))
+    assert one.rows("SELECT id, steps FROM runs") == [("chat", 6)]
 
 
 def test_a_person_s_outcome_survives_another_collector_s_commit(join):

@@ -8,11 +8,12 @@ collector dies halfway, its request was not acknowledged, and the resend does th
 import time
 from collections.abc import Collection, Iterator
 from contextlib import contextmanager
+from typing import NamedTuple
 
 from tailstop.core.events import NS_PER_SECOND
 from tailstop.ledger import Ledger
 from tailstop_collector.dialects.record import Record
-from tailstop_collector.dialects.routing import Move, Router
+from tailstop_collector.dialects.routing import SILENCE_NS, Move, Router
 from tailstop_collector.ingest.cache import Cache
 from tailstop_collector.ingest.change import Change
 from tailstop_collector.ingest.ingest import Ingest
@@ -27,6 +28,13 @@ from tailstop_collector.store.store import LAST_SEQ
 MOST_ROUNDS = 12
 # A tick reads through all runs, so it rests this many times as long as it took.
 TICK_REST, LONGEST_REST_NS = 20, 10 * NS_PER_SECOND
+
+
+class Stretch(NamedTuple):
+    session: str
+    id: str
+    start_ns: int
+    end_ns: int
 
 
 class SharedCache(Cache):
@@ -115,16 +123,25 @@ class SharedIngest(Ingest):
     def _route(self, records: list[Record], traces: set[str]) -> list[Move]:
         self._router = self._router or Router(lambda session: [])
         self._router.learn_traces(self._edits.joins(traces))
-        if sessions := list({record.session for record in records if record.naming == "session"}):
-            sql = "SELECT session, id, start_ns, end_ns FROM runs WHERE by_session AND session IN (SELECT unnest($all))"
-            for row in self._store.query(sql, {"all": sessions}).to_pylist():
-                self._router.learn_stretch(*row.values())
+        for stretch in self._stretches({record.session for record in records if record.naming == "session"}):
+            self._router.learn_stretch(*stretch)
         return self._router.route(records)
 
+    def _stretches(self, sessions: set[str]) -> list[Stretch]:
+        """The runs that were inferred from these sessions, each session's in the order of their starts."""
+        if not sessions:
+            return []
+        sql = """SELECT session, id, start_ns, end_ns FROM runs WHERE by_session AND session IN (SELECT unnest($all))
+            ORDER BY session, start_ns, id"""
+        return [Stretch(**row) for row in self._store.query(sql, {"all": list(sessions)}).to_pylist()]
+
     def _left_behind(self, runs: dict[str, Tracked], traces: Collection[str]) -> tuple[list[Move], list[str]]:
-        """The traces that a run has claimed meanwhile, and the runs that were written from a part of their spans."""
+        """What has turned out to belong to another run, and the runs that were written from a part of their spans."""
         standings = self._edits.standings({*runs, *traces}) if runs or traces else {}
-        return _claims(standings), [id for id, run in runs.items() if not _is_whole(run, standings[id])]
+        stretches = self._stretches({run.summary.session for run in runs.values() if run.summary.by_session})
+        return _claims(standings) + _bridges(stretches), [
+            id for id, run in runs.items() if not _is_whole(run, standings[id])
+        ]
 
     def _redo(self, moves: list[Move], ids: list[str], live: set[str]) -> None:
         for _ in range(MOST_ROUNDS):
@@ -140,6 +157,18 @@ class SharedIngest(Ingest):
 
 def _claims(standings: dict[str, Standing]) -> list[Move]:
     return [Move(id, one.joined) for id, one in standings.items() if one.spans and one.joined not in ("", id)]
+
+
+def _bridges(stretches: list[Stretch]) -> list[Move]:
+    """Joins a session's runs that two collectors began at once, with no silence between them."""
+    groups: list[list[Stretch]] = []
+    for one in stretches:
+        if groups and any(one.session == it.session and one.start_ns <= it.end_ns + SILENCE_NS for it in groups[-1]):
+            groups[-1].append(one)
+        else:
+            groups.append([one])
+    ranked = (sorted(group, key=lambda one: one.id != one.session) for group in groups)
+    return [Move(other.id, kept.id) for kept, *others in ranked for other in others]
 
 
 def _is_whole(run: Tracked, stored: Standing) -> bool:
