@@ -54,7 +54,7 @@ def remote_url() -> str | None:
 
 
 def collector_address() -> Address | None:
-    """None when no collector is named and none has started on this home. It may have stopped since."""
+    """None when no collector is named and none runs on this home."""
     url = remote_url()
     return Address(url) if url else local_address()
 
@@ -65,11 +65,14 @@ def local_url(host: str, port: int) -> str:
     return f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}"
 
 
-def local_address() -> Address | None:
+def local_address(file: Path | None = None) -> Address | None:
+    """None once that collector has died, since another home's may have taken its port."""
     try:
-        return msgspec.json.decode(address_file().read_bytes(), type=Address)
-    except (FileNotFoundError, msgspec.DecodeError):
+        address = msgspec.json.decode((file or address_file()).read_bytes(), type=Address)
+        os.kill(address.pid, 0)
+    except (OSError, ValueError):
         return None
+    return address
 
 
 def authorization(token: str | None = None) -> dict[str, str]:

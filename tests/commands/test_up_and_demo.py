@@ -6,6 +6,7 @@ import urllib3
 
 from tailstop.client import Client
 from tailstop_cli.stack import is_healthy
+from tests.support.collector import Collector
 from tests.support.commands import free_ports, has_ended, started, tailstop
 from tests.support.waiting import eventually
 
@@ -59,3 +60,16 @@ def test_the_demo_kills_each_runaway_spares_the_rest_and_leaves_nothing(home, tm
         assert "Killed refund-1 (loop)" in demo.stdout.read()
     assert list(home.iterdir()) == []
     assert list(tmp_path.glob("tailstop-demo-*")) == []
+
+
+def test_spans_wait_for_their_own_collector_when_another_has_taken_its_port(home, tmp_path):
+    with Collector(home) as crashed:
+        pass
+    (tmp_path / "other").mkdir()
+    other = Collector(tmp_path / "other")
+    other.port, other.url = crashed.port, crashed.url
+    with other:
+        assert tailstop("run", "--id=job", "--max-usd=1", "--", "true").returncode == 0
+        assert other.get("runs/job") is None
+    with crashed:
+        eventually(lambda: crashed.get("runs/job"))

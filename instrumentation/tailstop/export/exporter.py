@@ -11,13 +11,11 @@ from contextlib import suppress
 from functools import partial
 from typing import TYPE_CHECKING
 
-import msgspec
-
 from tailstop.core.attributes import LABEL
 from tailstop.export import spool
 from tailstop.export.span import Span
 from tailstop.faults import log
-from tailstop.home import Address, address_file, remote_url
+from tailstop.home import Address, address_file, local_address, remote_url
 
 if TYPE_CHECKING:
     from opentelemetry.sdk.trace.export import SpanExporter
@@ -165,10 +163,8 @@ class Exporter:
         return delivered
 
     def _collector_url(self) -> str | None:
-        try:
-            return self._url or msgspec.json.decode(self._address_file.read_bytes(), type=Address).url
-        except (OSError, ValueError):
-            return None
+        address = Address(self._url) if self._url else local_address(self._address_file)
+        return address.url if address else None
 
     def _send(self, url: str, lines: bytes) -> bool:
         if self._sender is None:
