@@ -139,9 +139,8 @@ class SharedIngest(Ingest):
         """What has turned out to belong to another run, and the runs that were written from a part of their spans."""
         standings = self._edits.standings({*runs, *traces}) if runs or traces else {}
         stretches = self._stretches({run.summary.session for run in runs.values() if run.summary.by_session})
-        return _claims(standings) + _bridges(stretches), [
-            id for id, run in runs.items() if not _is_whole(run, standings[id])
-        ]
+        behind = [id for id, run in runs.items() if not _is_whole(run, standings[id])]
+        return _claims(standings) + _bridges(stretches), behind
 
     def _redo(self, moves: list[Move], ids: list[str], live: set[str]) -> None:
         for _ in range(MOST_ROUNDS):

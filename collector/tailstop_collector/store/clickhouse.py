@@ -4,7 +4,8 @@ import re
 import threading
 from collections.abc import Iterator
 from contextlib import closing, contextmanager
-from typing import Any
+from io import IOBase
+from typing import Any, cast
 from urllib.parse import unquote, urlsplit
 
 import clickhouse_connect
@@ -126,7 +127,8 @@ class ClickHouse:
 
     @contextmanager
     def _stream(self, sql: str, shape: pa.Schema, **settings: float) -> Iterator[pa.RecordBatchReader]:
-        with closing(self._client.raw_stream(sql, settings=SETTINGS | settings, fmt="ArrowStream")) as answer:
+        answer = cast(IOBase, self._client.raw_stream(sql, settings=SETTINGS | settings, fmt="ArrowStream"))
+        with closing(answer):
             batches = pa.ipc.open_stream(answer)
             yield pa.RecordBatchReader.from_batches(shape, (_shaped(batch, shape) for batch in batches))
 

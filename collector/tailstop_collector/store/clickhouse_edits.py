@@ -16,7 +16,7 @@ from tailstop_collector.dialects.record import Record
 from tailstop_collector.store.clickhouse import ClickHouse
 from tailstop_collector.store.clickhouse_tables import RUN_ROWS, SPAN_ROWS
 from tailstop_collector.store.edits import Commit
-from tailstop_collector.store.tables import FORMAT_VERSION, Parameters, key_of, run_rows, span_rows
+from tailstop_collector.store.tables import FORMAT_VERSION, Parameters, key_of, placed, run_rows
 
 # Of two rows that are written from the same one, that with a kill or a person's word wins. The other is redone.
 USUAL_STEP, DECISIVE_STEP = 2, 1000
@@ -82,7 +82,7 @@ class ClickHouseEdits:
     def commit(self, commit: Commit) -> None:
         versions, self._versions = self._versions, {}
         details = [detail for frame in commit.frames for detail in frame.details()]
-        new = span_rows(commit.records, commit.first_seq)
+        new = placed(commit.rows, commit.records, commit.first_seq)
         spans = pa.concat_tables([self._rewritten(commit), stored_spans(new, commit.records, details, self.take())])
         if spans:
             self._database.insert("span_rows", spans)
