@@ -10,6 +10,7 @@ from tailstop.sdk.runtime import runtime
 from tailstop.startup import environment
 from tests.sdk.harness import ROOT, run_python
 from tests.sdk.test_export import Backend
+from tests.support.collector import Collector
 
 TAILSTOP = [sys.executable, "-m", "tailstop_cli"]
 ONE_CALL = "from tests.sdk.jobs import call; assert call() == 200"
@@ -92,3 +93,26 @@ def test_the_applications_tracer_provider_is_left_alone_and_exiting_workers_lose
     """
     done = run_python(source, tmp_path, env={"PYTHONPATH": str(ROOT)})
     assert (done.stdout, steps_left_in_the_spool()) == ("", 23)
+
+
+IMPORTS_OF_OUR_THREADS = """
+import contextlib, sys, threading, time, tailstop, tailstop.forking
+
+def note(event, arguments):
+    if event == "import" and threading.current_thread() is not threading.main_thread():
+        imports.append((arguments[0], tailstop.forking._lock.locked()))
+
+imports = []
+sys.addaudithook(note)
+with contextlib.suppress(tailstop.RunKilled), tailstop.run("job", max_seconds=0.2):
+    while not {"standardwebhooks", "tailstop.export.otlp"} <= {name for name, _ in imports}:
+        time.sleep(0.05)
+tailstop.shutdown()
+assert [name for name, forks_wait in imports if not forks_wait] == []
+"""
+
+
+def test_a_fork_waits_for_every_import_that_our_threads_make(home, receiver, tmp_path):
+    (tmp_path / "tailstop.yaml").write_text(receiver.config)
+    with Collector(home):
+        subprocess.run([sys.executable, "-c", IMPORTS_OF_OUR_THREADS], cwd=tmp_path, check=True, timeout=60)

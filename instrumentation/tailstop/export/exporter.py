@@ -15,6 +15,7 @@ from tailstop.core.attributes import LABEL
 from tailstop.export import spool
 from tailstop.export.span import Span
 from tailstop.faults import log
+from tailstop.forking import importing
 from tailstop.home import Address, address_file, local_address, remote_url
 
 if TYPE_CHECKING:
@@ -30,7 +31,6 @@ SEGMENTS_IN_MEMORY = 16
 DRILL = LABEL + "tailstop.drill"  # a drill leaves the figures alone
 
 _open_exporters: list["Exporter"] = []
-_importing = threading.Lock()  # a child that is forked in the middle of an import can never finish it
 
 
 class Exporter:
@@ -168,7 +168,7 @@ class Exporter:
 
     def _send(self, url: str, lines: bytes) -> bool:
         if self._sender is None:
-            with _importing:
+            with importing():
                 from opentelemetry import context
 
                 from tailstop.export.otlp import Sender
@@ -203,11 +203,10 @@ def flush_all() -> None:
 
 
 def _start_afresh() -> None:
-    _importing.release()
     for exporter in _open_exporters:
         if exporter._segment:
             exporter._segment.file.close()  # the parent's, and so is its lock
         exporter._reset()
 
 
-os.register_at_fork(before=_importing.acquire, after_in_parent=_importing.release, after_in_child=_start_afresh)
+os.register_at_fork(after_in_child=_start_afresh)

@@ -8,6 +8,7 @@ from functools import partial
 from typing import Any
 
 from tailstop.faults import log
+from tailstop.forking import importing
 from tailstop.ledger import outbox
 from tailstop.ledger.errors import LedgerUnreachable
 from tailstop.ledger.outbox import Letter
@@ -73,7 +74,8 @@ class Courier:
                 log.exception("Tailstop failed while delivering a webhook")
 
     def _drain(self, lane: Lane) -> None:
-        from tailstop.webhooks.sending import post
+        with importing():
+            from tailstop.webhooks.sending import post
 
         while not self._closed and (letter := self._transact(partial(self._claim, lane=lane), True)):
             delivery = letter.delivery
