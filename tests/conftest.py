@@ -1,4 +1,6 @@
 import os
+import signal
+import sys
 
 import pytest
 
@@ -24,6 +26,9 @@ DUMMY_KEYS = ["OPENAI_API_KEY", "ANTHROPIC_API_KEY", "GEMINI_API_KEY", "AWS_ACCE
 
 @pytest.fixture(scope="session", autouse=True)
 def clean_environment(tmp_path_factory):
+    # Under nohup or in the background these are ignored, and the processes that tests signal would inherit that.
+    signal.signal(signal.SIGHUP, signal.SIG_DFL)
+    signal.signal(signal.SIGINT, signal.default_int_handler)
     with pytest.MonkeyPatch.context() as patch:
         for name in list(os.environ):
             if name.startswith(("TAILSTOP_", "OTEL_")):
@@ -33,6 +38,14 @@ def clean_environment(tmp_path_factory):
         patch.setenv("TAILSTOP_RAISE_FAULTS", "1")
         patch.setenv("TAILSTOP_HOME", str(tmp_path_factory.mktemp("home")))
         yield
+
+
+@pytest.fixture(autouse=True)
+def main_module():
+    """Streamlit's AppTest leaves its script as `__main__`, which a spawned process would then run."""
+    before = sys.modules["__main__"]
+    yield
+    sys.modules["__main__"] = before
 
 
 @pytest.fixture
