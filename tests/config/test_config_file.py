@@ -90,7 +90,7 @@ def test_every_fault_is_reported_with_its_line_and_key():
         ("rules: [{name: a, then: kill}]", '"when" is missing'),
         ("rules: []\n---\nbudgets: []", "another document"),
         ("- a", "expected settings"),
-        ("[" * 5000, "not valid YAML"),
+        ("- " * 2000, "not valid YAML"),
         ("#" * 3_000_000, "larger than the limit"),
     ],
     ids=lambda value: value[:30],
