@@ -61,14 +61,15 @@ def main() -> None:
     parser.add_argument("--spans", type=int, default=200_000, help="in the large store")
     parser.add_argument("--run-spans", type=int, default=50_000, help="in its long run")
     parser.add_argument("--repeats", type=int, default=5)
+    parser.add_argument("--home", type=Path, help="a store to add to, such as one that ingest_scale has kept")
     options = parser.parse_args()
     with sync_playwright() as playwright, tempfile.TemporaryDirectory() as home:
         page = playwright.chromium.launch(executable_path=shutil.which("chromium")).new_page(viewport=LAPTOP)
         with demo() as (api, url):
             worst = api.get("runs", order="-cost_usd", limit=1)["runs"][0]["id"]
             small = page_seconds(page, url, worst, options.repeats)
-        with Collector(Path(home)) as collector, Dashboard(collector.url) as dashboard:
-            fill(Client(collector.url), options.spans, options.run_spans)
+        with Collector(options.home or Path(home)) as collector, Dashboard(collector.url) as dashboard:
+            fill(Client(collector.url), options.spans - collector.get("tail")["spans"], options.run_spans)
             stored = collector.get("tail")
             large = page_seconds(page, dashboard.url, LONG_RUN, options.repeats)
     print(f"Large store: {stored['spans']:,} spans in {stored['runs']:,} runs, one of {options.run_spans:,} spans")

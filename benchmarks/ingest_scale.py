@@ -3,13 +3,17 @@
 import argparse
 import random
 import statistics
+import tempfile
 import time
 from functools import partial
 from itertools import chain
+from pathlib import Path
 
 from benchmarks import span_load as load
+from tests.support.collector import Collector
 
-POOL_SPANS = 100_000
+POOL_SPANS = 50_000
+TURNS = 4
 # Steps and cost as /api/v1/tail gives them, and the costliest runs, with no help from the table `runs`.
 PER_RUN = """SELECT run_id, count(*) FILTER (kind = 'step' AND counted) AS steps, count(*) AS spans,
     count(*) FILTER (kind = 'tool' AND counted) AS tool_calls, (max(end_ns) - min(start_ns)) / 1e9 AS seconds,
@@ -29,14 +33,17 @@ def milliseconds(ask, times=15):
     return statistics.median(each)
 
 
-def fill(collector, shares, pool, rounds):
-    """Spans a second over the first tenth and the last."""
-    seconds = [
-        load.send_all(partial(load.send, collector.port), [load.restamped(share, number) for share in shares])[0]
-        for number in range(rounds)
-    ]
-    tenth = max(1, rounds // 10)
-    return pool * tenth / sum(seconds[:tenth]), pool * tenth / sum(seconds[-tenth:])
+def send_pool(collector, shares):
+    """The seconds that it takes, as runs that the store has not seen."""
+    stamp = random.getrandbits(56)
+    return load.send_all(partial(load.send, collector.port), [load.restamped(share, stamp) for share in shares])[0]
+
+
+def rates(full, shares, pool):
+    """Spans a second into an empty store and into the full one. They take turns, since a machine's speed drifts."""
+    with load.warm_collector() as empty:
+        turns = [[send_pool(collector, shares) for collector in (empty, full)] for _ in range(TURNS + 1)]
+    return [pool * TURNS / sum(seconds) for seconds in zip(*turns[1:], strict=True)]
 
 
 def leave_unfinished(collector, runs):
@@ -57,22 +64,25 @@ def main():
     parser.add_argument("--spans", type=int, default=10_000_000, help="about 250 bytes of disk each")
     parser.add_argument("--unfinished", type=int, default=100_000, help="runs")
     parser.add_argument("--long-run", type=int, default=50_000, help="spans")
+    parser.add_argument("--home", type=Path, help="keeps the store, so that a later run need not fill it again")
     args = parser.parse_args()
 
     def show(name, value):
         print(f"{name:58}{value}", flush=True)
 
     pool = min(POOL_SPANS, args.spans // 10)
-    shares, rounds = load.shares_of(pool), args.spans // pool
-    with load.warm_collector() as collector:
-        first, last = fill(collector, shares, pool, rounds)
-        show("spans a second, first tenth", f"{first:,.0f}")
-        show("spans a second, last tenth", f"{last:,.0f} ({last / first:.0%})")
+    shares = load.shares_of(pool)
+    with tempfile.TemporaryDirectory() as scratch, Collector(args.home or Path(scratch)) as collector:
+        for _ in range(collector.get("tail")["spans"], args.spans, pool):
+            send_pool(collector, shares)
+        empty, full = rates(collector, shares, pool)
+        show("spans a second, empty store", f"{empty:,.0f}")
+        show("spans a second, full store", f"{full:,.0f} ({full / empty:.0%})")
         leave_unfinished(collector, args.unfinished)
         small, long = one_run(collector, 50), one_run(collector, args.long_run // 2)
         show("opening a run of 101 spans", f"{milliseconds(small):.0f} ms")
         show(f"opening a run of {args.long_run + 1:,} spans", f"{milliseconds(long):.0f} ms")
-        with load.background_load(collector.port, shares, first_round=rounds):
+        with load.background_load(collector.port, shares, first_round=random.getrandbits(56)):
             tail = milliseconds(lambda: collector.get("tail"))
             page = milliseconds(lambda: collector.get("runs", order="-cost_usd", limit=100))
             peak = load.peak_megabytes(collector)
