@@ -11,6 +11,7 @@ import click
 from openai import OpenAI
 
 import tailstop
+from tailstop.core.wording import run_page
 from tailstop_cli.demo.jobs import INSTRUCTIONS, RUNAWAYS, SOUND, Job, Move
 from tailstop_cli.scripted_provider import Message, ScriptedProvider, tool_request
 
@@ -43,7 +44,7 @@ class Agents:
                 self._converse(job, Random(number), pause)
                 run.outcome("success")
         except tailstop.RunKilled as kill:
-            link = f"\n  {self.page_url}/run?id={run_id}" if self.page_url else ""
+            link = f"\n  {run_page(self.page_url, run_id)}" if self.page_url else ""
             click.echo(f"{click.style('Killed', fg='red', bold=True)} {run_id} ({kill.rule}): {kill.reason}{link}")
 
     def _converse(self, job: Job, random: Random, pause: float) -> None:

@@ -8,14 +8,13 @@ import sys
 import time
 import uuid
 from collections.abc import Callable, Iterator
-from urllib.parse import quote
 
 import click
 import msgspec
 
 from tailstop.core.budgets import NO_CEILINGS
 from tailstop.core.events import NANOS_PER_USD
-from tailstop.core.wording import money, plural
+from tailstop.core.wording import money, plural, run_page
 from tailstop.faults import TailstopError
 from tailstop.guard import Refusal
 from tailstop.home import collector_address
@@ -134,7 +133,7 @@ class Supervisor:
         spent, address = self._runtime.ledger.do(Check(info.id)).spent, collector_address()
         outcome = f"failed with status {status}" if status else "finished"
         dashboard = self._runtime.config_file.current().dashboard_url or (address and address.dashboard_url)
-        link = f"{dashboard}/run?id={quote(info.id, safe='')}" if dashboard else f"tailstop show {info.id}"
+        link = run_page(dashboard, info.id) if dashboard else f"tailstop show {info.id}"
         if not (spent.steps or status or kill):
             self._say(NOTHING_SEEN)
         figures = f"{plural(spent.steps, 'step')}, {money(spent.nanos / NANOS_PER_USD)}"

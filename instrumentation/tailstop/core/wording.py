@@ -1,4 +1,6 @@
-"""Money, counts and times as people write them."""
+"""Money, counts, times and runs as people see them."""
+
+from urllib.parse import quote
 
 from tailstop.core.runs import Run
 
@@ -66,3 +68,7 @@ def cost_of(run: Run) -> str:
 
 def status_of(run: Run) -> str:
     return "kill requested" if run.kill and not run.kill.enforced else run.status
+
+
+def run_page(dashboard_url: str, run_id: str) -> str:
+    return f"{dashboard_url.rstrip('/')}/run?id={quote(run_id, safe='')}"

@@ -4,12 +4,12 @@ import random
 import uuid
 from datetime import UTC, datetime
 from typing import Any, ClassVar, Literal
-from urllib.parse import quote
 
 from msgspec import Struct, msgpack
 
 from tailstop.core.events import NANOS_PER_USD, NS_PER_SECOND
 from tailstop.core.webhooks import DRILL_LABEL, EventType, Notice, Webhook
+from tailstop.core.wording import run_page
 from tailstop.faults import TailstopError
 from tailstop.ledger.records import DAY_NS, RunRecord, key_of
 from tailstop.ledger.transaction import Lane, Operation, Transaction, encode
@@ -78,7 +78,7 @@ def send_about_run(tx: Transaction, kind: EventType, run: RunRecord, notify: lis
         "tokens": run.account.tokens,
         "cost_usd": run.account.nanos / NANOS_PER_USD,
         "resource": info.resource,
-        "url": f"{dashboard.rstrip('/')}/run?id={quote(info.id, safe='')}" if dashboard else None,
+        "url": run_page(dashboard, info.id) if dashboard else None,
         "drill": DRILL_LABEL in info.labels,
     }
     send(tx, kind, data, notify, info.id)
