@@ -13,7 +13,7 @@ from tailstop.core import fingerprints
 from tailstop.core.config import Config
 from tailstop.core.events import Step, ToolCall
 from tailstop.core.facts import Facts
-from tailstop.core.judge import Judge
+from tailstop.core.meter import Meter
 
 POOL_SPANS = 100_000  # built once, and sent again as other runs
 
@@ -23,7 +23,7 @@ def microseconds(work, times=1):
 
 
 def core_costs():
-    rng, judge, events = random.Random(0), Judge(Config().with_built_ins()), []
+    rng, judge, events = random.Random(0), Meter(Config().with_built_ins()), []
     for now in range(0, 60, 2):
         events.append(Step(now, now + 1, tokens=900, context_tokens=800, cost_nanos=10**6, tools_asked=1))
         events.append(

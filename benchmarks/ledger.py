@@ -15,7 +15,7 @@ import uuid
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
 
-from tailstop.config_file import ConfigFile, parse
+from tailstop.config.file import ConfigFile, parse
 from tailstop.core.events import Step
 from tailstop.ledger import Admit, Admitted, CallCost, Ceilings, Publish, RunInfo, Settle, open_ledger
 from tests.support.postgres import Postgres

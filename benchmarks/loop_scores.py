@@ -18,9 +18,9 @@ import numpy as np
 from opentelemetry.proto.trace.v1.trace_pb2 import Span
 
 from benchmarks import span_load as load
-from tailstop.config_file import parse
+from tailstop.config.file import parse
 from tailstop.core.facts import Facts
-from tailstop.core.loops import SIGNS
+from tailstop.core.loop_signs import SIGNS
 from tailstop_collector.analytics.backtest import backtest
 from tailstop_collector.analytics.selection import Selection
 from tailstop_collector.analytics.suggest import suggest

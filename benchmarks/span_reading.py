@@ -12,9 +12,9 @@ from rich.table import Table
 
 from tailstop.core.config import Config
 from tailstop.core.prices import Prices
-from tailstop_collector.dialects.assembly import Assembly
-from tailstop_collector.dialects.reading import read
+from tailstop_collector.normalize.reading import read
 from tailstop_collector.otlp.decoding import JSON, PROTOBUF, decode
+from tailstop_collector.runs.assemble import Assembly
 from tests.dialects.building import agent, as_json, as_protobuf, chat, new_trace, tool
 
 BATCH = 512

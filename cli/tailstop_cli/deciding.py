@@ -37,7 +37,7 @@ def if_running(ask: Callable[[Client], Any]) -> Any:
 
 
 def ask_ledger(operation: Any) -> Any:
-    from tailstop.config_file import ConfigFile
+    from tailstop.config.file import ConfigFile
     from tailstop.ledger import open_ledger
 
     return open_ledger(ConfigFile()).do(operation)

@@ -8,7 +8,7 @@ from pathlib import Path
 import click
 import urllib3
 
-from tailstop.faults import TailstopError
+from tailstop.errors import TailstopError
 
 FORMATS = ("parquet", "csv", "json")
 

@@ -7,7 +7,7 @@ from typing import Any
 
 import click
 
-from tailstop.faults import TailstopError
+from tailstop.errors import TailstopError
 from tailstop_cli import commands
 
 

@@ -14,8 +14,8 @@ import click
 
 from tailstop.access import TOKEN_VARIABLES, Access, listen
 from tailstop.client import Client
-from tailstop.config_file import ConfigFile
-from tailstop.faults import TailstopError, log
+from tailstop.config.file import ConfigFile
+from tailstop.errors import TailstopError, log
 from tailstop.home import home, local_address, local_url
 from tailstop_cli import child
 

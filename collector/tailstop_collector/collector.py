@@ -6,11 +6,11 @@ import time
 from collections.abc import Callable
 from urllib.parse import urlsplit
 
-from tailstop.config_file import ConfigFile
+from tailstop.config.file import ConfigFile
 from tailstop.core.config import Config
-from tailstop.core.judge import Baselines
+from tailstop.core.meter import Baselines
+from tailstop.errors import TailstopError, log
 from tailstop.export import deliver_spooled
-from tailstop.faults import TailstopError, log
 from tailstop.home import Address, home
 from tailstop.ledger import LedgerUnreachable, Publish, Tick, open_ledger
 from tailstop_collector.analytics import baselines, windows

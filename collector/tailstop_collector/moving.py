@@ -9,8 +9,8 @@ from pathlib import Path
 import pyarrow as pa
 from msgspec import Struct
 
-from tailstop.config_file import ConfigFile
-from tailstop.faults import TailstopError
+from tailstop.config.file import ConfigFile
+from tailstop.errors import TailstopError
 from tailstop.home import home
 from tailstop.ledger import Ledger, copy, open_ledger
 from tailstop.ledger.engine import Engine

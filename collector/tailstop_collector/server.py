@@ -12,7 +12,7 @@ import psutil
 import uvicorn
 
 from tailstop.access import Access, Denied, listen
-from tailstop.faults import log
+from tailstop.errors import log
 from tailstop.home import Address, address_file, local_url, private_folder
 from tailstop.webhooks.sending import unset_variable
 from tailstop_collector.api.app import build_app

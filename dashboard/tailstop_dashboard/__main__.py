@@ -1,6 +1,6 @@
 import click
 
-from tailstop.faults import TailstopError
+from tailstop.errors import TailstopError
 from tailstop_dashboard.server import serve
 
 

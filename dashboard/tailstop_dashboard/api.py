@@ -9,7 +9,7 @@ import streamlit as st
 
 from tailstop.client import ApiError, Client, run_path
 from tailstop.core.runs import Run
-from tailstop.faults import TailstopError
+from tailstop.errors import TailstopError
 from tailstop_dashboard import blocks
 
 Json = dict[str, Any]

@@ -4,7 +4,7 @@ import msgspec
 import streamlit as st
 
 from tailstop.core.approvals import Approval
-from tailstop.core.wording import plural
+from tailstop.core.format import plural
 from tailstop_dashboard import api, blocks, clock, decisions, links
 
 SHOWN = 5

@@ -9,8 +9,8 @@ import streamlit as st
 from tailstop.client import run_path
 from tailstop.core.budgets import NO_CEILINGS, Budget, Ceilings, run_limits
 from tailstop.core.events import NANOS_PER_USD
+from tailstop.core.format import count, duration, money, short
 from tailstop.core.runs import Run
-from tailstop.core.wording import count, duration, money, short
 from tailstop_dashboard import api, blocks
 
 BY = "the dashboard"

@@ -2,8 +2,8 @@
 
 from urllib.parse import urlencode
 
+from tailstop.core.format import cost_of, count, duration, short, status_of
 from tailstop.core.runs import Run
-from tailstop.core.wording import cost_of, count, duration, short, status_of
 from tailstop_dashboard import clock, links
 from tailstop_dashboard.blocks import Tone
 from tailstop_dashboard.links import Query

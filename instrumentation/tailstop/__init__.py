@@ -6,10 +6,10 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from tailstop.core.policies import Delegation, Escalation, LeanContext, Policy, Routing, State, ToolPolicy, WhenLow
     from tailstop.sdk.agents import agent
+    from tailstop.sdk.errors import Refused, RunKilled
     from tailstop.sdk.marked import operation_id, repeat
     from tailstop.sdk.runs import Run, current_run, run
     from tailstop.sdk.runtime import init, shutdown
-    from tailstop.sdk.stops import Refused, RunKilled
     from tailstop.sdk.tools import tool
 
 __all__ = [

@@ -7,7 +7,7 @@ import socket
 from typing import Literal
 from urllib.parse import urlsplit
 
-from tailstop.faults import TailstopError
+from tailstop.errors import TailstopError
 
 Role = Literal["agent", "admin"]
 

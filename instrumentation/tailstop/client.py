@@ -6,7 +6,7 @@ from urllib.parse import quote, urlencode
 import msgspec
 import urllib3
 
-from tailstop.faults import TailstopError
+from tailstop.errors import TailstopError
 from tailstop.home import authorization, collector_address, home
 
 

@@ -7,7 +7,7 @@ from contextlib import closing, contextmanager
 from types import TracebackType
 from typing import Protocol, TypeVar
 
-from tailstop.config_file import ConfigFile
+from tailstop.config.file import ConfigFile
 from tailstop.export import Exporter
 from tailstop.guard import Guard, Refusal, Wait
 from tailstop.ledger import open_ledger

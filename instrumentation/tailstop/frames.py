@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING
 import msgspec
 
 from tailstop.client import Client
-from tailstop.faults import TailstopError
+from tailstop.errors import TailstopError
 
 if TYPE_CHECKING:
     import polars

@@ -6,7 +6,7 @@ from pathlib import Path
 import msgspec
 import platformdirs
 
-from tailstop.faults import TailstopError
+from tailstop.errors import TailstopError
 
 
 class Address(msgspec.Struct):

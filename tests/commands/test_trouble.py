@@ -15,7 +15,7 @@ import pytest
 from click.testing import CliRunner
 
 from tailstop import frames
-from tailstop.faults import TailstopError
+from tailstop.errors import TailstopError
 from tailstop_cli.main import main
 from tests.support.agent_spans import run_spans, send
 from tests.support.collector import Collector

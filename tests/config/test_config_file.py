@@ -1,6 +1,6 @@
 import pytest
 
-from tailstop.config_file import ConfigError, ConfigFile, EditConflict, merged, parse
+from tailstop.config.file import ConfigError, ConfigFile, EditConflict, merged, parse
 from tailstop.core.budgets import Budget
 from tailstop.core.config import Config
 from tests.support.waiting import eventually

@@ -9,7 +9,7 @@ import pytest
 from streamlit.testing.v1 import AppTest
 from streamlit.util import calc_hash
 
-from tailstop import budget_sheet
+from tailstop.config import budget_sheet
 from tests.dashboard.conftest import CONFIG
 from tests.support.agent_spans import run_spans, send
 from tests.support.collector import Collector

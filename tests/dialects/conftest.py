@@ -1,10 +1,10 @@
 import pytest
 
-from tailstop.config_file import parse
+from tailstop.config.file import parse
 from tailstop.core.prices import Prices
-from tailstop_collector.dialects.assembly import Assembly
-from tailstop_collector.dialects.reading import read
+from tailstop_collector.normalize.reading import read
 from tailstop_collector.otlp.decoding import decode
+from tailstop_collector.runs.assemble import Assembly
 from tests.dialects.building import JSON, as_json, signal_of
 from tests.store.conftest import Pipeline
 

@@ -11,10 +11,10 @@ from msgspec.structs import asdict, replace
 from tailstop.core.config import Config
 from tailstop.core.events import Step, ToolCall
 from tailstop.core.prices import Prices
-from tailstop_collector.dialects.assembly import Assembly
-from tailstop_collector.dialects.reading import read, texts
+from tailstop_collector.normalize.reading import read, texts
 from tailstop_collector.otlp.decoding import decode
 from tailstop_collector.otlp.spans import Batch
+from tailstop_collector.runs.assemble import Assembly
 from tests.dialects.building import JSON, PROTOBUF
 from tests.support import needs
 

@@ -6,7 +6,7 @@ import random
 import pytest
 
 from tailstop.core.events import Mark, Step
-from tailstop_collector.dialects.assembly import Assembly
+from tailstop_collector.runs.assemble import Assembly
 from tests.dialects.building import agent, chat, guarded, new_trace, span, tool
 from tests.dialects.conftest import assembled, figures, read_all
 

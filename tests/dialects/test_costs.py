@@ -6,7 +6,7 @@ import genai_prices
 import pytest
 from genai_prices.data_snapshot import get_snapshot
 
-from tailstop.config_file import ConfigError, parse
+from tailstop.config.file import ConfigError, parse
 from tailstop.core.events import Usage
 from tailstop.core.prices import Price, Prices
 from tests.dialects.building import agent, chat, new_trace, span, tool

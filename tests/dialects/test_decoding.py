@@ -6,12 +6,12 @@ import pytest
 
 from tailstop.core.config import Config
 from tailstop.core.prices import Prices
-from tailstop_collector.dialects.assembly import Assembly
-from tailstop_collector.dialects.conventions import DIALECTS
-from tailstop_collector.dialects.reading import read, texts
-from tailstop_collector.dialects.record import Record
+from tailstop_collector.normalize.conventions import DIALECTS
+from tailstop_collector.normalize.reading import read, texts
+from tailstop_collector.normalize.record import Record
 from tailstop_collector.otlp.decoding import decode
 from tailstop_collector.otlp.spans import BadRequest, Batch
+from tailstop_collector.runs.assemble import Assembly
 from tests.dialects.building import JSON, PROTOBUF, as_json, as_protobuf, chat, log, new_trace, pairs, request
 from tests.dialects.test_captures import FOLDERS, spans_in
 

@@ -2,7 +2,7 @@ import json
 
 import pytest
 
-from tailstop.core.secrets import REDACTED, scrub, scrub_text
+from tailstop.core.redact import REDACTED, scrub, scrub_text
 from tests.dialects.building import chat, new_trace, pairs, span, tool
 from tests.dialects.conftest import read_all
 

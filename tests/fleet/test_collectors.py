@@ -8,7 +8,7 @@ from http.client import HTTPConnection
 
 import pytest
 
-from tailstop.faults import TailstopError
+from tailstop.errors import TailstopError
 from tailstop.ledger import BudgetUse, Figures
 from tailstop_cli.stack import is_healthy
 from tailstop_collector.ingest import Overloaded

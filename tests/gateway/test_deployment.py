@@ -4,7 +4,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 from click.testing import CliRunner
 
-from tailstop.config_file import ConfigError, parse
+from tailstop.config.file import ConfigError, parse
 from tailstop_cli.main import main
 from tests.gateway.conftest import HELD_KEY, config_for
 from tests.support.gateway import Gateway

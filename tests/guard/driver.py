@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 
 import urllib3
 
-from tailstop.config_file import ConfigFile
+from tailstop.config.file import ConfigFile
 from tailstop.guard import AGAIN, Guard, Refusal, Scope, Wait
 from tailstop.ledger import Ceilings, GetRuns, RunInfo, open_ledger
 from tests.guard.formats import CHAT

@@ -4,7 +4,7 @@ import json
 
 import pytest
 
-from tailstop.config_file import ConfigError, parse
+from tailstop.config.file import ConfigError, parse
 from tailstop.core.policies import LeanContext, Policy, Routing
 from tailstop.ledger import Agent
 from tests.guard.driver import in_run

@@ -7,7 +7,7 @@ from contextlib import closing
 import pytest
 from msgspec import msgpack
 
-from tailstop.faults import TailstopError
+from tailstop.errors import TailstopError
 from tailstop.ledger import (
     Admit,
     Admitted,
@@ -19,7 +19,7 @@ from tailstop.ledger import (
     LedgerUnreachable,
     NotAllowed,
     Publish,
-    Refused,
+    Rejected,
     Resume,
     Settle,
     Start,
@@ -66,7 +66,7 @@ def test_a_process_sees_at_its_next_call_what_others_have_changed(world):
     def stopped_by(run_id, change):
         assert world.calls_that_pass(3, run(run_id), ledger=own) == 3
         change()
-        return world.call(run(run_id), ledger=own).stop.rule
+        return world.call(run(run_id), ledger=own).refusal.rule
 
     assert stopped_by("a", lambda: world.do(Kill("a"))) == "manual"
     assert stopped_by("b", lambda: world.configure("budgets: [{name: new, max_steps: 3}]")) == "new"
@@ -161,7 +161,7 @@ def test_without_its_ledger_a_call_under_a_ceiling_waits_and_then_is_refused(rem
     waiting = [Admit(run(max_usd=1), "code"), Admit(run("next", "support"), "budget")]
     assert all(isinstance(remote.do(admit), Wait) for admit in waiting)
     monkeypatch.setattr(outage, "RESTART_SECONDS", 0)
-    assert (remote.do(waiting[0]).stop.rule, remote.do(waiting[0]).stop.killed) == ("ledger-unreachable", False)
+    assert (remote.do(waiting[0]).refusal.rule, remote.do(waiting[0]).refusal.killed) == ("ledger-unreachable", False)
     with pytest.raises(LedgerUnreachable):
         remote.state()
     remote.server.down = False
@@ -174,10 +174,10 @@ def test_without_its_ledger_other_calls_go_on_and_are_charged_later(remote):
     remote.do(Kill("killed"))
     remote.do(Check("killed"))
     remote.server.down = True
-    assert remote.do(Start(run())).stop is None
+    assert remote.do(Start(run())).refusal is None
     remote.do(Settle("run", "before", step(1)))
     assert remote.calls_that_pass(3, run(), 1) == 3
-    assert isinstance(remote.call(run("killed")), Refused)
+    assert isinstance(remote.call(run("killed")), Rejected)
     remote.server.down = False
     eventually(lambda: remote.state().spent.nanos == usd(4))
     assert (remote.state().spent.steps, remote.state().held.nanos) == (4, 0)

@@ -11,7 +11,7 @@ from contextlib import ExitStack, closing
 
 import pytest
 
-from tailstop.ledger import Admit, End, GetRuns, Kill, Ledger, Refused, Settle, Wait, open_ledger
+from tailstop.ledger import Admit, End, GetRuns, Kill, Ledger, Rejected, Settle, Wait, open_ledger
 from tailstop.ledger.remote import Remote
 from tests.ledger.world import RATE, run, step, usd, writing
 from tests.support.collector import Collector
@@ -30,8 +30,8 @@ def call_until_refused(ledger, bill):
         admit = Admit(RUN, uuid.uuid4().hex, COST)
         while isinstance(answer := ledger.do(admit), Wait):
             time.sleep(answer.seconds)
-        if isinstance(answer, Refused):
-            return answer.stop
+        if isinstance(answer, Rejected):
+            return answer.refusal
         nanos = COST.input_nanos + (answer.output_limit or COST.output_limit) * RATE
         bill(nanos)
         ledger.do(Settle(RUN.id, admit.call_id, step(nanos / 1e9), cut_short=answer.for_budget))

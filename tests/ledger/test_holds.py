@@ -2,14 +2,14 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from tailstop.core.tally import Report
-from tailstop.ledger import Admit, Admitted, CallCost, End, Recall, Refused, Settle, Wait
+from tailstop.core.tool_dedupe import Report
+from tailstop.ledger import Admit, Admitted, CallCost, End, Recall, Rejected, Settle, Wait
 from tailstop.ledger.holds import Renew
 from tests.ledger.world import RATE, fixed, run, step, tool_call, usd, writing
 
 
 def kinds(answers):
-    return [sum(isinstance(answer, kind) for answer in answers) for kind in (Admitted, Wait, Refused)]
+    return [sum(isinstance(answer, kind) for answer in answers) for kind in (Admitted, Wait, Rejected)]
 
 
 def test_parallel_calls_do_not_all_see_the_same_balance(world):
@@ -20,7 +20,7 @@ def test_parallel_calls_do_not_all_see_the_same_balance(world):
     for n, answer in enumerate(answers):
         if isinstance(answer, Admitted):
             world.do(Settle("run", str(n), step(0.30)))
-    assert world.admit(info, cost).stop.killed
+    assert world.admit(info, cost).refusal.killed
     assert world.state().spent.nanos == usd(0.90)
 
 
@@ -42,7 +42,7 @@ def test_a_dead_process_hold_becomes_an_estimate_that_late_usage_replaces(world)
     world.pass_time(21)
     state = world.state()
     assert (state.held.nanos, state.spent.nanos, state.expired.nanos, state.expired.steps) == (0, usd(2), usd(2), 1)
-    assert isinstance(world.admit(run("other", labels=labels), fixed(4)), Refused)
+    assert isinstance(world.admit(run("other", labels=labels), fixed(4)), Rejected)
     world.do(Settle("run", "lost", step(0.25)))
     state = world.state()
     assert (state.spent.nanos, state.spent.steps, state.expired.nanos) == (usd(0.25), 1, 0)
@@ -67,7 +67,7 @@ def test_spending_survives_a_restart(world):
     world.call(run(max_usd=1), 0.90)
     world.ledger.close()
     world.ledger = world.process()
-    assert world.admit(run(max_usd=1), writing(30_000)).stop.reason == (
+    assert world.admit(run(max_usd=1), writing(30_000)).refusal.reason == (
         "the run has used $0.90 of its budget of $1.00, and the next call could take $0.30"
     )
 
@@ -83,7 +83,7 @@ def test_repeating_an_operation_changes_nothing(world):
 def test_max_concurrent_caps_calls_in_flight(world):
     world.configure("budgets: [{name: polite, per: all, max_concurrent: 2}]")
     assert kinds([world.admit(run(f"r{n}"), call_id=str(n)) for n in range(3)]) == [2, 1, 0]
-    assert world.admit(run(), patient=False).stop.killed is False
+    assert world.admit(run(), patient=False).refusal.killed is False
     world.do(Settle("r0", "0", step()))
     assert isinstance(world.admit(run("r2"), call_id="2"), Admitted)
 
@@ -132,8 +132,8 @@ def test_a_reply_cut_at_a_share_is_tried_again_with_all_that_is_left(world):
     assert world.do(Settle("run", "first", step(first * RATE / 1e9), cut_short=True, can_retry=True)).retry
     assert world.admit(info, writing(), "second").output_limit == 100_000 - first
     result = world.do(Settle("run", "second", step(1 - first * RATE / 1e9), cut_short=True, can_retry=True))
-    assert (result.retry, result.stop.killed, result.stop.ceiling) == (False, True, True)
-    assert "cut short" in result.stop.reason
+    assert (result.retry, result.refusal.killed, result.refusal.ceiling) == (False, True, True)
+    assert "cut short" in result.refusal.reason
 
 
 def test_parallel_replies_that_outgrow_their_shares_are_all_tried_again(local):
@@ -151,7 +151,7 @@ def test_a_stream_that_outgrows_its_share_is_refused_and_the_run_keeps_its_budge
     info, cost = run(max_usd=1), writing(streams=True)
     limit = [local.admit(info, cost, call_id).output_limit for call_id in "ab"][1]
     local.do(Settle("run", "a", step()))
-    stop = local.do(Settle("run", "b", step(limit * RATE / 1e9), cut_short=True)).stop
+    stop = local.do(Settle("run", "b", step(limit * RATE / 1e9), cut_short=True)).refusal
     assert (stop.killed, stop.ceiling, local.state().hit_ceiling) == (False, True, True)
     assert local.admit(info, cost).output_limit == 100_000 - limit
 
@@ -167,15 +167,15 @@ def test_a_stream_gets_the_most_until_the_run_has_made_calls_side_by_side(local)
 def test_a_reply_cut_by_a_shared_budget_is_refused_without_a_kill(local):
     local.configure("budgets: [{name: daily, per: all, every: day, max_usd: 0.05}]")
     assert local.admit(run(), writing(), "cut").output_limit == 5000
-    stop = local.do(Settle("run", "cut", step(0.05), cut_short=True)).stop
+    stop = local.do(Settle("run", "cut", step(0.05), cut_short=True)).refusal
     assert (stop.rule, stop.killed, local.state().hit_ceiling) == ("daily", False, True)
 
 
 def test_the_limit_allows_for_tokens_choices_and_the_least_that_a_provider_takes(local):
     cost = CallCost(400, 0, RATE, None, 128_000, choices=2)
     assert local.admit(run("a", max_tokens=1000), cost).output_limit == 300
-    assert isinstance(local.admit(run("b", max_usd=0.01), writing(8000, least_output=1025)), Refused)
-    assert isinstance(local.admit(run("c", max_usd=1), writing(can_limit=False)), Refused)
+    assert isinstance(local.admit(run("b", max_usd=0.01), writing(8000, least_output=1025)), Rejected)
+    assert isinstance(local.admit(run("c", max_usd=1), writing(can_limit=False)), Rejected)
 
 
 def test_an_output_cap_lowers_a_limit_and_never_raises_one(local):
@@ -192,7 +192,7 @@ def test_a_free_call_passes_a_spent_dollar_budget(local):
 
 def test_a_call_that_costs_more_than_it_showed_kills_at_once(local):
     local.call(run(max_usd=1), 0.1, event=step(1.2))
-    assert local.settled.stop.reason == "the run has used $1.20 of its budget of $1.00"
+    assert local.settled.refusal.reason == "the run has used $1.20 of its budget of $1.00"
 
 
 def test_a_second_guard_takes_over_the_hold_and_the_call_is_charged_once(world):

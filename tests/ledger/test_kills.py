@@ -2,8 +2,8 @@ from contextlib import closing
 
 import pytest
 
-from tailstop.core.tally import Report
-from tailstop.faults import TailstopError
+from tailstop.core.tool_dedupe import Report
+from tailstop.errors import TailstopError
 from tailstop.ledger import (
     Admitted,
     Agent,
@@ -19,7 +19,7 @@ from tailstop.ledger import (
     Kill,
     Ledger,
     Recall,
-    Refused,
+    Rejected,
     Resume,
     ResumeRule,
     Settle,
@@ -43,8 +43,8 @@ def test_a_kill_refuses_everything_until_a_person_resumes(world):
     stop = world.do(Kill("run", reason="wrong customer", by="ana"))
     assert (stop.reason, stop.step, stop.enforced) == ("wrong customer (by ana)", 1, True)
     assert world.do(Kill("run", "later")) == stop
-    assert [world.call(run()).stop, world.call(run(), tool="t").stop] == [stop] * 2
-    assert [world.do(Start(run())).stop, world.do(Check("run")).stop] == [stop] * 2
+    assert [world.call(run()).refusal, world.call(run(), tool="t").refusal] == [stop] * 2
+    assert [world.do(Start(run())).refusal, world.do(Check("run")).refusal] == [stop] * 2
     resumed = world.do(Resume("run", by="bo", reason="it was right")).resumes[0]
     assert (resumed.by, resumed.reason, resumed.rule) == ("bo", "it was right", "manual")
     assert isinstance(world.call(run()), Admitted)
@@ -70,7 +70,7 @@ def test_a_call_in_flight_is_still_charged_after_a_kill(world):
     world.admit(run(), fixed(1), "open")
     world.do(Kill("run"))
     result = world.do(Settle("run", "open", step(0.4), "interrupted"))
-    assert (result.stop.killed, world.state().spent.nanos) == (True, usd(0.4))
+    assert (result.refusal.killed, world.state().spent.nanos) == (True, usd(0.4))
 
 
 def test_only_resume_raises_a_ceiling(world):
@@ -85,8 +85,8 @@ def test_only_resume_raises_a_ceiling(world):
 def test_a_run_that_ended_with_nothing_left_does_not_start_again(local):
     local.do(Start(run(max_steps=1)))
     local.call(run())
-    assert local.do(End("run")).stop is None
-    assert local.do(Start(run(max_steps=9))).stop.killed
+    assert local.do(End("run")).refusal is None
+    assert local.do(Start(run(max_steps=9))).refusal.killed
 
 
 def test_resume_lifts_the_backstop_an_agents_ceiling_or_a_budget_raised_in_the_file(local):
@@ -104,7 +104,7 @@ def test_resume_lifts_the_backstop_an_agents_ceiling_or_a_budget_raised_in_the_f
 def test_a_loop_is_nudged_then_killed_and_resume_quiets_the_rule(world):
     answers = loop(world, 15, run())
     assert sum(bool(answer.nudge) for answer in answers if isinstance(answer, Admitted)) == 1
-    assert (answers[-1].stop.rule, world.state().looped) == ("loop", True)
+    assert (answers[-1].refusal.rule, world.state().looped) == ("loop", True)
     assert world.do(Resume("run", by="ana")).resumes[0].rule == "loop"
     assert all(isinstance(answer, Admitted) for answer in loop(world, 15, run()))
 
@@ -149,7 +149,7 @@ def test_a_check_kills_at_an_agents_deadline(world):
     world.pass_time(30)
     assert world.admit(run(), agents=agents).seconds_left == 5
     world.pass_time(5)
-    assert world.do(Check("run", agents)).stop.rule == world.state().kill.rule == "agent:slow"
+    assert world.do(Check("run", agents)).refusal.rule == world.state().kill.rule == "agent:slow"
 
 
 def test_a_rule_on_seconds_needs_no_further_call(local):
@@ -192,7 +192,7 @@ def test_a_run_known_only_by_its_calls_is_not_killed_for_falling_silent(local):
     local.call(run(max_seconds=60))
     local.pass_time(100)
     assert local.state().kill is None
-    assert isinstance(local.call(run()), Refused)
+    assert isinstance(local.call(run()), Rejected)
 
 
 def test_the_feed_gives_each_changed_run_as_it_is_now(world):
@@ -240,7 +240,7 @@ def test_erasing_leaves_no_name_and_lifts_nothing(world, receiver):
     assert world.do(Erase(sessions=["private-chat"])) == 2
     assert (world.state("private-2"), world.do(Deliveries()), world.do(Recall([9]))) == (None, [], None)
     assert [(use.value, use.steps) for use in world.do(BudgetUse())] == [("", 2)]
-    assert world.call(run("private-1")).stop.killed
+    assert world.call(run("private-1")).refusal.killed
     assert not any(b"private" in file.read_bytes() for file in world.folder.glob("ledger.sqlite*"))
     assert world.state("kept").spent.steps == 1
     world.do(Resume("private-1", by="ana"))

@@ -2,10 +2,10 @@ from datetime import UTC, datetime
 
 import pytest
 
-from tailstop.config_file import ConfigError, parse
+from tailstop.config.file import ConfigError, parse
 from tailstop.core.budgets import passed, run_limits, window
 from tailstop.core.events import Mark
-from tailstop.core.tally import Report
+from tailstop.core.tool_dedupe import Report
 from tailstop.ledger import (
     Admitted,
     Agent,
@@ -16,7 +16,7 @@ from tailstop.ledger import (
     Ceilings,
     Charge,
     Observe,
-    Refused,
+    Rejected,
     RunInfo,
     Settle,
     Start,
@@ -58,7 +58,7 @@ def test_a_shared_budget_refuses_alerts_once_and_lifts_at_local_midnight(world):
     world.set_time("2027-03-10T23:00:00+09:00")
     for n in range(5):
         world.call(run(f"r{n}", labels=BLUE), 20)
-    stops = [world.call(run(labels=BLUE), 1).stop for _ in range(3)]
+    stops = [world.call(run(labels=BLUE), 1).refusal for _ in range(3)]
     assert {(stop.rule, stop.killed) for stop in stops} == {("daily", False)}
     assert stops[0].reason.endswith("it renews at 2027-03-10 15:00 UTC")
     assert world.calls_that_pass(1, run("red", labels=RED), 1) + world.calls_that_pass(1, run("none"), 1) == 2
@@ -135,8 +135,8 @@ def test_a_tools_budget_refuses_that_tool_in_that_run_and_kills_nothing(world):
 def test_a_tools_seconds_are_the_time_inside_its_calls(local):
     local.configure("budgets: [{name: slow, per: tool, every: day, max_seconds: 10}]")
     answers = [local.call(run(id), tool="build", event=tool_call("build", end_ns=6 * 10**9)) for id in "abc"]
-    assert [answers[0].seconds_left, answers[1].seconds_left, answers[2].stop.killed] == [10, 4, False]
-    assert (local.settled.stop.rule, local.settled.stop.killed) == ("slow", False)
+    assert [answers[0].seconds_left, answers[1].seconds_left, answers[2].refusal.killed] == [10, 4, False]
+    assert (local.settled.refusal.rule, local.settled.refusal.killed) == ("slow", False)
 
 
 def test_a_tool_seen_only_in_the_transcript_can_alert(local):
@@ -165,7 +165,7 @@ def test_a_run_inside_a_run_is_also_charged_to_the_outer_one(world):
     assert world.calls_that_pass(9, run("a", parent_id="outer", max_usd=10), 5) == 2
     assert world.state("outer").kill is None
     assert world.calls_that_pass(9, run("b", parent_id="outer"), 5) == 6
-    assert world.call(run("c", parent_id="b")).stop.run_id == "outer"
+    assert world.call(run("c", parent_id="b")).refusal.run_id == "outer"
     assert [world.state(id).spent.nanos for id in ("outer", "a", "b")] == [usd(40), usd(10), usd(30)]
 
 
@@ -186,10 +186,10 @@ def test_a_deliverable_is_found_by_its_label_else_by_its_task(local):
 
 def test_require_ceiling_turns_away_a_run_without_a_dollar_ceiling(world):
     world.configure("require_ceiling: true\nbudgets: [{name: paid, task: known, max_usd: 1}]")
-    assert world.do(Start(run(max_steps=3))).stop.rule == "require_ceiling"
-    assert world.call(run()).stop.killed is False
+    assert world.do(Start(run(max_steps=3))).refusal.rule == "require_ceiling"
+    assert world.call(run()).refusal.killed is False
     for info in run("a", "known"), run("b", max_usd=1), run("c", parent_id="b"):
-        assert world.do(Start(info)).stop is None
+        assert world.do(Start(info)).refusal is None
 
 
 def test_a_process_own_file_can_only_add_limits(world):
@@ -224,7 +224,7 @@ def test_the_model_is_asked_to_finish_shortly_before_the_deadline(local):
 
 def test_a_delegation_limit_refuses_the_spawn_and_records_nothing(world):
     def spawn(depth):
-        return world.do(Observe(run(), [Mark(0, 0, "agent", depth=depth)], at_most={"depth": 2, "agents": 3})).stop
+        return world.do(Observe(run(), [Mark(0, 0, "agent", depth=depth)], at_most={"depth": 2, "agents": 3})).refusal
 
     stops = [spawn(depth) for depth in (1, 2, 3, 1, 1)]
     assert [stop and stop.rule for stop in stops] == [None, None, "max_depth", None, "max_agents"]
@@ -239,7 +239,7 @@ def test_unguarded_totals_replace_one_another(world):
         world.do(Charge(totals))
     assert [use.cost_usd for use in world.do(BudgetUse())] == [8]
     assert len(world.do(Alerts())) == 1
-    assert isinstance(world.call(run(labels=BLUE), 3), Refused)
+    assert isinstance(world.call(run(labels=BLUE), 3), Rejected)
 
 
 def test_a_drill_stays_out_of_shared_budgets(local):

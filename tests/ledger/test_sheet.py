@@ -3,8 +3,8 @@ import json
 import pytest
 from click.testing import CliRunner
 
-from tailstop.budget_sheet import SheetError, parse
-from tailstop.config_file import ConfigFile
+from tailstop.config.budget_sheet import SheetError, parse
+from tailstop.config.file import ConfigFile
 from tailstop.core.budgets import Budget
 from tailstop_cli.main import main
 from tests.ledger.world import run, writing

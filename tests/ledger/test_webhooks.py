@@ -13,8 +13,8 @@ import urllib3
 from click.testing import CliRunner
 from standardwebhooks import Webhook
 
-from tailstop.config_file import ConfigError, parse
-from tailstop.core.tally import Report
+from tailstop.config.file import ConfigError, parse
+from tailstop.core.tool_dedupe import Report
 from tailstop.ledger import Alerts, Deliveries, Figures, Kill, Notify, Redeliver, Resume, RunInfo, SetAlerts
 from tailstop_cli.main import main
 from tests.ledger.world import World, run, tool_call
@@ -220,7 +220,7 @@ def test_a_process_that_kills_and_exits_at_once_still_delivers(home, receiver):
     (home / "tailstop.yaml").write_text(receiver.config)
     script = """if True:
         import multiprocessing
-        from tailstop.config_file import ConfigFile
+        from tailstop.config.file import ConfigFile
         from tailstop.ledger import Kill, RunInfo, open_ledger
         ledger = open_ledger(ConfigFile())
         import tailstop.webhooks.sending

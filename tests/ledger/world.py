@@ -5,7 +5,7 @@ import threading
 from datetime import datetime
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
-from tailstop.config_file import ConfigFile, parse
+from tailstop.config.file import ConfigFile, parse
 from tailstop.core.events import Step, ToolCall
 from tailstop.ledger import Admit, Admitted, CallCost, Ceilings, GetRuns, Ledger, Publish, RunInfo, Settle, Tick, serve
 from tailstop.ledger.engine import Engine

@@ -7,7 +7,7 @@ import pytest
 
 from tailstop.core.events import Step
 from tailstop.core.policies import ToolPolicy
-from tailstop.faults import TailstopError
+from tailstop.errors import TailstopError
 from tailstop.ledger import (
     Approvals,
     Attempt,

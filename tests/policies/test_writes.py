@@ -8,7 +8,7 @@ from dataclasses import dataclass
 import pytest
 
 import tailstop
-from tailstop.faults import TailstopError
+from tailstop.errors import TailstopError
 from tailstop.ledger import Approvals, Decide, Resume, Writes
 from tailstop.sdk.runtime import runtime
 from tests.ledger.world import World

@@ -11,7 +11,7 @@ import click
 import msgspec
 import pytest
 
-from tailstop.config_file import parse
+from tailstop.config.file import parse
 from tailstop.core.config import Config
 from tailstop_cli.main import main
 from tests.support.collector import Collector

@@ -2,18 +2,18 @@
 
 from msgspec import msgpack
 
-from tailstop.config_file import parse
+from tailstop.config.file import parse
 from tailstop.core import fingerprints
 from tailstop.core.events import NS_PER_SECOND, Mark, Step, ToolCall
 from tailstop.core.facts import Facts
-from tailstop.core.judge import Judge
+from tailstop.core.meter import Meter
 
 
 class Play:
     """Each step costs a cent, and each event takes a second. The facts are saved and loaded as the ledger does it."""
 
     def __init__(self, config="", baselines=None, task="job", labels=None):
-        self.judge = Judge(parse(config).with_built_ins(), baselines)
+        self.judge = Meter(parse(config).with_built_ins(), baselines)
         self.task, self.labels = task, labels or {}
         self.facts = Facts()
         self.verdicts = []

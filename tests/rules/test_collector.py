@@ -6,7 +6,7 @@ import random
 import pytest
 from click.testing import CliRunner
 
-from tailstop.config_file import parse
+from tailstop.config.file import parse
 from tailstop_cli.main import main
 from tests.support.agent_spans import STEP_USD, run_spans, send
 from tests.support.collector import Collector

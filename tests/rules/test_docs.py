@@ -1,6 +1,6 @@
 from pathlib import Path
 
-from tailstop.core.loops import SIGNS, LoopSettings
+from tailstop.core.loop_signs import SIGNS, LoopSettings
 from tailstop.core.rules import RUN_FACTS, WINDOW_FACTS, Rule
 
 PAGE = (Path(__file__).parents[2] / "docs" / "rules.md").read_text(encoding="utf-8")

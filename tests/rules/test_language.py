@@ -3,7 +3,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from tailstop.config_file import ConfigError, parse
+from tailstop.config.file import ConfigError, parse
 from tailstop.core.conditions import compiled
 from tailstop.core.rules import parse_condition
 from tailstop_collector.analytics.filters import to_sql

@@ -10,7 +10,7 @@ import pytest
 from opentelemetry.sdk.trace import TracerProvider
 
 import tailstop
-from tailstop.faults import TailstopError
+from tailstop.errors import TailstopError
 from tests.sdk.clients import CHAT
 from tests.sdk.harness import values
 from tests.support.provider import Reply

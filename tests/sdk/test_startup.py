@@ -96,7 +96,7 @@ def test_the_applications_tracer_provider_is_left_alone_and_exiting_workers_lose
 
 
 IMPORTS_OF_OUR_THREADS = """
-import contextlib, sys, threading, time, tailstop, tailstop.forking
+import contextlib, sys, threading, time, tailstop, tailstop.process
 
 def note(event, arguments):
     if event == "import" and threading.current_thread() is not threading.main_thread():

@@ -2,7 +2,7 @@ import time
 
 import pytest
 
-from tailstop.config_file import ConfigFile
+from tailstop.config.file import ConfigFile
 from tailstop.ledger import open_ledger
 from tailstop_collector.ingest import open_ingest
 from tailstop_collector.otlp.decoding import decode

@@ -13,7 +13,7 @@ import pytest
 from click.testing import CliRunner
 
 from tailstop import frames
-from tailstop.faults import TailstopError
+from tailstop.errors import TailstopError
 from tailstop.ledger import GetRuns, open_ledger
 from tailstop_cli.main import main
 from tailstop_collector.store import Store

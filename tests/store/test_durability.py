@@ -11,7 +11,7 @@ import psutil
 import pytest
 import urllib3
 
-from tailstop.faults import TailstopError
+from tailstop.errors import TailstopError
 from tailstop_collector.ingest import Overloaded, writer
 from tailstop_collector.ingest.erasure import Erasure
 from tailstop_collector.store import Store, edits

@@ -20,9 +20,9 @@ def import_sheet(sheet: BinaryIO, write: bool) -> None:
 
     The columns are Deliverable_ID, Expected_LLM_Calls, Max_Tokens_Per_Call, Cost_Ceiling_USD and Hard_Stop_Flag.
     """
-    from tailstop import budget_sheet
-    from tailstop.config_file import ConfigFile, merged
-    from tailstop.core.wording import plural
+    from tailstop.config import budget_sheet
+    from tailstop.config.file import ConfigFile, merged
+    from tailstop.core.format import plural
 
     budgets = budget_sheet.parse(sheet.read(budget_sheet.MOST_BYTES + 1), getattr(sheet, "name", "the sheet"))
     if not write:
@@ -41,7 +41,7 @@ def use(as_json: bool) -> None:
     """Show what has been spent of the budgets that runs share."""
     import msgspec
 
-    from tailstop.core.wording import count, money, percent
+    from tailstop.core.format import count, money, percent
     from tailstop.ledger import BudgetUse
     from tailstop_cli.deciding import ask_ledger
 

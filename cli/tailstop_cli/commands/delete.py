@@ -3,7 +3,7 @@ import sys
 import click
 
 from tailstop.client import Client
-from tailstop.core.wording import plural
+from tailstop.core.format import plural
 
 
 @click.command()

@@ -14,7 +14,7 @@ def command() -> None:
 
     Your webhooks get a `run.killed` event that is marked as a drill.
     """
-    from tailstop.config_file import ConfigFile
+    from tailstop.config.file import ConfigFile
     from tailstop.home import remote_url
     from tailstop.sdk.runtime import Runtime
     from tailstop_cli.drill.checks import Drill

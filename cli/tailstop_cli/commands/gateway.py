@@ -1,7 +1,7 @@
 import click
 
 from tailstop.access import Access, listen
-from tailstop.config_file import ConfigFile
+from tailstop.config.file import ConfigFile
 from tailstop.home import local_url
 from tailstop_cli.main import config_option
 from tailstop_cli.stack import port_option, require_server_extra

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING
 
 import click
 
-from tailstop.core.wording import plural
+from tailstop.core.format import plural
 from tailstop_cli.main import config_option
 
 if TYPE_CHECKING:

@@ -4,7 +4,7 @@ import os
 
 import click
 
-from tailstop.faults import TailstopError
+from tailstop.errors import TailstopError
 from tailstop_cli.main import config_option
 
 
@@ -13,7 +13,7 @@ from tailstop_cli.main import config_option
 @click.argument("program", nargs=-1, required=True, type=click.UNPROCESSED, metavar="-- COMMAND...")
 def command(program: tuple[str, ...]) -> None:
     """Trace and guard an unmodified Python program, such as a server. It is never ended."""
-    from tailstop.config_file import ConfigFile
+    from tailstop.config.file import ConfigFile
     from tailstop.startup import environment
 
     ConfigFile()  # a bad file stops the start, not the first call

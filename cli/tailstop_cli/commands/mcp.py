@@ -18,7 +18,7 @@ def command(
     """Guard the tool calls of an MCP server that speaks over stdio."""
     import asyncio
 
-    from tailstop.config_file import ConfigFile
+    from tailstop.config.file import ConfigFile
     from tailstop.driving import open_driver
     from tailstop.mcp import stdio
     from tailstop.mcp.calls import ToolCalls

@@ -3,7 +3,7 @@ from typing import Any
 import click
 
 from tailstop.client import Client
-from tailstop.core.wording import count, money, percent
+from tailstop.core.format import count, money, percent
 from tailstop_cli.selecting import selection_options
 from tailstop_cli.terminal import json_option, print_json, print_table
 

@@ -3,7 +3,7 @@ from typing import Any
 import click
 
 from tailstop.client import run_path
-from tailstop.core.wording import plural
+from tailstop.core.format import plural
 from tailstop_cli.deciding import ask_ledger, ceiling_options, decision_options, post_if_running
 from tailstop_cli.main import config_option
 from tailstop_cli.terminal import printable

@@ -5,8 +5,8 @@ from typing import Any
 import click
 
 from tailstop.client import ApiError, Client, CollectorDown
-from tailstop.config_file import ConfigFile
-from tailstop.core.wording import count, money, percent, plural
+from tailstop.config.file import ConfigFile
+from tailstop.core.format import count, money, percent, plural
 from tailstop_cli.main import config_option
 from tailstop_cli.selecting import selection_options
 from tailstop_cli.terminal import json_option, print_json, print_table, printable

@@ -4,8 +4,8 @@ import click
 import msgspec
 
 from tailstop.client import Client
+from tailstop.core.format import cost_of, count, duration, status_of
 from tailstop.core.runs import Run
-from tailstop.core.wording import cost_of, count, duration, status_of
 from tailstop_cli.selecting import selection_options
 from tailstop_cli.terminal import json_option, print_json, print_table
 

@@ -2,8 +2,8 @@ import click
 import msgspec
 
 from tailstop.client import Client, run_path
+from tailstop.core.format import cost_of, count, duration, money, plural, status_of
 from tailstop.core.runs import Entry, Run
-from tailstop.core.wording import cost_of, count, duration, money, plural, status_of
 from tailstop_cli.terminal import json_option, print_json, print_table, printable
 
 

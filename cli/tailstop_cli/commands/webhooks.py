@@ -28,8 +28,8 @@ def test(names: tuple[str, ...]) -> None:
     """Send a `webhook.test` event to these webhooks, or to all in the configuration file."""
     import logging
 
-    from tailstop.config_file import ConfigFile
-    from tailstop.faults import log
+    from tailstop.config.file import ConfigFile
+    from tailstop.errors import log
     from tailstop.ledger import Deliveries, SendTest, open_ledger
     from tailstop.webhooks.sending import unset_variable
 

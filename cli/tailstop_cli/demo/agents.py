@@ -11,7 +11,7 @@ import click
 from openai import OpenAI
 
 import tailstop
-from tailstop.core.wording import run_page
+from tailstop.core.format import run_page
 from tailstop_cli.demo.jobs import INSTRUCTIONS, RUNAWAYS, SOUND, Job, Move
 from tailstop_cli.scripted_provider import Message, ScriptedProvider, tool_request
 

@@ -11,8 +11,8 @@ from typing import Any
 import psutil
 
 from tailstop.core.budgets import Ceilings
+from tailstop.core.format import plural
 from tailstop.core.webhooks import DRILL_LABEL
-from tailstop.core.wording import plural
 from tailstop.ledger import Check, Deliveries, GetRuns, Kill, RunInfo
 from tailstop.sdk.runtime import Runtime
 from tailstop_cli.drill import ALLOWED_STEPS, HANGING, LONGEST_SECONDS, RETRYING, agent
@@ -90,7 +90,9 @@ class Drill:
     def _restart_is_refused(self, command: list[str]) -> Finding:
         before = self._calls
         status = self._supervise(command)
-        passed = status == KILLED_STATUS and self._calls == before and bool(self._ledger.do(Check(self._run.id)).stop)
+        passed = (
+            status == KILLED_STATUS and self._calls == before and bool(self._ledger.do(Check(self._run.id)).refusal)
+        )
         detail = f"{plural(self._calls - before, 'new call')}; exit status {status}"
         return Finding("a restart does not revive the run", passed, detail)
 

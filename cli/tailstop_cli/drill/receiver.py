@@ -10,7 +10,7 @@ from pathlib import Path
 
 from standardwebhooks import Webhook, WebhookVerificationError
 
-from tailstop.config_file import ConfigFile, merged
+from tailstop.config.file import ConfigFile, merged
 from tailstop.webhooks.sending import new_secret
 
 SECRET_VARIABLE = "TAILSTOP_DRILL_SECRET"

@@ -14,9 +14,9 @@ from pathlib import Path
 from typing import Any
 
 from tailstop.access import TOKEN_VARIABLES, listen
-from tailstop.config_file import ConfigFile
+from tailstop.config.file import ConfigFile
 from tailstop.core.upstreams import Upstream
-from tailstop.faults import TailstopError
+from tailstop.errors import TailstopError
 from tailstop.gateway.addresses import BASE_PATHS, base_urls
 from tailstop.guard import Scope
 from tailstop.home import collector_address, local_url

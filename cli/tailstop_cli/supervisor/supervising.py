@@ -14,8 +14,8 @@ import msgspec
 
 from tailstop.core.budgets import NO_CEILINGS
 from tailstop.core.events import NANOS_PER_USD
-from tailstop.core.wording import money, plural, run_page
-from tailstop.faults import TailstopError
+from tailstop.core.format import money, plural, run_page
+from tailstop.errors import TailstopError
 from tailstop.guard import Refusal
 from tailstop.home import collector_address
 from tailstop.ledger import Check, Observe, RunInfo

@@ -10,7 +10,7 @@ from tailstop.core.events import NANOS_PER_USD
 from tailstop.core.facts import Facts
 from tailstop.core.rules import Action
 from tailstop.core.runs import Outcome, Run
-from tailstop.faults import TailstopError
+from tailstop.errors import TailstopError
 from tailstop_collector.analytics.baselines import silences
 from tailstop_collector.analytics.replay import Replayer, Trip, succeeded
 from tailstop_collector.analytics.selection import Selection

@@ -4,9 +4,9 @@ from fnmatch import fnmatchcase
 
 from tailstop.core.config import Config
 from tailstop.core.expressions import Statistic
-from tailstop.core.judge import Baselines
+from tailstop.core.format import plural
+from tailstop.core.meter import Baselines
 from tailstop.core.rules import Rule
-from tailstop.core.wording import plural
 from tailstop_collector.store import Store
 
 MIN_RUNS = 20

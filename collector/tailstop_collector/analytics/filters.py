@@ -2,7 +2,7 @@
 
 from tailstop.core.expressions import COMPARISONS, Fact, Node, Number, Statistic
 from tailstop.core.rules import parse_condition
-from tailstop.faults import TailstopError
+from tailstop.errors import TailstopError
 from tailstop_collector.analytics.baselines import aggregate, baselines_sql
 
 

@@ -8,7 +8,7 @@ from tailstop.core.budgets import passed, run_limits
 from tailstop.core.config import Config
 from tailstop.core.events import Event
 from tailstop.core.facts import Facts
-from tailstop.core.judge import Judge, Verdict
+from tailstop.core.meter import Meter, Verdict
 from tailstop.core.runs import Run
 from tailstop_collector.analytics import baselines
 from tailstop_collector.store import Store
@@ -32,7 +32,7 @@ def succeeded(run: Run) -> bool:
 class Replayer:
     def __init__(self, store: Store, config: Config) -> None:
         self.config = config.with_built_ins()
-        self._judge = Judge(self.config, baselines.compute(store, self.config))
+        self._judge = Meter(self.config, baselines.compute(store, self.config))
 
     def replay(
         self, run: Run, events: Sequence[Event], watch: Callable[[Facts], None] | None = None

@@ -8,7 +8,7 @@ from typing import Annotated, Any
 from fastapi import Query
 
 from tailstop.core.runs import Status
-from tailstop.faults import TailstopError
+from tailstop.errors import TailstopError
 from tailstop_collector.analytics.filters import to_sql
 
 UNITS = {"s": "seconds", "m": "minutes", "h": "hours", "d": "days", "w": "weeks"}

@@ -7,15 +7,15 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 
 from msgspec import Struct, structs
 
-from tailstop.config_file import merged, parse
+from tailstop.config.file import merged, parse
 from tailstop.core.budgets import Budget
 from tailstop.core.events import NANOS_PER_USD, Event
 from tailstop.core.facts import Facts
-from tailstop.core.loops import SIGNS
+from tailstop.core.format import money, percent, plural
+from tailstop.core.loop_signs import SIGNS
 from tailstop.core.rules import Rule
 from tailstop.core.runs import Run
-from tailstop.core.wording import money, percent, plural
-from tailstop.faults import TailstopError
+from tailstop.errors import TailstopError
 from tailstop_collector.analytics.baselines import MIN_RUNS, RECENT_RUNS
 from tailstop_collector.analytics.replay import Replayer, succeeded
 from tailstop_collector.analytics.selection import Selection

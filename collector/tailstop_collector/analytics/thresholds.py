@@ -13,7 +13,7 @@ from msgspec import Struct
 from numpy.typing import NDArray
 
 from tailstop.core.budgets import BUILT_IN_BUDGETS
-from tailstop.core.loops import SIGNS
+from tailstop.core.loop_signs import SIGNS
 
 Floats = NDArray[np.float64]
 Thresholds = dict[str, float]  # a run is killed when a fact reaches its value

@@ -13,8 +13,8 @@ from starlette.exceptions import HTTPException
 from starlette.types import ASGIApp, Receive, Scope, Send
 
 from tailstop.access import Access, Denied
-from tailstop.config_file import ConfigError, EditConflict
-from tailstop.faults import TailstopError
+from tailstop.config.file import ConfigError, EditConflict
+from tailstop.errors import TailstopError
 from tailstop.ledger import LedgerUnreachable, NotAllowed, UnknownRun
 from tailstop_collector import api
 from tailstop_collector.api import health, runs

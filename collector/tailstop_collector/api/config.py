@@ -3,10 +3,10 @@ from typing import Annotated, Any, Literal
 from fastapi import APIRouter, Response
 from msgspec import Struct
 
-from tailstop import budget_sheet
-from tailstop.config_file import ConfigError, merged, parse
+from tailstop.config import budget_sheet
+from tailstop.config.file import ConfigError, merged, parse
 from tailstop.core.config import Config
-from tailstop.faults import TailstopError
+from tailstop.errors import TailstopError
 from tailstop_collector.api.plumbing import Parts, RawBody, answer, body_of, returns
 
 router = APIRouter(tags=["configuration"])

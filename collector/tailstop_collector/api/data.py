@@ -12,7 +12,7 @@ from msgspec import Meta, Struct
 from starlette.types import Receive, Scope, Send
 
 from tailstop.core.events import NS_PER_SECOND
-from tailstop.faults import TailstopError
+from tailstop.errors import TailstopError
 from tailstop_collector.analytics.selection import moment
 from tailstop_collector.api.plumbing import Parts, Selected, answer, body_of, returns
 from tailstop_collector.backup import write_backup

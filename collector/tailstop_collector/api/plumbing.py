@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING, Annotated, Any, TypeVar
 import msgspec
 from fastapi import Depends, Request, Response
 
-from tailstop.faults import TailstopError
+from tailstop.errors import TailstopError
 from tailstop_collector.analytics.selection import Selection
 
 if TYPE_CHECKING:

@@ -3,7 +3,7 @@ from typing import Annotated, Literal
 from fastapi import APIRouter, Response
 from msgspec import Meta, Struct
 
-from tailstop.config_file import parse
+from tailstop.config.file import parse
 from tailstop.core.rules import LOOP_FACTS, RUN_FACTS, WINDOW_FACTS
 from tailstop_collector.analytics.backtest import Backtest, backtest
 from tailstop_collector.analytics.baselines import silences

@@ -4,7 +4,7 @@ from fastapi import APIRouter, Query, Response
 from msgspec import Struct
 
 from tailstop.core.runs import Entry, Outcome, Run, SpanDetail
-from tailstop.faults import TailstopError
+from tailstop.errors import TailstopError
 from tailstop_collector.api.plumbing import NotFound, Parts, Selected, answer, body_of, returns
 from tailstop_collector.collector import Collector
 

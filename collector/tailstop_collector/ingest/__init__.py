@@ -1,6 +1,6 @@
 """From decoded spans to stored and judged runs."""
 
-from tailstop.config_file import ConfigFile
+from tailstop.config.file import ConfigFile
 from tailstop.ledger import Ledger
 from tailstop_collector.ingest.ingest import Ingest
 from tailstop_collector.store import Store

@@ -4,7 +4,7 @@ from collections import OrderedDict
 from collections.abc import Collection, Iterable
 
 from tailstop.ledger import GetRuns, Ledger
-from tailstop_collector.ingest.tracked import Tracked
+from tailstop_collector.runs.state import Tracked
 from tailstop_collector.store import Store
 from tailstop_collector.store.store import LAST_SEQ
 

@@ -6,12 +6,12 @@ from collections.abc import Collection
 from itertools import chain, compress
 from typing import TYPE_CHECKING
 
-from tailstop_collector.dialects.record import Record
-from tailstop_collector.dialects.routing import Move
 from tailstop_collector.ingest.cache import Cache
-from tailstop_collector.ingest.judging import Judging
-from tailstop_collector.ingest.tracked import Tracked
 from tailstop_collector.ingest.writer import Delivery
+from tailstop_collector.normalize.record import Record
+from tailstop_collector.runs.assign import Move
+from tailstop_collector.runs.judging import Judging
+from tailstop_collector.runs.state import Tracked
 from tailstop_collector.store.details import frames_of
 from tailstop_collector.store.edits import Commit, Edits, Rehoming
 

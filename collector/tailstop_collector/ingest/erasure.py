@@ -9,7 +9,7 @@ from msgspec import Struct
 from tailstop.core.config import Config
 from tailstop.guard import snapshots
 from tailstop.ledger import Erase
-from tailstop_collector.dialects.record import Record
+from tailstop_collector.normalize.record import Record
 from tailstop_collector.store import Store
 from tailstop_collector.store.tables import records_in
 

@@ -10,23 +10,23 @@ from dataclasses import dataclass
 from functools import partial
 from typing import TYPE_CHECKING
 
-from tailstop.config_file import ConfigFile
+from tailstop.config.file import ConfigFile
 from tailstop.core.config import Config
 from tailstop.core.events import NS_PER_SECOND
-from tailstop.core.judge import Baselines
+from tailstop.core.meter import Baselines
 from tailstop.core.runs import Outcome
 from tailstop.ledger import Changes, Erase, Kill, Ledger
-from tailstop_collector.dialects.routing import Router
 from tailstop_collector.ingest.cache import Cache
 from tailstop_collector.ingest.change import Change
 from tailstop_collector.ingest.erasure import Erased, Erasure, forget_snapshots
 from tailstop_collector.ingest.intake import Intake, Reader
-from tailstop_collector.ingest.judging import Judging
 from tailstop_collector.ingest.sidecar import Sidecar
-from tailstop_collector.ingest.tracked import silent_ending, unpack_memo
 from tailstop_collector.ingest.writer import Delivery, Writer, promise
 from tailstop_collector.otlp.decoding import decode
 from tailstop_collector.otlp.spans import Batch, Signal
+from tailstop_collector.runs.assign import Router
+from tailstop_collector.runs.judging import Judging
+from tailstop_collector.runs.state import silent_ending, unpack_memo
 from tailstop_collector.store import Store
 from tailstop_collector.store.edits import Edits
 from tailstop_collector.store.faults import Overloaded

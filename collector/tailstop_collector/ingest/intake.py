@@ -5,8 +5,8 @@ from msgspec import Struct
 
 from tailstop.core.config import Config
 from tailstop.core.prices import Prices
-from tailstop_collector.dialects.reading import read
-from tailstop_collector.dialects.record import Record
+from tailstop_collector.normalize.reading import read
+from tailstop_collector.normalize.record import Record
 from tailstop_collector.otlp.spans import Batch
 from tailstop_collector.store.details import Frame, frames_of
 from tailstop_collector.store.tables import span_rows

@@ -12,13 +12,13 @@ from typing import NamedTuple
 
 from tailstop.core.events import NS_PER_SECOND
 from tailstop.ledger import Ledger
-from tailstop_collector.dialects.record import Record
-from tailstop_collector.dialects.routing import SILENCE_NS, Move, Router
 from tailstop_collector.ingest.cache import Cache
 from tailstop_collector.ingest.change import Change
 from tailstop_collector.ingest.ingest import Ingest
-from tailstop_collector.ingest.tracked import Tracked
 from tailstop_collector.ingest.writer import Delivery
+from tailstop_collector.normalize.record import Record
+from tailstop_collector.runs.assign import SILENCE_NS, Move, Router
+from tailstop_collector.runs.state import Tracked
 from tailstop_collector.store import Store
 from tailstop_collector.store.clickhouse import ClickHouse
 from tailstop_collector.store.clickhouse_edits import ClickHouseEdits, Standing

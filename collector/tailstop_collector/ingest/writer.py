@@ -9,8 +9,8 @@ from typing import Any, TypeVar
 import pyarrow as pa
 from msgspec import Struct
 
-from tailstop.faults import TailstopError, log
-from tailstop_collector.dialects.record import Record
+from tailstop.errors import TailstopError, log
+from tailstop_collector.normalize.record import Record
 from tailstop_collector.store.details import Frame
 from tailstop_collector.store.faults import Overloaded
 

@@ -7,7 +7,7 @@ from functools import partial
 
 import grpc
 
-from tailstop.faults import TailstopError
+from tailstop.errors import TailstopError
 from tailstop_collector.ingest import Ingest
 from tailstop_collector.otlp.decoding import PROTOBUF
 from tailstop_collector.otlp.receiving import hand_over, retry_after

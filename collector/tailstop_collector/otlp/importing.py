@@ -8,7 +8,7 @@ from functools import partial
 import msgspec
 
 from tailstop.client import ApiError, Client, CollectorDown
-from tailstop.config_file import ConfigFile
+from tailstop.config.file import ConfigFile
 from tailstop.home import home, remote_url
 from tailstop.ledger import open_ledger
 from tailstop_collector.ingest import Ingest, open_ingest

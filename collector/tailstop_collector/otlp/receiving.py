@@ -8,9 +8,9 @@ from opentelemetry.proto.collector.logs.v1.logs_service_pb2 import ExportLogsSer
 from opentelemetry.proto.collector.trace.v1.trace_service_pb2 import ExportTraceServiceResponse
 
 from tailstop.core.events import NS_PER_SECOND
-from tailstop.faults import TailstopError, log
-from tailstop_collector.dialects.reading import MAX_CLOCK_LEAD_NS
+from tailstop.errors import TailstopError, log
 from tailstop_collector.ingest import Ingest, Overloaded
+from tailstop_collector.normalize.reading import MAX_CLOCK_LEAD_NS
 from tailstop_collector.otlp.spans import Signal
 
 _LATE_NS = 3600 * NS_PER_SECOND

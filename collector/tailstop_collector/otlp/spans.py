@@ -6,7 +6,7 @@ from typing import Any, Literal
 
 from msgspec import Struct
 
-from tailstop.faults import TailstopError
+from tailstop.errors import TailstopError
 
 MAX_REQUEST_BYTES = 64 << 20  # unpacked
 MAX_REQUEST_SPANS = 250_000

@@ -14,7 +14,7 @@ import pyarrow as pa
 import urllib3
 from clickhouse_connect.driver.exceptions import ClickHouseError, OperationalError
 
-from tailstop.faults import TailstopError
+from tailstop.errors import TailstopError
 from tailstop_collector.store.clickhouse_sql import bind, translate, translate_question
 from tailstop_collector.store.clickhouse_tables import SCHEMA
 from tailstop_collector.store.duck_file import empty_store

@@ -12,7 +12,7 @@ import msgspec
 import pyarrow as pa
 from msgspec import Struct
 
-from tailstop_collector.dialects.record import Record
+from tailstop_collector.normalize.record import Record
 from tailstop_collector.store.clickhouse import ClickHouse
 from tailstop_collector.store.clickhouse_tables import RUN_ROWS, SPAN_ROWS
 from tailstop_collector.store.edits import Commit

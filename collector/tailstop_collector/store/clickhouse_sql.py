@@ -9,7 +9,7 @@ from typing import Any
 import sqlglot
 from sqlglot import exp
 
-from tailstop.faults import TailstopError
+from tailstop.errors import TailstopError
 from tailstop_collector.store.tables import RUNS, SPANS, Parameters
 
 TABLES = {"runs", "spans", "run_models", "run_tools"}

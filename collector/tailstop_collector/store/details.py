@@ -15,7 +15,7 @@ import msgspec
 import pyarrow as pa
 from msgspec import Struct
 
-from tailstop.faults import TailstopError
+from tailstop.errors import TailstopError
 
 FILE = "details.sqlite"
 FRAME_BYTES = 1 << 20  # unpacked; reading one span costs a whole frame

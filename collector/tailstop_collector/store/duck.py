@@ -9,7 +9,7 @@ from pathlib import Path
 import duckdb
 import pyarrow as pa
 
-from tailstop.faults import TailstopError
+from tailstop.errors import TailstopError
 from tailstop_collector.store.duck_file import FILE, attach, connect
 from tailstop_collector.store.duck_sandbox import check_question
 from tailstop_collector.store.duck_stage import Stage

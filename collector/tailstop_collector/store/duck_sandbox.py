@@ -6,7 +6,7 @@ from typing import Any
 import duckdb
 import msgspec
 
-from tailstop.faults import TailstopError
+from tailstop.errors import TailstopError
 
 # Other table functions read files, run further SQL or change the database, even inside a SELECT.
 TABLE_FUNCTIONS = {"range", "generate_series", "unnest", "json_each", "json_tree"}

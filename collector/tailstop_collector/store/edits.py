@@ -7,8 +7,8 @@ from collections.abc import Sequence
 import pyarrow as pa
 from msgspec import Struct
 
-from tailstop_collector.dialects.record import Record
-from tailstop_collector.dialects.routing import Move
+from tailstop_collector.normalize.record import Record
+from tailstop_collector.runs.assign import Move
 from tailstop_collector.store.details import Frame
 from tailstop_collector.store.duck import DuckDB
 from tailstop_collector.store.store import OF_RUNS, Store

@@ -7,7 +7,7 @@ import pyarrow as pa
 
 from tailstop.core.facts import PEAK_COLUMNS
 from tailstop.core.runs import Entry, Run
-from tailstop.faults import TailstopError
+from tailstop.errors import TailstopError
 from tailstop_collector.store import files, trajectory
 from tailstop_collector.store.store import OF_RUNS, Store
 from tailstop_collector.store.tables import RUN_COLUMNS, Parameters

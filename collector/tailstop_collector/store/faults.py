@@ -1,4 +1,4 @@
-from tailstop.faults import TailstopError
+from tailstop.errors import TailstopError
 
 
 class Overloaded(TailstopError):

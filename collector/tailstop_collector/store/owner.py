@@ -5,7 +5,7 @@ from pathlib import Path
 
 from filelock import BaseFileLock, FileLock, Timeout
 
-from tailstop.faults import TailstopError
+from tailstop.errors import TailstopError
 from tailstop.home import local_address
 
 

@@ -13,11 +13,11 @@ import pyarrow as pa
 
 from tailstop.core.events import Event
 from tailstop.core.runs import Entry, Run, SpanDetail
-from tailstop.faults import TailstopError
-from tailstop_collector.dialects.assembly import Assembly
-from tailstop_collector.dialects.reading import texts
-from tailstop_collector.dialects.record import Record
+from tailstop.errors import TailstopError
+from tailstop_collector.normalize.reading import texts
+from tailstop_collector.normalize.record import Record
 from tailstop_collector.otlp.spans import EVENTS, STATUS_MESSAGE
+from tailstop_collector.runs.assemble import Assembly
 from tailstop_collector.store import trajectory
 from tailstop_collector.store.details import Details
 from tailstop_collector.store.duck import DuckDB

@@ -12,8 +12,8 @@ from msgspec import Struct, structs
 
 from tailstop.core.facts import PEAK_COLUMNS
 from tailstop.core.runs import Flag, Kill, Run
-from tailstop.faults import TailstopError
-from tailstop_collector.dialects.record import Record
+from tailstop.errors import TailstopError
+from tailstop_collector.normalize.record import Record
 
 FORMAT_VERSION = 1
 

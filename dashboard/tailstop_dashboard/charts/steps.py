@@ -4,7 +4,7 @@ import altair as alt
 import polars as pl
 from polars import col
 
-from tailstop.core.wording import money, short
+from tailstop.core.format import money, short
 from tailstop_dashboard.charts.style import (
     BLUE,
     INK,

@@ -6,7 +6,7 @@ import altair as alt
 import polars as pl
 from polars import col
 
-from tailstop.core.wording import count, money, percent
+from tailstop.core.format import count, money, percent
 from tailstop_dashboard.charts.style import BLUE, GRAY, INK, MONEY_LABELS, ORANGE, colours, layers, tooltips, worded
 
 PERCENTILES = {"p50": GRAY, "p95": BLUE, "p99": ORANGE}

@@ -4,7 +4,7 @@ import altair as alt
 import polars as pl
 from polars import col
 
-from tailstop.core.wording import duration, money
+from tailstop.core.format import duration, money
 from tailstop_dashboard.charts.style import BLUE, GREEN, LANES, ORANGE, colours, layers, tooltips, worded
 
 GROUPS = {"model call": BLUE, "tool call": GREEN, "failed": ORANGE}

@@ -5,8 +5,8 @@ from urllib.parse import quote
 
 import streamlit as st
 
+from tailstop.core.format import count, percent
 from tailstop.core.runs import Run
-from tailstop.core.wording import count, percent
 from tailstop_dashboard import api, approvals, blocks, clock, decisions, links
 from tailstop_dashboard import run_columns as columns
 from tailstop_dashboard.blocks import Tone

@@ -6,8 +6,8 @@ from typing import Any, get_args
 import msgspec
 import streamlit as st
 
+from tailstop.core.format import count, money, plural
 from tailstop.core.runs import Run, Status
-from tailstop.core.wording import count, money, plural
 from tailstop_dashboard import api, blocks, clock, decisions, filters, links
 from tailstop_dashboard import run_columns as columns
 from tailstop_dashboard.links import Query

@@ -8,7 +8,7 @@ from zoneinfo import ZoneInfo, ZoneInfoNotFoundError
 from msgspec import Meta, Struct, structs
 
 from tailstop.core.events import NANOS_PER_USD, NS_PER_SECOND
-from tailstop.core.selecting import check_per, selects
+from tailstop.core.selectors import check_per, selects
 
 UNLIMITED = 1 << 62
 LARGEST = 10**15  # of any one charge, so that sums fit in 64 bits

@@ -5,7 +5,7 @@ from typing import Annotated
 from msgspec import Meta, Struct, field, structs
 
 from tailstop.core.budgets import BUILT_IN_BUDGETS, Budget
-from tailstop.core.loops import LoopSettings
+from tailstop.core.loop_signs import LoopSettings
 from tailstop.core.policies import Policy
 from tailstop.core.prices import Price
 from tailstop.core.rules import BUILT_IN_RULES, Rule

@@ -3,10 +3,10 @@
 from msgspec import Struct, field
 
 from tailstop.core.events import NANOS_PER_USD, NS_PER_SECOND, Event, Mark, Step, ToolCall
-from tailstop.core.lanes import Lane
-from tailstop.core.loops import MAX_NAME, SIGNS, Loop, LoopSettings, Signs
-from tailstop.core.selecting import matches_any
-from tailstop.core.talk import Streak, Talk
+from tailstop.core.loop_signs import MAX_NAME, SIGNS, Loop, LoopSettings, Signs
+from tailstop.core.reply_loops import Streak, Talk
+from tailstop.core.selectors import matches_any
+from tailstop.core.tool_loops import Lane
 
 PEAK_COLUMNS = ("depth", "agents", "handoffs", *SIGNS, "loop_began", "loop_ended")
 

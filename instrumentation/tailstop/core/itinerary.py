@@ -4,8 +4,8 @@ from collections.abc import Mapping
 
 from msgspec import Struct
 
+from tailstop.core.format import plural
 from tailstop.core.policies import State
-from tailstop.core.wording import plural
 
 REMEMBERED_TURNS = 8
 

@@ -6,7 +6,7 @@ from typing import Literal
 
 from msgspec import Struct, structs
 
-from tailstop.core.selecting import matches_any, selects
+from tailstop.core.selectors import matches_any, selects
 
 APPROVAL_SECONDS = 3600
 LONGEST_APPROVAL_SECONDS = 30 * 86_400

@@ -7,8 +7,8 @@ from typing import Annotated, Literal
 from msgspec import Meta, Struct
 
 from tailstop.core.expressions import Fact, Operation, Statistic, leaves, parse
-from tailstop.core.loops import SIGNS
-from tailstop.core.selecting import check_per
+from tailstop.core.loop_signs import SIGNS
+from tailstop.core.selectors import check_per
 
 Action = Literal["alert", "nudge", "kill"]
 

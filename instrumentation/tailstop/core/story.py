@@ -2,8 +2,8 @@
 
 from tailstop.core.events import NANOS_PER_USD
 from tailstop.core.facts import Facts
-from tailstop.core.loops import SIGNS, Loop
-from tailstop.core.wording import money, plural
+from tailstop.core.format import money, plural
+from tailstop.core.loop_signs import SIGNS, Loop
 
 _TIMES = {1: "once", 2: "twice", 3: "three times"}
 

@@ -8,8 +8,8 @@ from opentelemetry.sdk.util.instrumentation import InstrumentationScope
 from opentelemetry.trace import SpanContext, SpanKind, Status, StatusCode, TraceFlags
 from urllib3.util import parse_url
 
+from tailstop.errors import TailstopError
 from tailstop.export.span import Span, resource
-from tailstop.faults import TailstopError
 
 SCOPE = InstrumentationScope("tailstop")
 

@@ -12,11 +12,11 @@ from functools import partial
 from typing import TYPE_CHECKING
 
 from tailstop.core.attributes import LABEL
+from tailstop.errors import log
 from tailstop.export import spool
 from tailstop.export.span import Span
-from tailstop.faults import log
-from tailstop.forking import importing
 from tailstop.home import Address, address_file, local_address, remote_url
+from tailstop.process import importing
 
 if TYPE_CHECKING:
     from opentelemetry.sdk.trace.export import SpanExporter

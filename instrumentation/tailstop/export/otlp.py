@@ -11,9 +11,9 @@ import urllib3
 from opentelemetry.proto.common.v1.common_pb2 import AnyValue
 from opentelemetry.proto.trace.v1 import trace_pb2
 
+from tailstop.errors import log
 from tailstop.export import spool
 from tailstop.export.span import Span
-from tailstop.faults import log
 from tailstop.home import authorization
 
 REFUSED_FOR_GOOD = (400, 413)

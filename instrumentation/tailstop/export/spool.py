@@ -16,8 +16,8 @@ from typing import Any, BinaryIO
 import msgspec
 import xxhash
 
+from tailstop.errors import TailstopError, log
 from tailstop.export.span import Span, resource
-from tailstop.faults import TailstopError, log
 from tailstop.home import home
 
 SEGMENT_BYTES = 1 << 20

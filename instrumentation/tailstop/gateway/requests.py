@@ -7,7 +7,7 @@ from aiohttp import web
 from aiohttp.http import HttpProcessingError
 
 from tailstop.access import Access, Denied
-from tailstop.config_file import ConfigFile
+from tailstop.config.file import ConfigFile
 from tailstop.core.config import Config
 from tailstop.core.upstreams import Upstream
 from tailstop.driving import Driver

@@ -11,10 +11,10 @@ from typing import Any
 from aiohttp import web
 
 from tailstop.access import Access
-from tailstop.config_file import ConfigFile
+from tailstop.config.file import ConfigFile
 from tailstop.core.upstreams import Upstream
 from tailstop.driving import open_driver
-from tailstop.faults import log
+from tailstop.errors import log
 from tailstop.gateway.requests import Gateway
 
 if sys.platform == "win32":

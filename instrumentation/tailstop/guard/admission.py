@@ -38,13 +38,13 @@ class Admission:
             return Wait(answer.seconds)
         if self.plan.tool_calls or self._operation.marks:
             self._emit(answer)
-        if isinstance(answer, ledger.Refused):
-            return self._desk.refusal(self.scope, answer.stop)
+        if isinstance(answer, ledger.Rejected):
+            return self._desk.refusal(self.scope, answer.refusal)
         if answer.nudge or answer.pressure:
             self._take_advice(answer)
         return answer
 
-    def _ask(self) -> ledger.Admitted | ledger.Wait | ledger.Refused:
+    def _ask(self) -> ledger.Admitted | ledger.Wait | ledger.Rejected:
         if not self.call_id:
             earlier = _hold_in(self._prompt.headers.get(CALL_HEADER, "")) if self._desk.name == "gateway" else None
             self._prepare(earlier, bare=earlier is not None)
@@ -57,10 +57,10 @@ class Admission:
             self._prepare((self.scope.run.id, self.call_id))
             self._take_advice(answer)
             return self._ask()
-        if isinstance(answer, ledger.Refused) and answer.stop.rule == ESCALATION and self.plan.allowance:
+        if isinstance(answer, ledger.Rejected) and answer.refusal.rule == ESCALATION and self.plan.allowance:
             self._emit(answer)
             self._prepare(self._operation.takes_over, may_escalate=False)
-            self.plan.actions.append(f"route: not escalated, since {answer.stop.reason}")
+            self.plan.actions.append(f"route: not escalated, since {answer.refusal.reason}")
             return self._ask()
         return answer
 
@@ -99,7 +99,7 @@ class Admission:
                 self.advice = f"{self.advice}\n\n{text}".lstrip()
                 self.plan.actions.append(f"{kind}: {text}")
 
-    def _emit(self, answer: ledger.Admitted | ledger.Refused) -> None:
+    def _emit(self, answer: ledger.Admitted | ledger.Rejected) -> None:
         """What the ledger has just counted."""
         desk, scope, memory = self._desk, self.scope, self.plan.memory
         for position, seen in enumerate(self.plan.tool_calls):

@@ -6,9 +6,9 @@ from urllib.parse import parse_qsl, urlencode
 
 from msgspec import Struct
 
-from tailstop.providers.refusals import provider_error
+from tailstop.providers.errors import provider_error
 from tailstop.providers.routes import with_model
-from tailstop.providers.wire import Format
+from tailstop.providers.types import Format
 
 CALL_HEADER = "x-tailstop-call"  # from one guard to the next: the run and the hold that this call already has
 REFUSAL_HEADER = "x-tailstop-refusal"  # and back

@@ -8,8 +8,8 @@ from msgspec import Raw
 
 from tailstop.guard.memory import Measured
 from tailstop.guard.transcript import pieces_of
-from tailstop.providers.bodies import FILES, IMAGES, MEDIA, Json, encode, read_any
-from tailstop.providers.wire import Request
+from tailstop.providers.json_body import FILES, IMAGES, MEDIA, Json, encode, read_any
+from tailstop.providers.types import Request
 
 FRAMING_TOKENS = 16
 ADVICE_TOKENS = 100  # a nudge or budget pressure is added after the hold is made

@@ -3,7 +3,7 @@
 import time
 from collections.abc import Mapping
 
-from tailstop.faults import report_own_fault
+from tailstop.errors import report_own_fault
 from tailstop.guard import rejections
 from tailstop.guard.answers import AGAIN, REFUSAL_HEADER, TRY_AGAIN, Again, Go, Refusal, Wait, in_words_of, refusal_in
 from tailstop.guard.background import PATIENCE_SECONDS, Background

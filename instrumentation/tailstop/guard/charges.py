@@ -7,7 +7,7 @@ from msgspec import Struct, structs
 from tailstop.core.events import Usage
 from tailstop.core.prices import estimate_tokens
 from tailstop.providers.reading import Reading
-from tailstop.providers.wire import Reply
+from tailstop.providers.types import Reply
 
 UNSEEN_TOKENS = 256  # written by the provider and still on their way
 UNSEEN_TOKENS_PER_SECOND = 100  # a model that reasons shows nothing meanwhile

@@ -8,21 +8,22 @@ from datetime import UTC, datetime
 
 from msgspec import msgpack, structs
 
-from tailstop.config_file import ConfigFile
+from tailstop.config.file import ConfigFile
 from tailstop.core.config import Config
 from tailstop.core.events import NANOS_PER_USD
 from tailstop.core.policies import Policy, policy_for
 from tailstop.core.prices import Prices
+from tailstop.errors import report_own_fault
 from tailstop.export import Span, resource
-from tailstop.faults import report_own_fault
-from tailstop.guard import naming, snapshots
+from tailstop.guard import identity, snapshots
 from tailstop.guard.answers import Refusal
 from tailstop.guard.lean import Lean
 from tailstop.guard.memory import Answered, Held, Measured, Quirks, Recent, RunMemory
 from tailstop.guard.scope import Scope
 from tailstop.guard.transcript import Transcript
-from tailstop.ledger import Ceilings, Check, End, ForGuards, Ledger, Observe, Recall, Start, Stop
-from tailstop.providers.bodies import Json, read_any
+from tailstop.ledger import Ceilings, Check, End, ForGuards, Ledger, Observe, Recall, Start
+from tailstop.ledger import Refusal as Stop
+from tailstop.providers.json_body import Json, read_any
 
 PUBLISHED_SECONDS = 1.0  # how soon an edit of the collector's file reaches a guard
 REMEMBERED_BYTES = 128 << 20
@@ -79,7 +80,7 @@ class Desk:
     def recall(self, name: str) -> Held | None:
         if held := self.held.get(name):
             return held
-        noted = self.ledger.do(Recall([naming.held_key(name)]))
+        noted = self.ledger.do(Recall([identity.held_key(name)]))
         return msgpack.decode(noted.value, type=Held) if noted and noted.value else None
 
     def place(self, scope: Scope, transcript: Transcript | None = None) -> Scope:
@@ -88,8 +89,8 @@ class Desk:
         if (placed := self._placed) and placed[0] is scope and placed[2] == os.getpid():
             return placed[1]
         if not scope.run.id:
-            keys = naming.keys_sought(scope, transcript)
-            return self._described(naming.named(scope, self.ledger.do(Recall(keys)) if keys else None))
+            keys = identity.keys_sought(scope, transcript)
+            return self._described(identity.named(scope, self.ledger.do(Recall(keys)) if keys else None))
         self._placed = placed = scope, self._described(scope), os.getpid()
         return placed[1]
 
@@ -111,7 +112,7 @@ class Desk:
         except Exception:
             report_own_fault(doing)
             return None, None
-        return self.refusal(scope, standing.stop) if standing.stop else None, standing.seconds_left
+        return self.refusal(scope, standing.refusal) if standing.refusal else None, standing.seconds_left
 
     def standing(self, scope: Scope) -> tuple[Refusal | None, float | None]:
         return self.ask(scope, "checking a run", lambda: Check(scope.run.id, scope.agents))

@@ -4,10 +4,10 @@ import time
 from collections.abc import Callable, Mapping
 from typing import Literal
 
-from tailstop.config_file import ConfigFile
+from tailstop.config.file import ConfigFile
 from tailstop.core.events import Mark
+from tailstop.errors import log, report_own_fault
 from tailstop.export import Span
-from tailstop.faults import log, report_own_fault
 from tailstop.guard.answers import Refusal, in_words_of
 from tailstop.guard.background import Background
 from tailstop.guard.call import Call, Fetch
@@ -95,7 +95,7 @@ class Guard:
             report_own_fault("checking a connection")
             refusal = self.desk.refusal_after_fault(scope)
         else:
-            refusal = self.desk.refusal(scope, standing.stop) if standing.stop else None
+            refusal = self.desk.refusal(scope, standing.refusal) if standing.refusal else None
             if refusal is None and standing.capped:
                 reason = "a WebSocket to a model cannot be metered, and this run has a ceiling; use HTTP"
                 refusal = Refusal(run_id=scope.run.id, rule="unmetered", reason=reason, killed=False)

@@ -10,14 +10,14 @@ from collections.abc import Callable
 from msgspec import Raw, Struct
 from xxhash import xxh3_64_intdigest
 
+from tailstop.core.format import count, plural
 from tailstop.core.policies import LeanContext
 from tailstop.core.prices import Rates
-from tailstop.core.selecting import matches_any
-from tailstop.core.wording import count, plural
-from tailstop.faults import log
+from tailstop.core.selectors import matches_any
+from tailstop.errors import log
 from tailstop.guard.memory import Recent
-from tailstop.providers.bodies import encode, read_object
-from tailstop.providers.wire import Format, Request, Result, Role
+from tailstop.providers.json_body import encode, read_object
+from tailstop.providers.types import Format, Request, Result, Role
 
 SHORTEST_STALE_CHARS = 200  # below this a stub saves next to nothing
 STUB_CHARS = 90

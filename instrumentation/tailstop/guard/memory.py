@@ -5,7 +5,7 @@ from typing import Generic, TypeVar
 
 from msgspec import Struct, field
 
-from tailstop.providers.wire import Reply
+from tailstop.providers.types import Reply
 
 K = TypeVar("K", bound=Hashable)
 V = TypeVar("V")

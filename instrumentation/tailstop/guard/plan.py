@@ -11,7 +11,7 @@ from tailstop.guard.prompt import Prompt
 from tailstop.guard.reports import Seen, tool_calls_in
 from tailstop.guard.scope import Scope
 from tailstop.ledger import CallCost, Check
-from tailstop.providers.bodies import Json, read_fields
+from tailstop.providers.json_body import Json, read_fields
 
 
 class Plan(Struct):

@@ -12,10 +12,10 @@ from tailstop.guard.memory import Quirks
 from tailstop.guard.shaping import without_thinking
 from tailstop.guard.transcript import Transcript, digests_of
 from tailstop.ledger import CallCost
-from tailstop.providers.bodies import Json, encode, read_fields, with_field
+from tailstop.providers.json_body import Json, encode, read_fields, with_field
 from tailstop.providers.reading import READABLE_ENCODINGS, inflate
 from tailstop.providers.routes import OPAQUE, RESPONSES, Route
-from tailstop.providers.wire import Request
+from tailstop.providers.types import Request
 
 MOST_CHOICES = 10_000
 LARGEST_LIMIT = 1_000_000

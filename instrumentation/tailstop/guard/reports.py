@@ -6,16 +6,16 @@ from msgspec import Struct
 
 from tailstop.core import fingerprints
 from tailstop.core.events import ToolCall
-from tailstop.core.tally import TRANSCRIPT, Report
+from tailstop.core.tool_dedupe import TRANSCRIPT, Report
 from tailstop.guard.memory import Answered, Held
 from tailstop.guard.scope import Scope
 from tailstop.guard.transcript import UNIQUE_ID_LENGTH, Transcript, key_of
-from tailstop.providers.wire import Asked, Result
+from tailstop.providers.types import RequestedCall, Result
 
 
 class Seen(Struct, gc=False):
     report: Report
-    call: Asked
+    call: RequestedCall
     result: Result
 
 
@@ -24,7 +24,7 @@ def tool_calls_in(transcript: Transcript, scope: Scope, last: Answered | None, h
     if last:
         transcript.widen(last.digests)
     earlier = held.asked if held else []
-    pairs = transcript.tool_calls([Asked(call_id, name, None) for call_id, name, _ in earlier])
+    pairs = transcript.tool_calls([RequestedCall(call_id, name, None) for call_id, name, _ in earlier])
     now = time.time_ns()
     start_ns = min(last.end_ns, now) if last else now
     # Through a sliding window a stuck agent sends one request for ever. Only the reply between tells it from a retry.

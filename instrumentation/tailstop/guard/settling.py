@@ -6,7 +6,7 @@ from msgspec import msgpack
 
 from tailstop.core import fingerprints
 from tailstop.core.events import Step, Usage
-from tailstop.guard import naming
+from tailstop.guard import identity
 from tailstop.guard.charges import Charge
 from tailstop.guard.desk import Desk
 from tailstop.guard.memory import Answered, Held, Question, RunMemory
@@ -15,7 +15,7 @@ from tailstop.guard.prompt import Prompt
 from tailstop.guard.scope import Scope
 from tailstop.guard.transcript import reply_key
 from tailstop.ledger import Amount
-from tailstop.providers.wire import Reply
+from tailstop.providers.types import Reply
 
 ANSWER_WEIGHT = 50  # what an entry takes besides its digests, so that many short runs fill little memory
 
@@ -79,10 +79,10 @@ def remember(desk: Desk, prompt: Prompt, plan: Plan, call_id: str, reply: Reply,
 
 def notes_of(desk: Desk, prompt: Prompt, scope: Scope, reply: Reply, step: Step) -> dict[int, bytes]:
     """What other processes need too, for the ledger to keep."""
-    notes = naming.session_note(scope)
+    notes = identity.session_note(scope)
     if scope.unnamed and prompt.wire.transcript_field:
-        notes |= naming.notes_left(prompt.transcript, reply, step.failed)
-    for name in () if step.failed else naming.held_names(prompt.transcript, reply):
+        notes |= identity.notes_left(prompt.transcript, reply, step.failed)
+    for name in () if step.failed else identity.held_names(prompt.transcript, reply):
         asked = [(call.id, call.name, fingerprints.of_arguments(call.arguments)) for call in reply.asked]
-        notes[naming.held_key(name)] = msgpack.encode(desk.held.put(name, Held(step.tokens, asked)))
+        notes[identity.held_key(name)] = msgpack.encode(desk.held.put(name, Held(step.tokens, asked)))
     return notes

@@ -2,11 +2,11 @@
 
 from msgspec import Raw, Struct
 
+from tailstop.core.format import percent
 from tailstop.core.policies import Escalation, Routing, State
-from tailstop.core.wording import percent
 from tailstop.guard.scope import Scope
-from tailstop.providers.bodies import Json, encode, read_any, read_object
-from tailstop.providers.wire import Format
+from tailstop.providers.json_body import Json, encode, read_any, read_object
+from tailstop.providers.types import Format
 
 _TOOL_FIELDS = ("tools", "tool_choice", "parallel_tool_calls", "toolConfig", "tool_config")
 _NO_TOOLS = State(tools=[])

@@ -7,11 +7,11 @@ from pathlib import Path
 
 import msgspec
 
-from tailstop.core.secrets import scrub
-from tailstop.faults import log
+from tailstop.core.redact import scrub
+from tailstop.errors import log
 from tailstop.guard.transcript import key_of
 from tailstop.home import home
-from tailstop.providers.bodies import Json, encode
+from tailstop.providers.json_body import Json, encode
 
 S3 = "s3://"
 _UNSAFE = re.compile(r"[^a-z0-9_-]")

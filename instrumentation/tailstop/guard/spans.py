@@ -9,13 +9,13 @@ from xxhash import xxh3_128_hexdigest
 
 from tailstop.core import attributes as keys
 from tailstop.core.events import Mark, Step, ToolCall
-from tailstop.core.secrets import scrub, scrub_text
+from tailstop.core.redact import scrub, scrub_text
 from tailstop.export import Span, new_span_id
 from tailstop.guard.charges import Charge
 from tailstop.guard.scope import Scope
-from tailstop.providers.bodies import encode, read_any
+from tailstop.providers.json_body import encode, read_any
 from tailstop.providers.routes import Route
-from tailstop.providers.wire import Asked, Message, Reply
+from tailstop.providers.types import Message, Reply, RequestedCall
 
 LONGEST_CONTENT_CHARS = 100_000
 Attributes = dict[str, Any]
@@ -159,7 +159,7 @@ def _message(message: Message) -> Attributes:
     return {"role": message.role, "parts": parts}
 
 
-def _call(call: Asked) -> Attributes:
+def _call(call: RequestedCall) -> Attributes:
     return {"type": "tool_call", "id": call.id, "name": call.name, "arguments": _parsed(shown(call.arguments))}
 
 

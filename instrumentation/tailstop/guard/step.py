@@ -4,8 +4,8 @@ import time
 
 from tailstop import ledger
 from tailstop.core.events import Step
-from tailstop.core.wording import count
-from tailstop.faults import report_own_fault
+from tailstop.core.format import count
+from tailstop.errors import report_own_fault
 from tailstop.guard import rejections, spans
 from tailstop.guard.admission import Admission
 from tailstop.guard.answers import CALL_HEADER, Go, Refusal, Wait
@@ -16,7 +16,7 @@ from tailstop.guard.prompt import Prompt
 from tailstop.guard.scope import Scope
 from tailstop.guard.settling import notes_of, priced_step, remember, whole_hold
 from tailstop.providers.reading import Reading
-from tailstop.providers.wire import Reply
+from tailstop.providers.types import Reply
 
 LEAST_MODEL_LIMIT = 2048  # no model's own limit on output is lower
 FRAMING_EVENTS = 64  # of a stream, that carry no token
@@ -115,7 +115,7 @@ class GuardedStep:
         if cut_short if self.relayed else not untold:  # of two guards, the first writes the span if it learns the cost
             self._emit(step, charge, reply)
         # Even for a reply that stands, since this saves the snapshot and there may be no next call.
-        refusal = desk.refusal(scope, standing.stop) if standing.stop else None
+        refusal = desk.refusal(scope, standing.refusal) if standing.refusal else None
         return refusal if cut_short else None
 
     def _sent(self) -> Sent:

@@ -7,9 +7,9 @@ from tailstop.core import fingerprints
 from tailstop.core.events import ToolCall
 from tailstop.core.policies import Policy
 from tailstop.core.prices import estimate_tokens
+from tailstop.errors import report_own_fault
 from tailstop.export import new_trace_id
-from tailstop.faults import report_own_fault
-from tailstop.guard import naming, spans
+from tailstop.guard import identity, spans
 from tailstop.guard.answers import Go, Refusal, Wait
 from tailstop.guard.desk import Desk
 from tailstop.guard.scope import Scope
@@ -56,8 +56,8 @@ class Tool:
             return self._desk.refusal_after_fault(self.scope) or Go()
         if isinstance(answer, ledger.Wait):
             return Wait(answer.seconds)
-        if isinstance(answer, ledger.Refused):
-            return self._desk.refusal(scope, answer.stop)
+        if isinstance(answer, ledger.Rejected):
+            return self._desk.refusal(scope, answer.refusal)
         self._start_ns, self.nudge = time.time_ns(), answer.nudge
         self._deadline = None if answer.seconds_left is None else time.monotonic() + answer.seconds_left
         self._desk.memory(scope.run.id).unsaved = True
@@ -98,7 +98,7 @@ class Tool:
             return None
         return self._desk.refusal(self.scope, stop) if stop else None
 
-    def _settle(self, start_ns: int, result: object, failed: bool) -> ledger.Stop | None:
+    def _settle(self, start_ns: int, result: object, failed: bool) -> ledger.Refusal | None:
         scope, desk = self.scope, self._desk
         call = ToolCall(start_ns, time.time_ns(), scope.agent, scope.worker, scope.depth, self.name, failed=failed)
         try:
@@ -107,14 +107,14 @@ class Tool:
             call.result = fingerprints.of_result("" if result is None else result, failed)
         except Exception:  # an application's object can fail to print, and the call must still be settled
             call.cost_nanos = desk.prices.tool_cost(self.name)
-        key, notes = key_of(self.id), naming.session_note(scope)
+        key, notes = key_of(self.id), identity.session_note(scope)
         standing = desk.ledger.do(ledger.Settle(scope.run.id, self.id, call, key=key, source=desk.name, remember=notes))
         if standing.counted:
             span = spans.tool_span(scope, desk.name, call, self.call_id, self.actions)
             if desk.config.capture_content:
                 span.attributes |= spans.tool_content(self.arguments, result)
             desk.emit(span)
-        return standing.stop
+        return standing.refusal
 
     def _weigh(self, *texts: object) -> tuple[int, int]:
         """Tokens and nanodollars. Only the MCP guard counts tokens, as elsewhere they are in the next prompt."""

@@ -6,8 +6,8 @@ from collections.abc import Sequence
 from msgspec import Raw
 from xxhash import xxh3_64_intdigest
 
-from tailstop.providers.bodies import MEDIA
-from tailstop.providers.wire import Asked, Format, Message, Request, Result
+from tailstop.providers.json_body import MEDIA
+from tailstop.providers.types import Format, Message, Request, RequestedCall, Result
 
 UNIQUE_ID_LENGTH = 16  # local servers number their tool calls from call_0 in every conversation
 LONGEST_TAIL = 256
@@ -40,7 +40,7 @@ def _unmarked(piece: Raw) -> bytes:
     return first
 
 
-def reply_key(text: str, asked: list[Asked]) -> int:
+def reply_key(text: str, asked: list[RequestedCall]) -> int:
     """Equal for a reply and for the copy of it that a client puts into its next request."""
     for call in asked:
         text = f"{text.strip()}\0{call.id}\0{call.name}"
@@ -56,7 +56,7 @@ class Transcript:
         self.tail: list[Message] = []  # the last reply, and all that follows it
         if wire.transcript_field:
             self._read_to_last_reply()
-        self.asked: list[Asked] = []
+        self.asked: list[RequestedCall] = []
         self.results: list[Result] = []
         text = ""
         for message in self.tail:
@@ -100,14 +100,14 @@ class Transcript:
             self.results = [result for message in between for result in message.results] + self.results
             self.tail = between + self.tail
 
-    def tool_calls(self, asked_earlier: Sequence[Asked] = ()) -> list[tuple[Asked, Result]]:
+    def tool_calls(self, asked_earlier: Sequence[RequestedCall] = ()) -> list[tuple[RequestedCall, Result]]:
         """A result finds its call by id, or else by name and order."""
         waiting, pairs = [*asked_earlier, *self.asked], []
         for result in self.results:
             alike = (call for call in waiting if (call.id == result.id if result.id else call.name == result.name))
             if call := next(alike, None):
                 waiting.remove(call)
-            pairs.append((call or Asked(result.id, result.name, None), result))
+            pairs.append((call or RequestedCall(result.id, result.name, None), result))
         return pairs
 
     def _read_to_last_reply(self) -> None:

@@ -9,7 +9,7 @@ from typing import Any
 
 import wrapt
 
-from tailstop.faults import report_own_fault
+from tailstop.errors import report_own_fault
 from tailstop.sdk.runtime import is_on
 
 # The module to wait for, and the file that hooks it.

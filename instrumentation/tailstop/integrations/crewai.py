@@ -11,7 +11,7 @@ from crewai.utilities.string_utils import sanitize_tool_name
 
 from tailstop.integrations import adapt
 from tailstop.sdk.agents import AgentBlock
-from tailstop.sdk.stops import Stop
+from tailstop.sdk.errors import KillSignal
 from tailstop.sdk.tasks import on_asyncio
 from tailstop.sdk.tools import ToolUse, arun_tool, run_tool
 
@@ -57,7 +57,7 @@ def _on_its_own_thread(original: Any, task: Any, agent: Any, context: Any, tools
     """The thread passes on only an Exception, so the crew would wait for ever."""
     try:
         original(task, agent, context, tools, future)
-    except Stop as stop:
+    except KillSignal as stop:
         future.set_exception(stop)
 
 

@@ -4,8 +4,8 @@ import sys
 from typing import Any
 
 from tailstop.integrations import around
+from tailstop.sdk.errors import KILLED_EXIT_STATUS, KillSignal, RunKilled
 from tailstop.sdk.jobs import Job
-from tailstop.sdk.stops import KILLED_EXIT_STATUS, RunKilled, Stop
 
 
 def hook(module: Any) -> None:
@@ -17,12 +17,12 @@ def hook(module: Any) -> None:
 
 
 class ProcessJob(Job):
-    def stopped(self, stop: Stop) -> None:
+    def stopped(self, stop: KillSignal) -> None:
         sys.exit(KILLED_EXIT_STATUS)
 
 
 class PoolJob(Job):
-    def stopped(self, stop: Stop) -> None:
+    def stopped(self, stop: KillSignal) -> None:
         raise RunKilled(stop.refusal) from None  # a BaseException would end the worker and hang the pool
 
 

@@ -10,8 +10,8 @@ import msgspec
 from tailstop.integrations import adapt
 from tailstop.sdk import context, tasks
 from tailstop.sdk.agents import AgentBlock, hand_off
+from tailstop.sdk.errors import KillSignal, RunKilled
 from tailstop.sdk.runtime import runtime
-from tailstop.sdk.stops import RunKilled, Stop
 from tailstop.sdk.tools import ToolUse, arun_tool
 
 
@@ -42,7 +42,7 @@ async def _run_streamed(original: Any, **options: Any) -> None:
     try:
         async with _block(options["starting_agent"], options):
             await original(**options)
-    except (RunKilled, Stop) as error:
+    except (RunKilled, KillSignal) as error:
         result._stored_exception = error
         result.is_complete = True
         result._event_queue.put_nowait(sys.modules["agents.run_internal.run_steps"].QueueCompleteSentinel())

@@ -5,7 +5,7 @@ from typing import Any
 
 from tailstop.integrations import around
 from tailstop.sdk import context
-from tailstop.sdk.stops import Stop
+from tailstop.sdk.errors import KillSignal
 
 
 def hook(threading: Any) -> None:
@@ -17,7 +17,7 @@ def hook(threading: Any) -> None:
             def run_in_frame() -> None:
                 del thread.run
                 context.enter(frame)
-                with suppress(Stop):  # the run's block learns of the kill from the ledger
+                with suppress(KillSignal):  # the run's block learns of the kill from the ledger
                     work()
 
             thread.run = run_in_frame

@@ -4,7 +4,7 @@ from tailstop.core.budgets import Amount, Ceilings
 from tailstop.core.holds import CallCost
 from tailstop.ledger.admitting import Admit
 from tailstop.ledger.alerts import Alert, Alerts, Notify, SetAlerts
-from tailstop.ledger.answers import Admitted, Agent, Allowance, Refused, RunInfo, Standing, Stop, Wait
+from tailstop.ledger.answers import Admitted, Agent, Allowance, Refusal, Rejected, RunInfo, RunStatus, Wait
 from tailstop.ledger.approvals import Approvals, Decide, NothingWaits
 from tailstop.ledger.checkpoints import Checkpoint, FollowThread, LoadCheckpoint, SaveCheckpoint
 from tailstop.ledger.copying import copy
@@ -67,20 +67,20 @@ __all__ = [
     "Recall",
     "Recalled",
     "Redeliver",
-    "Refused",
+    "Refusal",
+    "Rejected",
     "Resume",
     "ResumeRule",
     "Resumed",
     "Ruling",
     "RunInfo",
     "RunState",
+    "RunStatus",
     "SaveCheckpoint",
     "SendTest",
     "SetAlerts",
     "Settle",
-    "Standing",
     "Start",
-    "Stop",
     "Tick",
     "Total",
     "UnknownRun",

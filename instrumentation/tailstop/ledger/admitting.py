@@ -7,9 +7,9 @@ from msgspec import field
 from tailstop.core.budgets import LARGEST, Amount
 from tailstop.core.events import NS_PER_SECOND, Mark, ToolCall
 from tailstop.core.holds import CallCost
-from tailstop.core.tally import Report, same_tool
+from tailstop.core.tool_dedupe import Report, same_tool
 from tailstop.ledger import alerts, holds
-from tailstop.ledger.answers import Admitted, Agent, Allowance, Refused, RunInfo, Standing, Stop, Wait
+from tailstop.ledger.answers import Admitted, Agent, Allowance, Refusal, Rejected, RunInfo, RunStatus, Wait
 from tailstop.ledger.covers import Cover, call_covers
 from tailstop.ledger.kills import hit, overspent
 from tailstop.ledger.records import LEASE_NS, Hold, RunRecord
@@ -21,7 +21,7 @@ WAIT_SECONDS = 0.02
 MOST_TAKEN_OVER = 1024
 
 
-class Admit(Operation[Admitted | Wait | Refused]):
+class Admit(Operation[Admitted | Wait | Rejected]):
     for_agents: ClassVar[bool] = True
     run: RunInfo
     call_id: str
@@ -40,7 +40,7 @@ class Admit(Operation[Admitted | Wait | Refused]):
     def sole_run(self) -> str:
         return self.takes_over[0] if self.takes_over else self.run.id
 
-    def apply(self, tx: Transaction) -> Admitted | Wait | Refused:
+    def apply(self, tx: Transaction) -> Admitted | Wait | Rejected:
         info, earlier_id = self._taken_over(tx)
         chain = enter(tx, info)
         run = chain[0]
@@ -59,19 +59,21 @@ class Admit(Operation[Admitted | Wait | Refused]):
             run.history.taken_over = dict([*run.history.taken_over.items(), (earlier_id, False)][-MOST_TAKEN_OVER:])
         room = fit(run, covers, self.cost, self.tool is not None)
         state = standing(tx, chain, covers)
-        stop = state.stop or gate(tx, run, covers) or (too_many(run, self.marks, self.at_most) if self.marks else None)
+        stop = (
+            state.refusal or gate(tx, run, covers) or (too_many(run, self.marks, self.at_most) if self.marks else None)
+        )
         if not stop and (wait := self._wait(tx, run, room)):
             if self.patient:
                 tx.discard()
                 return wait
-            stop = Stop(info.id, "busy", wait.reason, run.account.steps)
+            stop = Refusal(info.id, "busy", wait.reason, run.account.steps)
         repeated = self._fold(tx, run, loaded, with_marks=stop is None)
         stop = stop or kill_in(chain) or (overspent(tx, run, covers) if self.reports else None)
         if not stop and isinstance(room, Blocked):
             stop = hit(tx, run, room.cover, room.measure, room.detail)
         if stop:
             tx.count("refusals")
-            return Refused(stop, repeated)
+            return Rejected(stop, repeated)
         assert isinstance(room, Fits)
         answer = self._answer(tx, run, covers, room, state, advise=self.takes_advice and not earlier)
         answer.repeated = repeated
@@ -128,7 +130,7 @@ class Admit(Operation[Admitted | Wait | Refused]):
         return (self.agents[-1].worker or self.agents[-1].name) if self.agents else ""
 
     def _answer(
-        self, tx: Transaction, run: RunRecord, covers: list[Cover], room: Fits, state: Standing, advise: bool
+        self, tx: Transaction, run: RunRecord, covers: list[Cover], room: Fits, state: RunStatus, advise: bool
     ) -> Admitted:
         is_tool = self.tool is not None
         held = Amount(room.nanos, room.tokens, int(not is_tool), int(is_tool))

@@ -30,7 +30,7 @@ class Allowance(Struct, frozen=True):
     ceilings: Ceilings
 
 
-class Stop(Struct, gc=False, omit_defaults=True):
+class Refusal(Struct, gc=False, omit_defaults=True):
     run_id: str  # an outer run's, when that is the one that was killed
     rule: str
     reason: str
@@ -40,8 +40,8 @@ class Stop(Struct, gc=False, omit_defaults=True):
     ceiling: bool = False
 
 
-class Standing(Struct, gc=False, omit_defaults=True):
-    stop: Stop | None = None
+class RunStatus(Struct, gc=False, omit_defaults=True):
+    refusal: Refusal | None = None
     seconds_left: float | None = None
     capped: bool = False  # a user's ceiling applies
     used: float = 0.0  # as in Admitted. A settle leaves out this and the next two.
@@ -73,6 +73,6 @@ class Wait(Struct, tag=True, gc=False):
     reason: str
 
 
-class Refused(Struct, tag=True, gc=False):
-    stop: Stop
+class Rejected(Struct, tag=True, gc=False):
+    refusal: Refusal
     repeated: list[int] = []

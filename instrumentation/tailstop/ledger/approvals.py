@@ -5,7 +5,7 @@ from typing import ClassVar
 
 from tailstop.core.approvals import Approval, Cause, Status
 from tailstop.core.events import NS_PER_SECOND
-from tailstop.faults import TailstopError
+from tailstop.errors import TailstopError
 from tailstop.ledger import journal, outbox
 from tailstop.ledger.records import RunRecord
 from tailstop.ledger.transaction import Operation, Transaction

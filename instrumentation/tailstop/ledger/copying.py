@@ -7,7 +7,7 @@ from typing import Any, ClassVar, Literal, get_args
 from msgspec import Struct, structs
 
 from tailstop.core.budgets import Amount
-from tailstop.faults import TailstopError
+from tailstop.errors import TailstopError
 from tailstop.ledger.journal import UPSERT
 from tailstop.ledger.ledger import Ledger
 from tailstop.ledger.records import Account, RunRecord, SharedAccount

@@ -7,12 +7,12 @@ from collections.abc import Callable, Iterable
 from functools import partial
 from typing import Any
 
-from tailstop.faults import log
-from tailstop.forking import importing
+from tailstop.errors import log
 from tailstop.ledger import outbox
 from tailstop.ledger.errors import LedgerUnreachable
 from tailstop.ledger.outbox import Letter
 from tailstop.ledger.transaction import Lane, Transaction
+from tailstop.process import importing
 
 EXIT_WAIT_SECONDS = 2.0
 

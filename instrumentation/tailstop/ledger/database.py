@@ -5,7 +5,7 @@ import time
 from collections.abc import Callable, Sequence
 from typing import Any, Protocol, TypeVar
 
-from tailstop.faults import TailstopError
+from tailstop.errors import TailstopError
 
 FORMAT = 1
 

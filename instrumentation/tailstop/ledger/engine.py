@@ -7,7 +7,7 @@ from typing import cast
 
 from msgspec import msgpack
 
-from tailstop.config_file import ConfigFile
+from tailstop.config.file import ConfigFile
 from tailstop.core.config import Config
 from tailstop.core.events import NS_PER_SECOND
 from tailstop.ledger import alerts, upkeep

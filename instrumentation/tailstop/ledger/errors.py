@@ -1,6 +1,6 @@
 """What an operation can raise besides a plain TailstopError."""
 
-from tailstop.faults import TailstopError
+from tailstop.errors import TailstopError
 
 
 class UnknownRun(TailstopError):

@@ -16,11 +16,11 @@ from tailstop.core.budgets import (
     in_words,
     limit_of,
 )
-from tailstop.core.judge import Verdict
+from tailstop.core.meter import Verdict
 from tailstop.core.runs import Flag
-from tailstop.faults import TailstopError
+from tailstop.errors import TailstopError
 from tailstop.ledger import alerts, outbox
-from tailstop.ledger.answers import RunInfo, Stop
+from tailstop.ledger.answers import Refusal, RunInfo
 from tailstop.ledger.covers import Cover, run_covers
 from tailstop.ledger.records import RUN, Breach, Resumed, RunRecord
 from tailstop.ledger.states import RunState, state_of
@@ -30,11 +30,11 @@ from tailstop.ledger.transaction import Operation, Transaction, decode_run
 def kill(
     tx: Transaction,
     run: RunRecord,
-    stop: Stop,
+    stop: Refusal,
     notify: list[str] | None = None,
     breach: Breach | None = None,
     last_failed_tool: str | None = None,
-) -> Stop:
+) -> Refusal:
     """The first kill stands."""
     if run.kill:
         return run.kill
@@ -60,17 +60,17 @@ def kill(
     return stop
 
 
-def hit(tx: Transaction, run: RunRecord, cover: Cover, measure: Measure, detail: str = "") -> Stop:
+def hit(tx: Transaction, run: RunRecord, cover: Cover, measure: Measure, detail: str = "") -> Refusal:
     """A run's or an agent's ceiling kills its run. Any other refuses this call, and alerts once."""
     reason = cover.reason(measure, tx.now) + detail
     note_hit(tx, run)
     if cover.kills:
-        stop = Stop(cover.run.info.id, cover.limit.name, reason, cover.run.account.steps, ceiling=True)
+        stop = Refusal(cover.run.info.id, cover.limit.name, reason, cover.run.account.steps, ceiling=True)
         return kill(tx, cover.run, stop, cover.limit.notify, cover.breach(measure))
     if cover.shared and cover.shared.end_ns:
         reason += f"; it renews at {outbox.moment(cover.shared.end_ns):%Y-%m-%d %H:%M} UTC"
     alerts.alert_once(tx, cover, reason)
-    return Stop(run.info.id, cover.limit.name, reason, run.account.steps, ceiling=True)
+    return Refusal(run.info.id, cover.limit.name, reason, run.account.steps, ceiling=True)
 
 
 def note_hit(tx: Transaction, run: RunRecord) -> None:
@@ -79,7 +79,7 @@ def note_hit(tx: Transaction, run: RunRecord) -> None:
         tx.changed(run)
 
 
-def overspent(tx: Transaction, run: RunRecord, covers: list[Cover]) -> Stop | None:
+def overspent(tx: Transaction, run: RunRecord, covers: list[Cover]) -> Refusal | None:
     """A call can cost more than its request showed, and a tool can run unasked or for too long."""
     for cover in covers:
         limit, account = cover.limit, cover.account
@@ -99,7 +99,7 @@ def obey(tx: Transaction, run: RunRecord, verdicts: Sequence[Verdict], worker: s
     for verdict in verdicts:
         run.history.looped |= verdict.loop and not verdict.shadow
         if verdict.action == "kill" and not verdict.shadow:
-            kill(tx, run, Stop(run.info.id, verdict.rule, verdict.reason, verdict.step), verdict.notify)
+            kill(tx, run, Refusal(run.info.id, verdict.rule, verdict.reason, verdict.step), verdict.notify)
             continue
         flag = Flag(verdict.rule, verdict.action, verdict.reason, verdict.step, verdict.shadow)
         alerts.flag(tx, run, flag, verdict.notify)
@@ -107,7 +107,7 @@ def obey(tx: Transaction, run: RunRecord, verdicts: Sequence[Verdict], worker: s
             run.history.leave_note(worker, verdict.nudge)
 
 
-class Kill(Operation[Stop]):
+class Kill(Operation[Refusal]):
     for_agents: ClassVar[bool] = True
     run_id: str
     rule: str = "manual"
@@ -121,7 +121,7 @@ class Kill(Operation[Stop]):
     spent: Amount | None = None
     last_failed_tool: str | None = None
 
-    def apply(self, tx: Transaction) -> Stop:
+    def apply(self, tx: Transaction) -> Refusal:
         run = tx.run_or_new(structs.replace(self.run, id=self.run_id)) if self.run else tx.known_run(self.run_id)
         if run.kill:
             return run.kill
@@ -133,7 +133,7 @@ class Kill(Operation[Stop]):
         step = run.account.steps if self.step is None else self.step
         if self.by and not reason.endswith(f"by {self.by}"):
             reason += f" (by {self.by})"
-        stop = Stop(self.run_id, self.rule, reason, step, ceiling=self.ceiling)
+        stop = Refusal(self.run_id, self.rule, reason, step, ceiling=self.ceiling)
         return kill(tx, run, stop, self.notify, self._breach(tx, run), self.last_failed_tool)
 
     def _breach(self, tx: Transaction, run: RunRecord) -> Breach | None:
@@ -225,7 +225,7 @@ def _still_spent(tx: Transaction, run: RunRecord, breach: Breach) -> str | None:
     )
 
 
-def _lift(tx: Transaction, run: RunRecord, stop: Stop) -> None:
+def _lift(tx: Transaction, run: RunRecord, stop: Refusal) -> None:
     history = run.history
     run.facts.resume(stop.rule, tx.now - history.killed_ns)
     run.kill, run.active_ns, run.due_ns = None, tx.now, tx.now

@@ -13,12 +13,12 @@ from typing import Any
 
 from msgspec import structs
 
-from tailstop.config_file import ConfigFile
-from tailstop.faults import TailstopError, log
+from tailstop.config.file import ConfigFile
+from tailstop.errors import TailstopError, log
 from tailstop.home import private_folder, remote_url
 from tailstop.ledger import remote
 from tailstop.ledger.admitting import Admit
-from tailstop.ledger.answers import Admitted, Refused, Standing, Wait
+from tailstop.ledger.answers import Admitted, Rejected, RunStatus, Wait
 from tailstop.ledger.database import Database
 from tailstop.ledger.engine import Engine
 from tailstop.ledger.errors import LedgerUnreachable, NotAllowed
@@ -86,13 +86,13 @@ class Ledger:
         self._sending, self._closed = threading.Lock(), threading.Event()
         self._unstarted = threading.Lock()  # taken by whoever starts the keeper
 
-    def _admit(self, admit: Admit) -> Admitted | Wait | Refused:
+    def _admit(self, admit: Admit) -> Admitted | Wait | Rejected:
         now = time.monotonic()
         waited = now - self._waiting.get(admit.call_id, now)
         if waited > LONGEST_WAIT_SECONDS:
             admit = structs.replace(admit, patient=False)
         try:
-            answer: Admitted | Wait | Refused = self._apply(
+            answer: Admitted | Wait | Rejected = self._apply(
                 admit, optional=self._outage.probe_at > now and not self._outage.needs_ledger(admit)
             )
         except (LedgerUnreachable, NotAllowed) as error:
@@ -105,40 +105,40 @@ class Ledger:
             pause = min(waited / 4, LONGEST_POLL_SECONDS) * random.uniform(0.5, 1)
             return Wait(max(answer.seconds, pause), answer.reason)
         self._waiting.pop(admit.call_id, None)
-        self._outage.note(admit.run.id, answer.stop if isinstance(answer, Refused) else None)
+        self._outage.note(admit.run.id, answer.refusal if isinstance(answer, Rejected) else None)
         if isinstance(answer, Admitted):
             self._calls[admit.call_id] = (answer.took_over or admit.run).id, now
             if answer.capped:
                 self._outage.note_ceiling(admit.run)
         return answer
 
-    def _settle(self, settle: Settle) -> Standing:
+    def _settle(self, settle: Settle) -> RunStatus:
         self._calls.pop(settle.call_id, None)
         if self._unheld and (admit := self._unheld.pop(settle.call_id, None)):
             settle = structs.replace(settle, unheld=admit)
-        return self._standing(settle, settle.run_id) or Standing(self._outage.kill_of(settle.run_id))
+        return self._standing(settle, settle.run_id) or RunStatus(self._outage.kill_of(settle.run_id))
 
-    def _enter(self, operation: Start | Observe) -> Standing:
+    def _enter(self, operation: Start | Observe) -> RunStatus:
         run = operation.run
         self._start_keeper()
         answer = self._standing(operation, run.id)
         if answer is None:
-            return Standing(self._outage.kill_of(run.id), run.ceilings.max_seconds, capped=self._outage.capped(run))
+            return RunStatus(self._outage.kill_of(run.id), run.ceilings.max_seconds, capped=self._outage.capped(run))
         if answer.capped:
             self._outage.note_ceiling(run)
-        if isinstance(operation, Start) and answer.seconds_left is not None and not answer.stop:
+        if isinstance(operation, Start) and answer.seconds_left is not None and not answer.refusal:
             self._deadlines[run.id] = time.monotonic() + answer.seconds_left
         return answer
 
-    def _end(self, end: End) -> Standing:
+    def _end(self, end: End) -> RunStatus:
         self._deadlines.pop(end.run_id, None)
-        return self._standing(end, end.run_id) or Standing(self._outage.kill_of(end.run_id))
+        return self._standing(end, end.run_id) or RunStatus(self._outage.kill_of(end.run_id))
 
-    def _finish(self, finish: Finish) -> Standing:
-        return self._standing(finish, finish.run_id) or Standing(self._outage.kill_of(finish.run_id))
+    def _finish(self, finish: Finish) -> RunStatus:
+        return self._standing(finish, finish.run_id) or RunStatus(self._outage.kill_of(finish.run_id))
 
-    def _check(self, check: Check) -> Standing:
-        return self._standing(check, check.run_id) or Standing(self._outage.kill_of(check.run_id))
+    def _check(self, check: Check) -> RunStatus:
+        return self._standing(check, check.run_id) or RunStatus(self._outage.kill_of(check.run_id))
 
     def _look_up(self, operation: Recall | ForGuards) -> Any:
         try:
@@ -146,16 +146,16 @@ class Ledger:
         except (LedgerUnreachable, NotAllowed):
             return None
 
-    def _standing(self, operation: Operation[Standing], run_id: str) -> Standing | None:
+    def _standing(self, operation: Operation[RunStatus], run_id: str) -> RunStatus | None:
         """None during an outage, and what writes is then sent later."""
         try:
-            answer: Standing = self._apply(operation, optional=self._outage.probe_at > time.monotonic())
+            answer: RunStatus = self._apply(operation, optional=self._outage.probe_at > time.monotonic())
         except (LedgerUnreachable, NotAllowed):
             if not operation.reads_only:
                 self._queued.append(operation)
                 self._start_keeper()
             return None
-        self._outage.note(run_id, answer.stop)
+        self._outage.note(run_id, answer.refusal)
         return answer
 
     def _apply(self, operation: Operation[Any], optional: bool) -> Any:
@@ -209,7 +209,7 @@ class Ledger:
         for run_id, deadline in self._deadlines.copy().items():
             if time.monotonic() >= deadline:
                 answer = self.backend.apply(Check(run_id))
-                if self._deadlines.pop(run_id, None) and answer.seconds_left and not answer.stop:
+                if self._deadlines.pop(run_id, None) and answer.seconds_left and not answer.refusal:
                     self._deadlines[run_id] = time.monotonic() + answer.seconds_left
         if isinstance(self.backend, Engine):
             self.backend.apply(Tick())

@@ -4,10 +4,10 @@ from typing import ClassVar
 
 from msgspec import Struct
 
+from tailstop.core.format import plural
 from tailstop.core.itinerary import Itinerary
 from tailstop.core.policies import State
-from tailstop.core.wording import plural
-from tailstop.ledger.answers import RunInfo, Stop
+from tailstop.ledger.answers import Refusal, RunInfo
 from tailstop.ledger.kills import kill
 from tailstop.ledger.records import RunRecord
 from tailstop.ledger.runs import enter, kill_in
@@ -18,7 +18,7 @@ REFUSED_MOVE, TOO_MANY_REFUSED = "state", "max_refused_moves"
 
 class Moved(Struct):
     state: str  # where the mover now is
-    stop: Stop | None = None
+    refusal: Refusal | None = None
 
 
 class Move(Operation[Moved]):
@@ -48,13 +48,13 @@ class Move(Operation[Moved]):
         way.arrive(self.to, self.turn, visit=moves)
         return Moved(self.to)
 
-    def _refuse(self, tx: Transaction, run: RunRecord, way: Itinerary, reason: str) -> Stop:
+    def _refuse(self, tx: Transaction, run: RunRecord, way: Itinerary, reason: str) -> Refusal:
         way.refused += 1
         if way.refused < self.max_refused:
             run.history.leave_note(self.worker, f"Tailstop: {reason}.")
-            return Stop(run.info.id, REFUSED_MOVE, reason, run.account.steps)
+            return Refusal(run.info.id, REFUSED_MOVE, reason, run.account.steps)
         reason, way.refused = f"{plural(way.refused, 'refused move')}; {reason}", 0
-        return kill(tx, run, Stop(run.info.id, TOO_MANY_REFUSED, reason, run.account.steps))
+        return kill(tx, run, Refusal(run.info.id, TOO_MANY_REFUSED, reason, run.account.steps))
 
 
 class Origins(Operation[list[str]]):

@@ -3,11 +3,11 @@
 import time
 from collections import OrderedDict
 
-from tailstop.config_file import ConfigFile
+from tailstop.config.file import ConfigFile
 from tailstop.core.budgets import NO_CEILINGS, limits_of
-from tailstop.faults import TailstopError
+from tailstop.errors import TailstopError
 from tailstop.ledger.admitting import Admit
-from tailstop.ledger.answers import Admitted, Refused, RunInfo, Stop, Wait
+from tailstop.ledger.answers import Admitted, Refusal, Rejected, RunInfo, Wait
 from tailstop.ledger.errors import LedgerUnreachable
 
 RESTART_SECONDS = 30.0  # that a call under a ceiling waits for the ledger to come back
@@ -20,7 +20,7 @@ class Outage:
 
     def __init__(self, config_file: ConfigFile | None) -> None:
         self._config_file = config_file
-        self._kills: OrderedDict[str, Stop] = OrderedDict()
+        self._kills: OrderedDict[str, Refusal] = OrderedDict()
         self._capped: OrderedDict[str, None] = OrderedDict()  # run ids and tasks
         self.probe_at = 0.0  # until then, calls that can do without the ledger do not try it
         self._since = 0.0
@@ -32,7 +32,7 @@ class Outage:
             self._since = time.monotonic()
         self.probe_at = time.monotonic() + seconds
 
-    def note(self, run_id: str, stop: Stop | None) -> None:
+    def note(self, run_id: str, stop: Refusal | None) -> None:
         if stop and stop.killed:
             self._kills[run_id] = stop
             if len(self._kills) > REMEMBERED:
@@ -46,7 +46,7 @@ class Outage:
         if len(self._capped) > REMEMBERED:
             self._capped.popitem(last=False)
 
-    def kill_of(self, run_id: str) -> Stop | None:
+    def kill_of(self, run_id: str) -> Refusal | None:
         return self._kills.get(run_id)
 
     def capped(self, run: RunInfo) -> bool:
@@ -63,12 +63,12 @@ class Outage:
             return True
         return any(agent.ceilings != NO_CEILINGS for agent in admit.agents)
 
-    def admit(self, admit: Admit, error: TailstopError, waited: float) -> Admitted | Wait | Refused:
+    def admit(self, admit: Admit, error: TailstopError, waited: float) -> Admitted | Wait | Rejected:
         if stop := self.kill_of(admit.run.id):
-            return Refused(stop)
+            return Rejected(stop)
         if not self.needs_ledger(admit):
             return Admitted()
         waited = min(waited, time.monotonic() - self._since)
         if admit.patient and isinstance(error, LedgerUnreachable) and waited < RESTART_SECONDS:
             return Wait(0.1, str(error))
-        return Refused(Stop(admit.run.id, "ledger-unreachable", f"the run's ceiling cannot be checked: {error}"))
+        return Rejected(Refusal(admit.run.id, "ledger-unreachable", f"the run's ceiling cannot be checked: {error}"))

@@ -8,9 +8,9 @@ from typing import Any, ClassVar, Literal
 from msgspec import Struct, msgpack
 
 from tailstop.core.events import NANOS_PER_USD, NS_PER_SECOND
+from tailstop.core.format import run_page
 from tailstop.core.webhooks import DRILL_LABEL, EventType, Notice, Webhook
-from tailstop.core.wording import run_page
-from tailstop.faults import TailstopError
+from tailstop.errors import TailstopError
 from tailstop.ledger.records import DAY_NS, RunRecord, key_of
 from tailstop.ledger.transaction import Lane, Operation, Transaction, encode
 

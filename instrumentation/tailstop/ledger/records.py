@@ -8,8 +8,8 @@ from tailstop.core.events import NS_PER_SECOND
 from tailstop.core.facts import Facts
 from tailstop.core.itinerary import Itinerary
 from tailstop.core.runs import Flag
-from tailstop.core.tally import Tally
-from tailstop.ledger.answers import Admitted, Agent, RunInfo, Stop
+from tailstop.core.tool_dedupe import Tally
+from tailstop.ledger.answers import Admitted, Agent, Refusal, RunInfo
 
 DAY_NS = 86_400 * NS_PER_SECOND
 LEASE_NS = 20 * NS_PER_SECOND  # a hold expires this long after its process was last heard from
@@ -129,7 +129,7 @@ class History(Struct, gc=False, omit_defaults=True):
 class RunRecord(Struct, array_like=True, gc=False):
     info: RunInfo
     guarded: bool = False
-    kill: Stop | None = None
+    kill: Refusal | None = None
     account: Account = field(default_factory=Account)
     accounts: dict[str, Account] = {}  # of its agents, tools and allowances
     holds: dict[str, Hold] = {}

@@ -8,9 +8,9 @@ from typing import Any
 import msgspec
 from msgspec import Raw, Struct, msgpack
 
-from tailstop.config_file import ConfigFile
+from tailstop.config.file import ConfigFile
 from tailstop.core.config import Config
-from tailstop.faults import TailstopError
+from tailstop.errors import TailstopError
 from tailstop.home import authorization
 from tailstop.ledger.engine import Engine
 from tailstop.ledger.errors import LedgerUnreachable, NotAllowed, UnknownRun

@@ -9,7 +9,7 @@ from tailstop.core.budgets import NO_CEILINGS, UNLIMITED
 from tailstop.core.events import NS_PER_SECOND, Event, Mark
 from tailstop.core.facts import PEAK_COLUMNS, Facts
 from tailstop.ledger import holds
-from tailstop.ledger.answers import Agent, RunInfo, Standing, Stop
+from tailstop.ledger.answers import Agent, Refusal, RunInfo, RunStatus
 from tailstop.ledger.covers import Cover, call_covers, ceilings_in_force
 from tailstop.ledger.kills import hit, obey
 from tailstop.ledger.records import DAY_NS, RUN, RunRecord
@@ -57,23 +57,23 @@ def judge_clock(tx: Transaction, run: RunRecord, worker: str = "") -> None:
         obey(tx, run, verdicts, worker)
 
 
-def kill_in(chain: list[RunRecord]) -> Stop | None:
+def kill_in(chain: list[RunRecord]) -> Refusal | None:
     for run in reversed(chain):
         if run.kill:
             return run.kill
     return None
 
 
-def standing(tx: Transaction, chain: list[RunRecord], covers: list[Cover]) -> Standing:
+def standing(tx: Transaction, chain: list[RunRecord], covers: list[Cover]) -> RunStatus:
     """Kills the run if a deadline has passed."""
     run = chain[0]
-    result = Standing(kill_in(chain))
+    result = RunStatus(kill_in(chain))
     for cover in covers:
         limit = cover.limit
         if limit.time_ns != UNLIMITED and limit.stops:
             used_ns = cover.used("time_ns", tx.now)
-            if used_ns >= limit.time_ns and cover.kills and not result.stop:
-                result.stop = hit(tx, run, cover, "time_ns")
+            if used_ns >= limit.time_ns and cover.kills and not result.refusal:
+                result.refusal = hit(tx, run, cover, "time_ns")
             if cover.kills or cover.tool is not None:
                 left = max(0, limit.time_ns - used_ns) / NS_PER_SECOND
                 result.seconds_left = left if result.seconds_left is None else min(left, result.seconds_left)
@@ -84,21 +84,21 @@ def standing(tx: Transaction, chain: list[RunRecord], covers: list[Cover]) -> St
     return result
 
 
-def full_standing(tx: Transaction, chain: list[RunRecord], covers: list[Cover]) -> Standing:
+def full_standing(tx: Transaction, chain: list[RunRecord], covers: list[Cover]) -> RunStatus:
     result = standing(tx, chain, covers)
     result.used = share_used(covers, tx.now)
     result.spent, result.ceilings = chain[0].account.spent, ceilings_in_force(covers)
     return result
 
 
-def gate(tx: Transaction, run: RunRecord, covers: list[Cover]) -> Stop | None:
+def gate(tx: Transaction, run: RunRecord, covers: list[Cover]) -> Refusal | None:
     if not tx.settings.config.require_ceiling or ceilings_in_force(covers).max_usd is not None:
         return None
     reason = f'`require_ceiling` is on, and the task "{run.info.task}" has no dollar ceiling; give it max_usd'
-    return Stop(run.info.id, "require_ceiling", reason)
+    return Refusal(run.info.id, "require_ceiling", reason)
 
 
-def too_many(run: RunRecord, marks: Sequence[Mark], at_most: dict[str, int]) -> Stop | None:
+def too_many(run: RunRecord, marks: Sequence[Mark], at_most: dict[str, int]) -> Refusal | None:
     """Refuses marks that would take depth, agents or handoffs past a limit."""
     if not at_most or not marks:
         return None
@@ -108,11 +108,11 @@ def too_many(run: RunRecord, marks: Sequence[Mark], at_most: dict[str, int]) -> 
     for name, before, after in zip(PEAK_COLUMNS, run.facts.peaks(), facts.peaks(), strict=True):
         if after > before and after > at_most.get(name, after):
             reason = f"this would bring the run's {name} to {after}, and at most {at_most[name]} is allowed"
-            return Stop(run.info.id, f"max_{name}", reason, run.account.steps)
+            return Refusal(run.info.id, f"max_{name}", reason, run.account.steps)
     return None
 
 
-class Observe(Operation[Standing]):
+class Observe(Operation[RunStatus]):
     for_agents: ClassVar[bool] = True
     run: RunInfo
     marks: list[Mark]
@@ -122,17 +122,17 @@ class Observe(Operation[Standing]):
     def sole_run(self) -> str:
         return self.run.id
 
-    def apply(self, tx: Transaction) -> Standing:
+    def apply(self, tx: Transaction) -> RunStatus:
         chain = enter(tx, self.run)
         refusal = too_many(chain[0], self.marks, self.at_most)
         for mark in () if refusal or kill_in(chain) else self.marks:
             see(tx, chain[0], mark)
         result = full_standing(tx, chain, call_covers(tx, chain, self.agents))
-        result.stop = result.stop or refusal
+        result.refusal = result.refusal or refusal
         return result
 
 
-class Start(Operation[Standing]):
+class Start(Operation[RunStatus]):
     for_agents: ClassVar[bool] = True
     run: RunInfo
     entry: str = ""
@@ -140,19 +140,19 @@ class Start(Operation[Standing]):
     def sole_run(self) -> str:
         return self.run.id
 
-    def apply(self, tx: Transaction) -> Standing:
+    def apply(self, tx: Transaction) -> RunStatus:
         chain = enter(tx, self.run)
         run, covers = chain[0], call_covers(tx, chain)
         result = full_standing(tx, chain, covers)
-        result.stop = result.stop or gate(tx, run, covers) or self._spent(tx, run, covers)
-        if result.stop is None:
+        result.refusal = result.refusal or gate(tx, run, covers) or self._spent(tx, run, covers)
+        if result.refusal is None:
             if self.entry not in run.entries:
                 run.entries = [*run.entries[1 - MOST_ENTRIES :], self.entry]
         elif not run.entries:
             run.stop_clock(tx.now)
         return result
 
-    def _spent(self, tx: Transaction, run: RunRecord, covers: list[Cover]) -> Stop | None:
+    def _spent(self, tx: Transaction, run: RunRecord, covers: list[Cover]) -> Refusal | None:
         """A run that ended with nothing left does not start again."""
         for cover in covers if not run.entries and not run.holds else ():
             for measure in ("nanos", "tokens", "steps"):
@@ -165,15 +165,15 @@ class Start(Operation[Standing]):
         return None
 
 
-class End(Operation[Standing]):
+class End(Operation[RunStatus]):
     for_agents: ClassVar[bool] = True
     run_id: str
     entry: str = ""
     abandon_holds: bool = False  # all of the run's processes are gone
 
-    def apply(self, tx: Transaction) -> Standing:
+    def apply(self, tx: Transaction) -> RunStatus:
         if not (run := tx.run(self.run_id)):
-            return Standing()
+            return RunStatus()
         chain = tx.chain(run)
         if self.abandon_holds:
             holds.expire(tx, run, UNLIMITED)
@@ -187,15 +187,15 @@ class End(Operation[Standing]):
         return result
 
 
-class Check(Operation[Standing]):
+class Check(Operation[RunStatus]):
     for_agents: ClassVar[bool] = True
     reads_only: ClassVar[bool] = True
     run_id: str
     agents: list[Agent] = []
 
-    def apply(self, tx: Transaction) -> Standing:
+    def apply(self, tx: Transaction) -> RunStatus:
         if not (run := tx.run(self.run_id)):
-            return Standing()
+            return RunStatus()
         chain = tx.chain(run)
         if run.running_since_ns:
             judge_clock(tx, run)

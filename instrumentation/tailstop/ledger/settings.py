@@ -7,7 +7,7 @@ from msgspec import Struct, structs
 
 from tailstop.core.budgets import LOCAL, Budget, Limit, limits_of
 from tailstop.core.config import Config
-from tailstop.core.judge import Baselines, Judge
+from tailstop.core.meter import Baselines, Meter
 from tailstop.core.rules import Rule
 from tailstop.core.webhooks import Webhook
 from tailstop.ledger.answers import RunInfo
@@ -42,7 +42,7 @@ class Settings:
                 require_ceiling=config.require_ceiling or own.require_ceiling,
             )
         self.config = config
-        self.judge = Judge(config, published.baselines if published else None)
+        self.judge = Meter(config, published.baselines if published else None)
         self.dashboard_url = config.dashboard_url or (published.dashboard_url if published else None)
         self.alerts = any(budget.then == "alert" or budget.expected_steps is not None for budget in config.budgets)
         self._chosen: dict[tuple[object, ...], Chosen] = {}

@@ -7,10 +7,10 @@ from msgspec import structs
 
 from tailstop.core.budgets import LARGEST, UNLIMITED, Amount, Measure
 from tailstop.core.events import NS_PER_SECOND, Step, ToolCall
-from tailstop.core.tally import Report
+from tailstop.core.tool_dedupe import Report
 from tailstop.ledger import alerts, holds, memory
 from tailstop.ledger.admitting import Admit
-from tailstop.ledger.answers import Admitted, Standing, Stop
+from tailstop.ledger.answers import Admitted, Refusal, RunStatus
 from tailstop.ledger.covers import Cover, call_covers
 from tailstop.ledger.kills import hit, kill, note_hit, overspent
 from tailstop.ledger.records import LEASE_NS, Hold, RunRecord
@@ -26,7 +26,7 @@ LONGEST_BACKOFF_SECONDS = 10
 Outcome = Literal["reported", "missing", "interrupted", "error", "rejected"]
 
 
-class Settle(Operation[Standing]):
+class Settle(Operation[RunStatus]):
     for_agents: ClassVar[bool] = True
     run_id: str
     call_id: str
@@ -42,10 +42,10 @@ class Settle(Operation[Standing]):
     def sole_run(self) -> str:
         return self.run_id
 
-    def apply(self, tx: Transaction) -> Standing:
+    def apply(self, tx: Transaction) -> RunStatus:
         run = self._hold_late(tx, self.unheld) if self.unheld else tx.run(self.run_id)
         if run is None:
-            return Standing()
+            return RunStatus()
         chain = tx.chain(run) if run.info.parent_id else [run]
         if (hold := run.holds.get(self.call_id)) is None:
             result = standing(tx, chain, call_covers(tx, chain))
@@ -73,8 +73,8 @@ class Settle(Operation[Standing]):
         if self.remember:
             memory.keep(tx, self.run_id, self.remember)
         result = standing(tx, chain, covers)
-        result.stop, result.counted = result.stop or stop, counted
-        result.retry = retry and not result.stop
+        result.refusal, result.counted = result.refusal or stop, counted
+        result.retry = retry and not result.refusal
         return result
 
     def _hold_late(self, tx: Transaction, admit: Admit) -> RunRecord:
@@ -119,7 +119,7 @@ class Settle(Operation[Standing]):
             history.usage_missing += self.event.cost_nanos > 0
             if history.usage_missing >= MOST_MISSING:
                 reason = f"{MOST_MISSING} replies in a row reported no usage, so the run's cost is only a guess"
-                kill(tx, run, Stop(self.run_id, "missing-usage", reason, run.account.steps))
+                kill(tx, run, Refusal(self.run_id, "missing-usage", reason, run.account.steps))
         elif self.outcome == "error" and hold.at_ns >= history.last_error_ns:  # parallel failures count as one
             history.errors += 1
             history.last_error_ns = tx.now
@@ -128,7 +128,7 @@ class Settle(Operation[Standing]):
                 seconds = min(FIRST_BACKOFF_SECONDS * 2**doublings, LONGEST_BACKOFF_SECONDS) * random.uniform(0.5, 1)
                 history.not_before_ns = tx.now + int(seconds * NS_PER_SECOND)
 
-    def _cut(self, tx: Transaction, run: RunRecord, hold: Hold, covers: list[Cover]) -> Stop:
+    def _cut(self, tx: Transaction, run: RunRecord, hold: Hold, covers: list[Cover]) -> Refusal:
         """Only a budget that is spent kills. A stream that outgrew its share of one is refused, and may be retried."""
         tokens = hold.answer.output_limit or 0
         detail = f", and a reply was cut short at the {tokens:,} tokens that it could pay for"
@@ -141,9 +141,9 @@ class Settle(Operation[Standing]):
                     return hit(tx, run, cover, measure, detail)
                 note_hit(tx, run)
                 reason = f"a reply was cut short at its share of the budget, {tokens:,} tokens; a new attempt gets more"
-                return Stop(self.run_id, limit.name, reason, run.account.steps, ceiling=True)
+                return Refusal(self.run_id, limit.name, reason, run.account.steps, ceiling=True)
         reason = f'the budget "{hold.limited_by}" is nearly spent{detail}'
-        return Stop(self.run_id, hold.limited_by, reason, run.account.steps, ceiling=True)
+        return Refusal(self.run_id, hold.limited_by, reason, run.account.steps, ceiling=True)
 
 
 def _listed(tool: str | None) -> list[str]:

@@ -8,7 +8,7 @@ from msgspec import Struct
 from tailstop.core.budgets import NO_CEILINGS, Amount, Ceilings, limits_of
 from tailstop.core.events import NANOS_PER_USD, NS_PER_SECOND
 from tailstop.core.runs import Flag
-from tailstop.ledger.answers import Stop
+from tailstop.ledger.answers import Refusal
 from tailstop.ledger.covers import ceilings_in_force, run_covers
 from tailstop.ledger.outbox import moment
 from tailstop.ledger.records import RUN, Resumed, RunRecord
@@ -30,7 +30,7 @@ class RunState(Struct, kw_only=True):
     seconds: float
     ceilings: Ceilings  # without the backstop
     raised: Ceilings
-    kill: Stop | None
+    kill: Refusal | None
     killed_ns: int
     flags: list[Flag]
     looped: bool

@@ -7,9 +7,9 @@ from msgspec import msgpack
 from tailstop.core.budgets import UNLIMITED
 from tailstop.core.config import Config
 from tailstop.core.events import NS_PER_SECOND
-from tailstop.core.judge import Baselines
+from tailstop.core.meter import Baselines
 from tailstop.ledger import alerts, holds
-from tailstop.ledger.answers import RunInfo, Stop
+from tailstop.ledger.answers import Refusal, RunInfo
 from tailstop.ledger.covers import run_covers
 from tailstop.ledger.records import DAY_NS, History, RunRecord, key_of
 from tailstop.ledger.runs import judge_clock, standing
@@ -152,6 +152,6 @@ def _erase(tx: Transaction, run: RunRecord) -> None:
     run_id = run.info.id
     tx.delete_run(run_id)
     if run.kill:
-        stop = Stop("", run.kill.rule, "the run was killed, and its record erased", killed=True)
+        stop = Refusal("", run.kill.rule, "the run was killed, and its record erased", killed=True)
         marker = RunRecord(RunInfo("", ""), run.guarded, stop, history=History(erased=True))
         tx.write("INSERT INTO runs VALUES (?, ?, NULL, ?)", (key_of(run_id), UNLIMITED, msgpack.encode(marker)))

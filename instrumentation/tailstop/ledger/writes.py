@@ -8,7 +8,7 @@ from msgspec import Struct
 from tailstop.core.approvals import Approval, Cause
 from tailstop.core.policies import ToolPolicy
 from tailstop.ledger import approvals, journal, memory
-from tailstop.ledger.answers import Agent, RunInfo, Standing, Stop
+from tailstop.ledger.answers import Agent, Refusal, RunInfo, RunStatus
 from tailstop.ledger.covers import call_covers
 from tailstop.ledger.outbox import moment
 from tailstop.ledger.records import LEASE_NS, RunRecord
@@ -41,7 +41,7 @@ class Ruling(Struct, omit_defaults=True):
     """`busy`: another attempt is under way. `waiting` and `declined` are a person's doing. The last two are earlier."""
 
     kind: Literal["stopped", "go", "dry_run", "busy", "waiting", "declined", "done", "failed"]
-    stop: Stop | None = None
+    refusal: Refusal | None = None
     approval: Approval | None = None
     result: bytes | None = None
     rival: Attempt | None = None
@@ -65,7 +65,7 @@ class Claim(Operation[Ruling]):
 
     def apply(self, tx: Transaction) -> Ruling:
         chain = enter(tx, self.run)
-        if stop := standing(tx, chain, call_covers(tx, chain, self.agents)).stop:
+        if stop := standing(tx, chain, call_covers(tx, chain, self.agents)).refusal:
             return Ruling("stopped", stop)
         run, name = chain[0], _name(self.run.id, "dry run" if self.dry_run else self.source, self.operation_id)
         call = journal.read(tx, name, CallRecord) or CallRecord(self.operation_id, self.tool, self.rules)
@@ -126,7 +126,7 @@ class Claim(Operation[Ruling]):
         return approval if approval and cause in ("approval", approval.cause) else None
 
 
-class Finish(Operation[Standing]):
+class Finish(Operation[RunStatus]):
     for_agents: ClassVar[bool] = True
     run_id: str
     source: str
@@ -135,7 +135,7 @@ class Finish(Operation[Standing]):
     ending: Ending
     result: bytes | None = None
 
-    def apply(self, tx: Transaction) -> Standing:
+    def apply(self, tx: Transaction) -> RunStatus:
         run, name = tx.run(self.run_id), _name(self.run_id, self.source, self.operation_id)
         call = journal.read(tx, name, CallRecord)
         if run and call and call.attempt == self.attempt and call.status in ("started", "unfinished"):
@@ -149,7 +149,7 @@ class Finish(Operation[Standing]):
             _save(tx, run, name, call)
             if call.rules.writes:
                 journal.forget(tx, run, "read")
-        return Standing(run.kill if run else None)
+        return RunStatus(run.kill if run else None)
 
 
 class Write(Struct):

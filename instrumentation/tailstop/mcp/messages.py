@@ -5,7 +5,7 @@ from typing import Any
 
 from msgspec import Struct
 
-from tailstop.faults import TailstopError
+from tailstop.errors import TailstopError
 from tailstop.trace_context import MAX_NAME_LENGTH, is_name
 
 MAX_MESSAGE_BYTES = 64 << 20

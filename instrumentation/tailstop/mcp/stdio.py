@@ -9,7 +9,7 @@ import threading
 from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
 from concurrent.futures import CancelledError, ThreadPoolExecutor
 
-from tailstop.faults import TailstopError, log
+from tailstop.errors import TailstopError, log
 from tailstop.guard import Scope
 from tailstop.mcp import messages
 from tailstop.mcp.calls import ToolCalls

@@ -9,10 +9,10 @@ from msgspec import Struct, structs
 
 from tailstop.core import attributes
 from tailstop.core.approvals import Approval
+from tailstop.core.format import duration
 from tailstop.core.policies import Policy, ToolPolicy
-from tailstop.core.wording import duration
-from tailstop.faults import report_own_fault
-from tailstop.guard import Go, Refusal, Tool, Wait, naming, spans
+from tailstop.errors import report_own_fault
+from tailstop.guard import Go, Refusal, Tool, Wait, identity, spans
 from tailstop.guard.desk import Desk
 from tailstop.ledger import Claim, Ending, Finish, LedgerUnreachable, NotAllowed, Ruling
 from tailstop.policies import operations, states, values
@@ -125,7 +125,7 @@ class Gate:
         operation_id = operations.operation_id(scope.run.id, self.name, arguments, salt + scope.repeat)
         self._claim = Claim(scope.run, self._desk.name, operation_id, operations.attempt(tool.id), self.name, rules)
         self._claim.arguments, self._claim.dry_run = shown[:MAX_ARGUMENT_CHARS], dry_run
-        self._claim.agents, self._claim.remember = scope.agents, naming.session_note(scope)
+        self._claim.agents, self._claim.remember = scope.agents, identity.session_note(scope)
         return None
 
     def _ask(self, claim: Claim) -> Wait | Refusal | None:
@@ -134,8 +134,8 @@ class Gate:
         except (LedgerUnreachable, NotAllowed) as error:
             return self._without_ledger(error)
         self._heard = time.monotonic()
-        if ruling.stop:
-            return self._desk.refusal(self._tool.scope, ruling.stop)
+        if ruling.refusal:
+            return self._desk.refusal(self._tool.scope, ruling.refusal)
         if ruling.kind not in ("busy", "waiting"):
             self._claim, self._instead = None, self._follow(claim, ruling)
             return None

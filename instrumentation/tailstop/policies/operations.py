@@ -8,7 +8,7 @@ import uuid
 from functools import lru_cache
 from typing import Any
 
-from tailstop.core.secrets import scrub
+from tailstop.core.redact import scrub
 from tailstop.ledger import Attempt
 
 

@@ -10,7 +10,7 @@ import msgspec
 
 from tailstop.guard.memory import RunMemory
 from tailstop.policies import values
-from tailstop.providers.bodies import read_any, read_fields
+from tailstop.providers.json_body import read_any, read_fields
 
 LONGEST_FAULT = 300
 _TOOL_FIELDS = ("tools", "toolConfig")

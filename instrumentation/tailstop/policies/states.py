@@ -9,7 +9,7 @@ from msgspec import structs
 
 from tailstop.core.attributes import ACTIONS
 from tailstop.core.policies import Policy, State
-from tailstop.faults import log
+from tailstop.errors import log
 from tailstop.guard.answers import Refusal
 from tailstop.guard.desk import Desk
 from tailstop.guard.scope import Scope
@@ -36,10 +36,10 @@ def move(
     except (LedgerUnreachable, NotAllowed) as error:
         reason = f"the move to {to} could not be checked: {error}"
         return origin, Refusal(run_id=scope.run.id, rule="ledger", reason=reason, killed=False)
-    if moved.stop and moved.stop.rule in (REFUSED_MOVE, TOO_MANY_REFUSED):
+    if moved.refusal and moved.refusal.rule in (REFUSED_MOVE, TOO_MANY_REFUSED):
         stayed = structs.replace(scope, state=moved.state)
-        desk.emit(note_span(stayed, desk.name, f"refused move to {to}", {ACTIONS: [f"state: {moved.stop.reason}"]}))
-    return moved.state, desk.refusal(scope, moved.stop) if moved.stop else None
+        desk.emit(note_span(stayed, desk.name, f"refused move to {to}", {ACTIONS: [f"state: {moved.refusal.reason}"]}))
+    return moved.state, desk.refusal(scope, moved.refusal) if moved.refusal else None
 
 
 def latest(desk: Desk, scope: Scope, policy: Policy) -> str:

@@ -7,9 +7,9 @@ from typing import Any
 from msgspec import Raw, Struct, structs
 
 from tailstop.core.events import Usage
-from tailstop.providers.bodies import Json, reader, with_inner_field, with_text
+from tailstop.providers.json_body import Json, reader, with_inner_field, with_text
 from tailstop.providers.tools import offer_listed
-from tailstop.providers.wire import ABSENT, Asked, Format, Message, Reply, Request, Result, Rewrite
+from tailstop.providers.types import ABSENT, Format, Message, Reply, Request, RequestedCall, Result, Rewrite
 
 LEAST_THINKING = 1024  # the smallest `budget_tokens` that the API takes
 _SERVER_TOOL = re.compile(rb'"type":\s*"(?:web_search|web_fetch|code_execution|advisor|mcp_toolset)')
@@ -136,7 +136,7 @@ class AnthropicMessages(Format):
         blocks = wire.blocks()
         text = "".join([block.text for block in blocks])
         if wire.role == "assistant":
-            asked = [Asked(block.id, block.name, block.input) for block in blocks if block.type == "tool_use"]
+            asked = [RequestedCall(block.id, block.name, block.input) for block in blocks if block.type == "tool_use"]
             return Message("assistant", text, asked)
         results = [
             Result.of(block.tool_use_id, block.content, block.is_error)
@@ -208,7 +208,7 @@ def _fold_block(reply: Reply, block: Block) -> None:
     reply.texts.append(block.text)
     reply.media |= block.type == "server_tool_use"
     reply.compaction |= block.type == "compaction"
-    reply.open_call = Asked(block.id, block.name, block.input) if block.type == "tool_use" else None
+    reply.open_call = RequestedCall(block.id, block.name, block.input) if block.type == "tool_use" else None
     if reply.open_call:
         reply.asked.append(reply.open_call)
 

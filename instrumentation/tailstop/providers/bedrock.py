@@ -6,8 +6,8 @@ from typing import Any
 from msgspec import Raw, Struct
 
 from tailstop.core.events import Usage
-from tailstop.providers.bodies import Json, encode, read_object, reader, with_inner_field
-from tailstop.providers.wire import ABSENT, Asked, Format, Message, Reply, Request, Result, Rewrite
+from tailstop.providers.json_body import Json, encode, read_object, reader, with_inner_field
+from tailstop.providers.types import ABSENT, Format, Message, Reply, Request, RequestedCall, Result, Rewrite
 
 
 class Inference(Struct, rename="camel"):
@@ -55,8 +55,10 @@ class WireMessage(Struct):
     def text(self) -> str:
         return "".join([block.text for block in self.content])
 
-    def asked(self) -> list[Asked]:
-        return [Asked(use.tool_use_id, use.name, use.input) for block in self.content if (use := block.tool_use)]
+    def asked(self) -> list[RequestedCall]:
+        return [
+            RequestedCall(use.tool_use_id, use.name, use.input) for block in self.content if (use := block.tool_use)
+        ]
 
 
 class CacheDetail(Struct, rename="camel"):
@@ -123,7 +125,7 @@ class Converse(Format):
         if response.output and (message := response.output.message):
             reply.texts, reply.asked = [message.text()], message.asked()
         if response.start and (use := response.start.tool_use):
-            reply.asked.append(Asked(use.tool_use_id, use.name, ""))
+            reply.asked.append(RequestedCall(use.tool_use_id, use.name, ""))
         if delta := response.delta:
             reply.texts.append(delta.text)
             if delta.tool_use and reply.asked:

@@ -7,8 +7,8 @@ from typing import Any
 from msgspec import Raw, Struct, field
 
 from tailstop.core.events import Usage
-from tailstop.providers.bodies import Json, encode, reader, result_text, with_inner_field
-from tailstop.providers.wire import ABSENT, Asked, Format, Message, Reply, Request, Result, Rewrite
+from tailstop.providers.json_body import Json, encode, reader, result_text, with_inner_field
+from tailstop.providers.types import ABSENT, Format, Message, Reply, Request, RequestedCall, Result, Rewrite
 
 _SERVER_TOOL = re.compile(rb'(?i)"(?:google_?search|google_?maps|url_?context|code_?execution|file_?search|retrieval")')
 
@@ -54,9 +54,9 @@ class Content(Struct):
     def text(self) -> str:
         return "".join([part.text for part in self.parts or () if part.text and not part.thought])
 
-    def asked(self) -> list[Asked]:
+    def asked(self) -> list[RequestedCall]:
         calls = [call for part in self.parts or () if (call := part.call or part.function_call)]
-        return [Asked(call.id or "", call.name, call.args or {}) for call in calls]
+        return [RequestedCall(call.id or "", call.name, call.args or {}) for call in calls]
 
 
 class Grounding(Struct, rename="camel"):

@@ -6,9 +6,9 @@ from typing import Any
 from msgspec import Raw, Struct
 
 from tailstop.core.events import Usage
-from tailstop.providers.bodies import Json, reader, text_of, with_inner_field, with_text
+from tailstop.providers.json_body import Json, reader, text_of, with_inner_field, with_text
 from tailstop.providers.tools import offer_listed
-from tailstop.providers.wire import ABSENT, Asked, Format, Message, Reply, Request, Result, Rewrite
+from tailstop.providers.types import ABSENT, Format, Message, Reply, Request, RequestedCall, Result, Rewrite
 
 
 class StreamOptions(Struct):
@@ -40,9 +40,9 @@ class WireCall(Struct):
     function: Function | None = None
     custom: Function | None = None
 
-    def asked(self) -> Asked:
+    def asked(self) -> RequestedCall:
         function = self.function or self.custom or Function()
-        return Asked(self.id or "", function.name or "", function.arguments or function.input or "")
+        return RequestedCall(self.id or "", function.name or "", function.arguments or function.input or "")
 
 
 class WireMessage(Struct):
@@ -178,7 +178,7 @@ def _fold(reply: Reply, completion: Completion) -> None:
                 _fold_call(reply.asked, call, streamed=choice.delta is not None)
 
 
-def _fold_call(calls: list[Asked], call: WireCall, streamed: bool) -> None:
+def _fold_call(calls: list[RequestedCall], call: WireCall, streamed: bool) -> None:
     asked = call.asked()
     index = len(calls) - 1 if call.index is None else call.index
     if streamed and 0 <= index < len(calls) and asked.id in ("", calls[index].id):

@@ -7,10 +7,10 @@ from typing import Any
 from msgspec import Raw, Struct
 
 from tailstop.core.events import Usage
-from tailstop.providers.bodies import Json, encode, reader, text_of
+from tailstop.providers.json_body import Json, encode, reader, text_of
 from tailstop.providers.openai_chat import NO_DETAILS, Details
 from tailstop.providers.tools import offer_listed
-from tailstop.providers.wire import ABSENT, Asked, Format, Message, Reply, Request, Result, Rewrite
+from tailstop.providers.types import ABSENT, Format, Message, Reply, Request, RequestedCall, Result, Rewrite
 
 _SERVER_TOOL = re.compile(rb'"type":\s*"(?:web_search|file_search|code_interpreter|image_generation|mcp")')
 _CLIENT_CALLS = {"function_call", "custom_tool_call", "computer_call", "local_shell_call", "shell_call"}
@@ -49,9 +49,9 @@ class Item(Struct):
     output: Any = None
     status: str | None = None
 
-    def asked(self) -> Asked:
+    def asked(self) -> RequestedCall:
         arguments = self.arguments or self.input or self.action or self.operation or ""
-        return Asked(self.call_id or "", self.name or (self.type or "").removesuffix("_call"), arguments)
+        return RequestedCall(self.call_id or "", self.name or (self.type or "").removesuffix("_call"), arguments)
 
 
 class WireUsage(Struct):

@@ -4,7 +4,7 @@ import zlib
 from collections.abc import Mapping
 
 from tailstop.providers.streams import AwsEvents, Event, ServerSentEvents
-from tailstop.providers.wire import Format, Reply
+from tailstop.providers.types import Format, Reply
 
 READABLE_ENCODINGS = ("", "identity", "gzip", "deflate")
 LARGEST_BODY_BYTES = 256 << 20

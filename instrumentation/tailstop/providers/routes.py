@@ -13,8 +13,8 @@ from tailstop.providers.bedrock import Converse
 from tailstop.providers.gemini import Gemini
 from tailstop.providers.openai_chat import OpenAIChat
 from tailstop.providers.openai_responses import OpenAICompaction, OpenAIResponses
-from tailstop.providers.plain import Embeddings, Opaque, Plain, TextCompletion
-from tailstop.providers.wire import Format
+from tailstop.providers.other import Embeddings, Opaque, Plain, TextCompletion
+from tailstop.providers.types import Format
 
 OPENAI, AZURE, ANTHROPIC = "openai", "azure.ai.openai", "anthropic"
 GEMINI, VERTEX, BEDROCK = "gcp.gemini", "gcp.vertex_ai", "aws.bedrock"

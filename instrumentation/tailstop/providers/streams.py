@@ -7,7 +7,7 @@ from base64 import b64decode
 
 from msgspec import Struct
 
-from tailstop.providers.bodies import read_object
+from tailstop.providers.json_body import read_object
 
 LARGEST_EVENT_BYTES = 64 << 20
 _BLANK_LINE = re.compile(rb"\n\r?\n|\r\r")

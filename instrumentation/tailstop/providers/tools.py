@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 
-from tailstop.providers.bodies import Json
+from tailstop.providers.json_body import Json
 
 
 def tool_name(tool: Json) -> str:

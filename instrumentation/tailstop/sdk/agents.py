@@ -5,15 +5,15 @@ from contextlib import suppress
 
 from msgspec import structs
 
+from tailstop.errors import TailstopError
 from tailstop.export import Span, new_span_id
-from tailstop.faults import TailstopError
 from tailstop.guard.spans import scope_attributes, trace_id_of
 from tailstop.ledger import Agent, Ceilings, FollowThread, LedgerUnreachable, NotAllowed, RunInfo
 from tailstop.sdk.blocks import Block, ceilings, describe
 from tailstop.sdk.context import Frame
+from tailstop.sdk.errors import RunKilled, kill_in
 from tailstop.sdk.runs import Run, RunBlock, checked_name, mark, placed
 from tailstop.sdk.runtime import runtime
-from tailstop.sdk.stops import RunKilled, kill_in
 
 
 class AgentBlock(Block[Run]):

@@ -11,14 +11,14 @@ from contextvars import Token
 from types import TracebackType
 from typing import Any, Generic, TypeVar, cast
 
-from tailstop.faults import TailstopError
+from tailstop.errors import TailstopError
 from tailstop.guard import Refusal
 from tailstop.ledger import Ceilings
 from tailstop.sdk import context, tasks
 from tailstop.sdk.context import Frame
 from tailstop.sdk.deadlines import Deadline
+from tailstop.sdk.errors import KillSignal
 from tailstop.sdk.runtime import runtime, switch_on
-from tailstop.sdk.stops import Stop
 
 F = TypeVar("F", bound=Callable[..., Any])
 H = TypeVar("H")  # what `as` binds
@@ -154,7 +154,7 @@ class Block(Generic[H]):
         context.leave(self.frame, self._token)
         deadline, self._deadline, self._token = self._deadline, None, None
         refusal = deadline.end() if deadline else None
-        return Stop(refusal) if refusal and isinstance(error, asyncio.CancelledError) else error
+        return KillSignal(refusal) if refusal and isinstance(error, asyncio.CancelledError) else error
 
     def _check(self) -> tuple[Refusal | None, float | None]:
         """Only a deadline cancels a block. A kill waits for its next call, so that no write is cut in half."""
@@ -189,5 +189,5 @@ def describe(error: BaseException | None) -> str | None:
 def _replace(error: BaseException | None, leaving: BaseException | None) -> None:
     if leaving is not None and leaving is not error:
         raise leaving.with_traceback(error.__traceback__ if error else None) from (
-            None if isinstance(error, Stop | asyncio.CancelledError) else error
+            None if isinstance(error, KillSignal | asyncio.CancelledError) else error
         )

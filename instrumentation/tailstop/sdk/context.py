@@ -11,9 +11,9 @@ from typing import TYPE_CHECKING, Any
 import msgspec
 
 from tailstop.core.attributes import LABEL, TASK
-from tailstop.faults import TailstopError
+from tailstop.errors import TailstopError
+from tailstop.sdk.errors import KillSignal, as_exception
 from tailstop.sdk.runtime import Runtime, started
-from tailstop.sdk.stops import Stop, as_exception
 
 if TYPE_CHECKING:
     from tailstop.guard import Refusal, Scope
@@ -26,7 +26,7 @@ class Frame(msgspec.Struct, eq=False):
     """Threads and tasks share their starter's frame, so a change to its scope reaches them."""
 
     scope: "Scope"
-    stops: bool = False  # a block above will turn Stop into RunKilled
+    stops: bool = False  # a block above will turn KillSignal into RunKilled
     outer: "Frame | None" = None
     tool: Any = None  # the ToolUse that is being executed
     stale: bool = False  # its block ended in another context, which could not put back the frame before it
@@ -42,7 +42,7 @@ class Frame(msgspec.Struct, eq=False):
         return Frame(msgspec.structs.replace(self.scope, **changes), self.stops, self)
 
     def error_for(self, refusal: "Refusal") -> BaseException:
-        return Stop(refusal) if refusal.killed and self.stops else as_exception(refusal)
+        return KillSignal(refusal) if refusal.killed and self.stops else as_exception(refusal)
 
 
 _frame: ContextVar[Frame | None] = ContextVar("tailstop", default=None)

@@ -7,8 +7,8 @@ from types import TracebackType
 from typing import Self
 
 from tailstop.guard import Refusal
+from tailstop.sdk.errors import KillSignal
 from tailstop.sdk.runtime import runtime
-from tailstop.sdk.stops import Stop
 from tailstop.sdk.tasks import Cancellable
 
 
@@ -31,7 +31,7 @@ class Deadline:
 
     def __exit__(self, kind: type[BaseException] | None, error: BaseException | None, _: TracebackType | None) -> None:
         if (refusal := self.end()) and isinstance(error, asyncio.CancelledError):
-            raise Stop(refusal) from None
+            raise KillSignal(refusal) from None
 
     def end(self) -> Refusal | None:
         """Why the task was cancelled, if this alone did it."""

@@ -10,8 +10,8 @@ from typing import Any, Protocol, TypeVar
 from tailstop.guard import AGAIN, Call, Go, Refusal, Wait
 from tailstop.sdk import context, tasks
 from tailstop.sdk.bodies import AsyncBody, Body
+from tailstop.sdk.errors import KillSignal
 from tailstop.sdk.outgoing import sending
-from tailstop.sdk.stops import Stop
 from tailstop.sdk.watchdog import Watchdog, in_garbage_collector, next_check
 
 R = TypeVar("R")  # the library's response
@@ -223,4 +223,4 @@ class Exchange:
 
     def _stop_the_block(self, refusal: Refusal) -> None:
         if refusal.killed and self._frame.stops:
-            raise Stop(refusal)
+            raise KillSignal(refusal)

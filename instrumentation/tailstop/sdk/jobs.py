@@ -4,8 +4,8 @@ from collections.abc import Callable
 from typing import Any
 
 from tailstop.sdk import context
+from tailstop.sdk.errors import KillSignal
 from tailstop.sdk.runtime import switch_on
-from tailstop.sdk.stops import Stop
 
 
 class Job:
@@ -17,10 +17,10 @@ class Job:
         try:
             with context.inside(self._frame):
                 return self.__wrapped__(*args, **kwargs)
-        except Stop as stop:
+        except KillSignal as stop:
             return self.stopped(stop)
 
-    def stopped(self, stop: Stop) -> None:
+    def stopped(self, stop: KillSignal) -> None:
         raise stop
 
     def __getstate__(self) -> tuple[Any, ...]:

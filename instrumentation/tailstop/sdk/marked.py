@@ -9,7 +9,7 @@ from weakref import WeakValueDictionary
 from msgspec import structs
 
 from tailstop.core.policies import Policy, ToolPolicy
-from tailstop.faults import TailstopError, log
+from tailstop.errors import TailstopError, log
 from tailstop.guard import Tool
 from tailstop.policies import schemas, values
 from tailstop.policies.gate import Answer, Gate

@@ -8,7 +8,7 @@ from msgspec import UNSET, structs
 
 from tailstop.core.attributes import ACTIONS
 from tailstop.core.policies import Policy
-from tailstop.faults import TailstopError
+from tailstop.errors import TailstopError
 from tailstop.guard.spans import note_span
 from tailstop.ledger import Checkpoint, LedgerUnreachable, LoadCheckpoint, NotAllowed, Origins, SaveCheckpoint
 from tailstop.policies import states, values

@@ -9,16 +9,16 @@ from msgspec import structs
 
 from tailstop.core import attributes, fingerprints
 from tailstop.core.policies import Policy
+from tailstop.errors import TailstopError
 from tailstop.export import Span, new_span_id, new_trace_id
-from tailstop.faults import TailstopError
 from tailstop.guard import Guard, Refusal, Scope
 from tailstop.guard.spans import note_span, scope_attributes, trace_id_of
 from tailstop.ledger import RunInfo
 from tailstop.sdk import context, progress
 from tailstop.sdk.blocks import Block, ceilings, describe
 from tailstop.sdk.context import Frame
+from tailstop.sdk.errors import KillSignal, RunKilled, kill_in
 from tailstop.sdk.runtime import runtime
-from tailstop.sdk.stops import RunKilled, Stop, kill_in
 from tailstop.sdk.watchdog import in_garbage_collector
 
 LONGEST_NAME = 256
@@ -122,7 +122,7 @@ class RunBlock(Block[Run]):
             runtime().watchdog.soon(self._entry.end)
             return error
         kill = self._entry.end(describe(error))
-        if isinstance(error, Stop | BaseExceptionGroup):
+        if isinstance(error, KillSignal | BaseExceptionGroup):
             kill = kill or kill_in(error)
         elif error is not None and not isinstance(error, Exception):
             return error  # an interrupt, an exit or a cancellation
@@ -131,7 +131,7 @@ class RunBlock(Block[Run]):
     def _leaving(self, refusal: Refusal) -> BaseException:
         """An outer run's kill goes on to that run's block, past any handler around this one."""
         is_outer = refusal.run_id != self._entry.scope.run.id
-        return Stop(refusal) if refusal.killed and is_outer and self._outer_stops else RunKilled(refusal)
+        return KillSignal(refusal) if refusal.killed and is_outer and self._outer_stops else RunKilled(refusal)
 
 
 def run(

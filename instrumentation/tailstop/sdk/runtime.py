@@ -5,13 +5,13 @@ import threading
 from functools import partial
 from typing import TYPE_CHECKING
 
-from tailstop.faults import TailstopError
+from tailstop.errors import TailstopError
 from tailstop.home import home
 
 if TYPE_CHECKING:
     from opentelemetry.sdk.trace.export import SpanExporter
 
-    from tailstop.config_file import ConfigFile
+    from tailstop.config.file import ConfigFile
 
 WEBHOOK_SECONDS = 0.3  # with the exporter's wait, an exit takes under two seconds
 PLACE_VARIABLES = ("TAILSTOP_HOME", "TAILSTOP_URL", "TAILSTOP_CONFIG", "TAILSTOP_LEDGER")
@@ -19,7 +19,7 @@ PLACE_VARIABLES = ("TAILSTOP_HOME", "TAILSTOP_URL", "TAILSTOP_CONFIG", "TAILSTOP
 
 class Runtime:
     def __init__(self, config_file: "ConfigFile | None", copy_to: "str | SpanExporter | None") -> None:
-        from tailstop.config_file import ConfigFile
+        from tailstop.config.file import ConfigFile
         from tailstop.export import Exporter
         from tailstop.guard import Guard
         from tailstop.ledger import open_ledger
@@ -66,7 +66,7 @@ def init(*, copy_to: "str | SpanExporter | None" = None) -> None:
 
     `copy_to` is the OTLP/HTTP address of another backend that gets every span too, or any OpenTelemetry exporter.
     """
-    from tailstop.config_file import ConfigFile
+    from tailstop.config.file import ConfigFile
 
     with _lock:
         if copy_to and _setup and _setup.copy_to != copy_to:

@@ -8,16 +8,16 @@ from typing import Any, TypeVar, Unpack, cast, overload
 
 from msgspec import Struct
 
-from tailstop.faults import TailstopError
+from tailstop.errors import TailstopError
 from tailstop.guard import Go, Refusal, Tool, Wait
 from tailstop.ledger import Ending
 from tailstop.policies.gate import Answer, Gate
 from tailstop.sdk import context, tasks
 from tailstop.sdk.context import Frame
 from tailstop.sdk.deadlines import Deadline
+from tailstop.sdk.errors import KillSignal, Refused
 from tailstop.sdk.marked import PAUSES, Marked, Rules, by_name, gate_of, given_back
 from tailstop.sdk.runtime import is_on, runtime, switch_on
-from tailstop.sdk.stops import Refused, Stop
 
 F = TypeVar("F", bound=Callable[..., Any])
 
@@ -75,7 +75,7 @@ def course_of(use: ToolUse, frame: Frame) -> Course:
         if gate:
             gate.record(_ending_by(error), text)
         guarded.finish(text, True)
-        if isinstance(error, Stop) and not (error.refusal.killed and frame.stops):
+        if isinstance(error, KillSignal) and not (error.refusal.killed and frame.stops):
             return _refuse(use, frame, error.refusal)
         if isinstance(error, Refused) and use.refuse and not error.refusal.killed:
             return use.refuse(error.reason)
@@ -93,7 +93,7 @@ def _in_its_place(use: ToolUse, frame: Frame, guarded: Tool, answer: Answer | Re
         return given_back(use, answer)
     guarded.finish(answer.reason, True)
     if inner:
-        raise Stop(answer)  # past the framework's handlers, to its hook, which tells the model
+        raise KillSignal(answer)  # past the framework's handlers, to its hook, which tells the model
     return _refuse(use, frame, answer)
 
 

@@ -10,7 +10,7 @@ from collections import deque
 from collections.abc import Callable
 from typing import Any, Protocol
 
-from tailstop.faults import log
+from tailstop.errors import log
 
 TICK_SECONDS = 0.1
 CHECK_SECONDS = 0.5

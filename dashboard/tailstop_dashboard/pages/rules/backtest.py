@@ -4,7 +4,7 @@ import glob
 
 import streamlit as st
 
-from tailstop.core.wording import count, money, percent, plural, short
+from tailstop.core.format import count, money, percent, plural, short
 from tailstop_dashboard import api, blocks, filters, run_columns
 from tailstop_dashboard.blocks import Figure
 from tailstop_dashboard.table import Cell, Column, paged

@@ -6,7 +6,7 @@ import msgspec
 import streamlit as st
 
 from tailstop.core.budgets import BUILT_IN_BUDGETS, Budget
-from tailstop.core.wording import plural
+from tailstop.core.format import plural
 from tailstop_dashboard import api, blocks, decisions, filters
 from tailstop_dashboard.pages.rules import backtest
 from tailstop_dashboard.pages.rules.editing import Section, save, scope_fields, scope_of

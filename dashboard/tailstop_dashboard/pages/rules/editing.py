@@ -10,7 +10,7 @@ import streamlit as st
 from tailstop.core.budgets import Budget
 from tailstop.core.rules import Rule
 from tailstop.core.webhooks import Webhook
-from tailstop.faults import TailstopError
+from tailstop.errors import TailstopError
 from tailstop_dashboard import api, blocks, links
 from tailstop_dashboard.table import Column, table
 

@@ -5,9 +5,9 @@ import re
 
 import streamlit as st
 
+from tailstop.core.format import NOTHING, plural
 from tailstop.core.rules import BUILT_IN_RULES, Rule
 from tailstop.core.runs import Run
-from tailstop.core.wording import NOTHING, plural
 from tailstop_dashboard import api, blocks, filters, links
 from tailstop_dashboard.blocks import Tone
 from tailstop_dashboard.pages.rules import backtest

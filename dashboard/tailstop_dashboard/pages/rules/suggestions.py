@@ -2,7 +2,7 @@
 
 import streamlit as st
 
-from tailstop.core.wording import NOTHING, count, money, percent, plural
+from tailstop.core.format import NOTHING, count, money, percent, plural
 from tailstop_dashboard import api, blocks
 from tailstop_dashboard.blocks import Figure
 from tailstop_dashboard.pages.rules import backtest

@@ -4,8 +4,8 @@ import altair as alt
 import polars as pl
 import streamlit as st
 
+from tailstop.core.format import money, short
 from tailstop.core.runs import Run
-from tailstop.core.wording import money, short
 from tailstop_dashboard import api, blocks, decisions, links
 from tailstop_dashboard.charts import moves
 from tailstop_dashboard.charts import steps as charts

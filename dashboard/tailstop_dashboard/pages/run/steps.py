@@ -7,8 +7,8 @@ from urllib.parse import quote
 import streamlit as st
 
 from tailstop.client import run_path
+from tailstop.core.format import duration, money, short
 from tailstop.core.runs import Run
-from tailstop.core.wording import duration, money, short
 from tailstop_dashboard import api, blocks, links
 from tailstop_dashboard.charts.steps import step_range
 from tailstop_dashboard.charts.style import TIMES

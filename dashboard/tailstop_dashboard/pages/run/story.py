@@ -5,8 +5,8 @@ from datetime import UTC, datetime
 import streamlit as st
 
 from tailstop.core.events import NS_PER_SECOND
+from tailstop.core.format import cost_of, count, duration, money, percent, plural, short, status_of
 from tailstop.core.runs import Flag, Run
-from tailstop.core.wording import cost_of, count, duration, money, percent, plural, short, status_of
 from tailstop_dashboard import api, blocks, clock, decisions, links
 from tailstop_dashboard.blocks import Figure, Tone
 

@@ -2,7 +2,7 @@
 
 import streamlit as st
 
-from tailstop.core.wording import count, money, percent, plural
+from tailstop.core.format import count, money, percent, plural
 from tailstop_dashboard import api, blocks, filters
 from tailstop_dashboard.links import Query
 from tailstop_dashboard.pages.tail import breakdowns, figures, spread

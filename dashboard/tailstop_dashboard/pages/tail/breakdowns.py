@@ -2,7 +2,7 @@
 
 import streamlit as st
 
-from tailstop.core.wording import count, duration, money, percent, short
+from tailstop.core.format import count, duration, money, percent, short
 from tailstop_dashboard import api, blocks, filters, links
 from tailstop_dashboard.links import Query
 from tailstop_dashboard.table import Cell, Column, paged

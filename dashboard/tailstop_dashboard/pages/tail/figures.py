@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from typing import Any
 
-from tailstop.core.wording import NOTHING, count, duration, money, percent, short
+from tailstop.core.format import NOTHING, count, duration, money, percent, short
 from tailstop_dashboard import api, blocks
 from tailstop_dashboard.blocks import Figure, Tone
 

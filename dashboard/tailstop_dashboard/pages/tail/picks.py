@@ -9,7 +9,7 @@ import polars as pl
 import streamlit as st
 from polars import col
 
-from tailstop.core.wording import money
+from tailstop.core.format import money
 from tailstop_dashboard import clock, links
 from tailstop_dashboard.charts.tail import bin_name
 from tailstop_dashboard.links import Query, decimal

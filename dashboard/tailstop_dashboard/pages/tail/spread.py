@@ -6,7 +6,7 @@ import polars as pl
 import streamlit as st
 from polars import col
 
-from tailstop.core.wording import plural
+from tailstop.core.format import plural
 from tailstop_dashboard import api, blocks, clock, filters, links
 from tailstop_dashboard import run_columns as columns
 from tailstop_dashboard.charts import tail as charts

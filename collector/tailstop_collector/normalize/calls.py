@@ -1,0 +1,158 @@
+"""Fills in the record of a model call or a tool call that another library reported."""
+
+import re
+from functools import lru_cache
+from typing import Any
+
+from tailstop.core import fingerprints
+from tailstop.core.events import Usage
+from tailstop.core.prices import Prices, estimate_tokens
+from tailstop_collector.normalize import messages, usage
+from tailstop_collector.normalize.dialect import Names
+from tailstop_collector.normalize.plans import Numbered, Plan
+from tailstop_collector.normalize.record import MAX_NANOS, Record
+from tailstop_collector.normalize.values import first_count, first_name, name_of, parsed
+from tailstop_collector.otlp.spans import STATUS_MESSAGE, Attributes
+
+# What a call is taken to have used when its span has neither counts nor text.
+UNSEEN_INPUT_TOKENS = 4000
+UNSEEN_OUTPUT_TOKENS = 500
+
+SYSTEM_INSTRUCTIONS = "gen_ai.system_instructions"
+
+_MAX_CALLS = 64  # of one reply, kept by name
+_INTERRUPTED = re.compile("timeout|timed out|cancel|abort|interrupt|GeneratorExit", re.IGNORECASE)
+_RESPONSE_ID = re.compile(r'"id": ?"((?:chatcmpl-|msg_|resp_)[\w-]{4,100})"')
+_of_short_arguments = lru_cache(1024)(fingerprints.of_arguments)
+
+
+def read_step(record: Record, attributes: Attributes, plan: Plan, prices: Prices) -> None:
+    keys = plan.keys
+    if keys.response_id:
+        record.response_id = first_name(attributes, keys.response_id)
+    whole = _read_reply(record, attributes, plan) if keys.reply or plan.numbered_reply else None
+    if keys.prompt or plan.numbered_prompt:
+        _read_prompt(record, attributes, plan)
+    if keys.turn:
+        record.user_message = fingerprints.of_arguments([first_name(attributes, keys.turn)])
+    read_cost(record, attributes, plan, prices, whole)
+
+
+def read_cost(record: Record, attributes: Attributes, plan: Plan, prices: Prices, whole: Any = None) -> None:
+    """`whole` is the provider's own reply where the span has it, which knows more than the library's counts."""
+    keys = plan.keys
+    tier = first_name(attributes, keys.service_tier) if keys.service_tier else ""
+    speed = first_name(attributes, keys.speed) if keys.speed else ""
+    answered = first_name(attributes, keys.model) if keys.model else ""
+    requested = first_name(attributes, keys.requested_model)
+    if not (requested or answered) and keys.prompt and isinstance(request := parsed(attributes[keys.prompt[0]]), dict):
+        requested = name_of(request.get("model"))
+    if plan.plain_usage:
+        used = Usage(first_count(attributes, keys.input), first_count(attributes, keys.output))
+    else:
+        used = usage.counted(attributes, keys, answered or requested)
+    record.context_tokens = used.input_tokens
+    if whole or keys.usage:
+        objects = [attributes[key] for key in keys.usage]
+        if whole:
+            objects.append(whole.get("usage") or whole.get("usage_metadata") or whole.get("usageMetadata"))
+            tier, answered = tier or name_of(whole.get("service_tier")), answered or name_of(whole.get("model"))
+        for found in filter(None, map(usage.reported, objects)):
+            tier, speed = tier or found.service_tier, speed or found.speed
+            if _detail(found.usage) > _detail(used):
+                used, record.context_tokens, record.compaction = found.usage, found.context_tokens, found.compaction
+    record.metered = used.input_tokens > 0 or used.output_tokens > 0
+    if not used.input_tokens and record.kind == "step":
+        _estimate(record, used, attributes, plan)
+    provider = first_name(attributes, keys.provider)
+    record.model = prices.priced_name(requested, answered, provider)
+    record.input_tokens, record.output_tokens = used.input_tokens, used.output_tokens
+    record.cache_read_tokens, record.cache_write_tokens = used.cache_read_tokens, used.cache_write_tokens
+    if used.input_tokens or used.output_tokens:
+        tariff = prices.tariff(record.model, provider, record.start_ns, tier, speed)
+        record.cost_nanos = min(tariff.cost(used), MAX_NANOS)
+        record.estimated = (record.estimated or plan.partial_usage or not tariff.known) and not tariff.free
+
+
+def read_tool(record: Record, attributes: Attributes, plan: Plan, prices: Prices) -> None:
+    keys = plan.keys
+    record.tool = first_name(attributes, keys.tool) or record.name.removeprefix("execute_tool ")
+    arguments = messages.bare_arguments(attributes[keys.arguments[0]]) if keys.arguments else None
+    result, failed = messages.bare_result(attributes[keys.result[0]]) if keys.result else (None, False)
+    if failed or record.failed:
+        record.failed = True
+        result = result or attributes.get(STATUS_MESSAGE)
+    record.arguments = _of_arguments(arguments)
+    record.result = fingerprints.of_result(result, record.failed)
+    if prices.has_tools:
+        tokens = estimate_tokens(_characters(attributes, keys.arguments + keys.result, []))
+        record.cost_nanos = min(prices.tool_cost(record.tool, tokens), MAX_NANOS)
+
+
+def _detail(used: Usage) -> tuple[int, ...]:
+    cached = used.cache_read_tokens + used.cache_write_tokens
+    return used.input_tokens, cached, used.cache_write_1h_tokens, used.web_searches, used.output_tokens
+
+
+def _read_reply(record: Record, attributes: Attributes, plan: Plan) -> Any:
+    """Gives the provider's whole reply, if the span has it."""
+    whole, readings = None, []
+    if plan.numbered_reply:
+        readings.append(messages.said_in(list(messages.numbered_from_last(attributes, plan.numbered_reply))[::-1]))
+    for key in plan.keys.reply:
+        if (said := messages.said_in_parts(value := attributes[key])) is None:
+            said = messages.said_in(reply := parsed(value))
+            said.unclear |= reply is None
+            whole = reply if type(reply) is dict else whole
+            if not record.response_id and type(value) is str and (found := _RESPONSE_ID.search(value)):
+                record.response_id = found[1]
+        readings.append(said)
+    for said in readings:
+        if said.calls:
+            record.tools_asked = len(said.calls)
+            record.asked = tuple([(name_of(name), _of_arguments(given)) for name, given in said.calls[:_MAX_CALLS]])
+        if text := "".join(said.texts):
+            record.reply = fingerprints.of_text(text)
+        if said.calls or text.strip():
+            return whole
+    record.blank = not record.failed and not any(said.unclear for said in readings)
+    return whole
+
+
+def _of_arguments(arguments: Any) -> int:
+    """A call's arguments come twice, in the reply and in the tool's span."""
+    if type(arguments) is str and len(arguments) < 500:
+        return _of_short_arguments(arguments)
+    return fingerprints.of_arguments(arguments)
+
+
+def _read_prompt(record: Record, attributes: Attributes, plan: Plan) -> None:
+    if plan.numbered_prompt:
+        latest_first = messages.numbered_from_last(attributes, plan.numbered_prompt)
+    else:
+        latest_first = messages.from_last(attributes[plan.keys.prompt[0]])
+    system = None if record.tools_asked else attributes.get(SYSTEM_INSTRUCTIONS, "")
+    tail = messages.since_last_reply(latest_first, system)
+    text = "" if tail.results else "".join(dict.fromkeys(tail.texts))  # beside results, it is the framework's note
+    record.user_message = fingerprints.of_text(text)
+    if text.strip() and not (record.user_message or record.tools_asked):  # a redacted question equals no other
+        record.user_message = fingerprints.of_arguments([record.span_id])
+    record.answers = tuple(map(fingerprints.of_result, tail.results[-_MAX_CALLS:]))
+
+
+def _estimate(record: Record, used: Usage, attributes: Attributes, plan: Plan) -> None:
+    """A call that failed is free, unless it shows signs of having been cut off after the provider took it."""
+    if record.failed and not (used.output_tokens or record.reply or record.tools_asked):
+        cause = name_of(attributes.get("error.type")) + name_of(attributes.get(STATUS_MESSAGE))
+        if not _INTERRUPTED.search(cause):
+            return
+    prompt = _characters(attributes, plan.keys.prompt, plan.numbered_prompt)
+    reply = _characters(attributes, plan.keys.reply, plan.numbered_reply)
+    record.context_tokens = used.input_tokens = estimate_tokens(prompt) or UNSEEN_INPUT_TOKENS
+    used.output_tokens = used.output_tokens or estimate_tokens(reply) or UNSEEN_OUTPUT_TOKENS
+    record.estimated = True
+
+
+def _characters(attributes: Attributes, keys: Names, numbered: Numbered) -> int:
+    flattened = sum(len(str(attributes[key])) for message in numbered for key, _ in message)
+    return max(flattened, sum(len(str(attributes[key])) for key in keys))

@@ -1,0 +1,93 @@
+"""OpenTelemetry's GenAI conventions, with the spellings of earlier versions. Every span is read by them last."""
+
+from tailstop_collector.normalize.dialect import Dialect, Keys, Role
+
+OPERATION = "gen_ai.operation.name"
+
+ROLES: dict[str, Role] = {
+    "chat": "step",
+    "generate_content": "step",
+    "text_completion": "step",
+    "completion": "step",
+    "chat.completions": "step",
+    "chat.streaming_completions": "step",
+    "embeddings": "step",
+    "execute_tool": "tool",
+    "invoke_agent": "agent",
+    "create_agent": "other",
+    "invoke_workflow": "other",
+    "execute_task": "other",
+    "agent_step": "other",
+    "execute_event_loop_cycle": "other",
+    "invoke_graph": "other",
+    "invoke_swarm": "other",
+    "retrieval": "other",
+}
+
+
+def _usage(*names: str) -> tuple[str, ...]:
+    return tuple(f"gen_ai.usage.{name}" for name in names)
+
+
+DIALECT = Dialect(
+    name="genai",
+    speaks=lambda span: True,
+    keys=Keys(
+        session=("gen_ai.conversation.id", "session.id", "gen_ai.session.id"),
+        agent=("gen_ai.agent.name", "agent_name"),
+        worker=("gen_ai.agent.call.id", "gen_ai.agent.id"),
+        model=("gen_ai.response.model",),
+        requested_model=("gen_ai.request.model",),
+        provider=("gen_ai.provider.name", "gen_ai.system"),
+        service_tier=(
+            "openai.response.service_tier",
+            "gen_ai.openai.response.service_tier",
+            "gen_ai.response.service_tier",
+            "anthropic.response.service_tier",
+        ),
+        speed=("anthropic.response.speed", "anthropic.usage.speed"),
+        response_id=("gen_ai.response.id",),
+        input=_usage("input_tokens", "prompt_tokens"),
+        output=_usage("output_tokens", "completion_tokens"),
+        cache_read=_usage(
+            "cache_read.input_tokens",
+            "cache_read_input_tokens",
+            "cache_read_tokens",
+            "cached_tokens",
+            "input_tokens.cached",
+            "details.cache_read_tokens",
+            "details.cache_read_input_tokens",
+            "details.cached_tokens",
+        ),
+        cache_write=_usage(
+            "cache_write.input_tokens",
+            "cache_creation.input_tokens",
+            "cache_creation_input_tokens",
+            "cache_write_input_tokens",
+            "cache_write_tokens",
+            "input_tokens.cache_write",
+            "details.cache_write_tokens",
+            "details.cache_creation_input_tokens",
+        ),
+        cache_write_1h=("anthropic.usage.cache_creation.ephemeral_1h_input_tokens",),
+        reasoning=_usage("reasoning.output_tokens", "reasoning_tokens", "thoughts_tokens", "details.thoughts_tokens"),
+        total=_usage("total_tokens"),
+        web_searches=(
+            "anthropic.usage.server_tool_use.web_search_requests",
+            *_usage("web_searches", "details.web_search_requests"),
+        ),
+        usage=_usage("raw"),
+        prompt=("gen_ai.input.messages", "gen_ai.prompt", "gcp.vertex.agent.llm_request"),
+        reply=("gen_ai.output.messages", "gen_ai.completion", "gcp.vertex.agent.llm_response"),
+        tool=("gen_ai.tool.name",),
+        arguments=("gen_ai.tool.call.arguments", "tool_arguments", "gcp.vertex.agent.tool_call_args"),
+        result=(
+            "gen_ai.tool.call.result",
+            "anthropic.tool_result.content",
+            "tool_response",
+            "gcp.vertex.agent.tool_response",
+        ),
+    ),
+    numbered_prompt="gen_ai.prompt.",
+    numbered_reply="gen_ai.completion.",
+)

@@ -1,0 +1,32 @@
+"""MLflow Tracing, in which every value is JSON text."""
+
+from tailstop_collector.normalize.dialect import Dialect, Keys, Role, has
+from tailstop_collector.normalize.values import name_of
+from tailstop_collector.otlp.spans import Span
+
+_KIND = "mlflow.spanType"
+_ROLES: dict[str, Role] = {"CHAT_MODEL": "step", "LLM": "step", "TOOL": "tool", "AGENT": "agent"}
+
+
+def _role(span: Span) -> Role | None:
+    kind = name_of(span.attributes[_KIND])
+    if kind == "EMBEDDING" and "mlflow.chat.tokenUsage" in span.attributes:
+        return "step"
+    return _ROLES.get(kind, "other")
+
+
+DIALECT = Dialect(
+    name="mlflow",
+    speaks=has(_KIND),
+    role=_role,
+    keys=Keys(
+        session=("mlflow.trace.session",),
+        model=("mlflow.llm.model",),
+        provider=("mlflow.llm.provider",),
+        usage=("mlflow.chat.tokenUsage",),
+        prompt=("mlflow.spanInputs",),
+        reply=("mlflow.spanOutputs",),
+        arguments=("mlflow.spanInputs",),
+        result=("mlflow.spanOutputs",),
+    ),
+)

@@ -1,0 +1,231 @@
+"""One run, put together from its spans. What it gives depends on which spans it has, never on how they came."""
+
+from bisect import bisect_left
+from collections.abc import Iterable
+from copy import copy
+from itertools import islice
+from operator import attrgetter
+
+from msgspec import Struct, structs
+
+from tailstop.core.events import Event, Mark, Step, ToolCall
+from tailstop_collector.normalize.record import Record
+from tailstop_collector.runs.dedupe import Node
+from tailstop_collector.runs.summary import Heading, Summary, Totals
+from tailstop_collector.runs.tree import MAX_HOPS, Tree, by_place
+
+_CHECKPOINT_NODES = 64
+_LOOK_BACK = 200  # nodes, for the step that asked for the tools whose results a prompt holds
+_MAX_MODELS = 64
+_HANDOFFS = ("transfer_to_", "handoff to ")  # how agent frameworks name the tool that hands over
+_NO_AGENT = ("", "", 0)
+
+Lane = tuple[str, str, int]  # agent, worker and depth
+
+
+class Change(Struct):
+    keep: int  # so many of the earlier events still stand
+    recounted: list[Record]  # earlier records whose `counted` has changed
+
+
+class _Checkpoint(Struct):
+    totals: Totals
+    events: int
+    user_message: int
+
+
+class Assembly:
+    def __init__(self) -> None:
+        self.events: list[Event] = []
+        self._tree, self._heading = Tree(), Heading()
+        self._order: list[Node] = []
+        self._totals, self._user_message = Totals(), 0
+        self._checkpoints: list[_Checkpoint] = []
+        self._is_run = self._has_tool_spans = self._has_guarded_steps = False
+        self._agent_usage: Record | None = None
+
+    def __len__(self) -> int:
+        return len(self._tree.spans)
+
+    def __contains__(self, ids: tuple[str, str]) -> bool:
+        """A trace id and a span id."""
+        return ids[0] + ids[1] in self._tree.spans
+
+    def add(self, records: Iterable[Record]) -> Change:
+        """Sets `counted` on the records. Those that it already holds are ignored."""
+        spans = self._tree.spans
+        unique = {key: record for record in records if (key := record.trace_id + record.span_id) not in spans}
+        self._heading.add(list(unique.values()))
+        new, touched = self._tree.add(unique)
+        if not (new or touched):
+            return Change(len(self.events), [])
+        new.sort(key=by_place)
+        order, held = self._order, len(self._order)
+        first = held
+        if self._note(new):
+            first = 0
+        elif held:
+            since_ns = min([node.earliest_ns for node in new + touched])
+            first = bisect_left(order, (since_ns,), key=by_place) if since_ns <= order[-1].place[0] else held
+        if first == held:
+            keep = len(self.events)
+            order += new
+            self._fold(held)
+            return Change(keep, [])
+        return self._redo(first, new)
+
+    def summary(self) -> Summary:
+        summary = Summary(*structs.astuple(self._totals), is_run=self._is_run, spans=len(self._tree.spans))
+        self._heading.describe(summary)
+        if (agent := self._agent_usage) and not summary.steps:  # its calls have no spans, but were not free
+            summary.input_tokens, summary.output_tokens = agent.input_tokens, agent.output_tokens
+            summary.cache_read_tokens, summary.cache_write_tokens = agent.cache_read_tokens, agent.cache_write_tokens
+            summary.cost_nanos, summary.cost_estimated = summary.cost_nanos + agent.cost_nanos, True
+        return summary
+
+    def _note(self, new: list[Node]) -> bool:
+        """Whether these change how all of the run is read."""
+        before = self._has_tool_spans, self._has_guarded_steps
+        for node in new:
+            record = node.record
+            if record.kind == "tool":
+                self._has_tool_spans = True
+            elif record.kind == "step":
+                self._has_guarded_steps |= bool(record.guard)
+            elif record.kind == "other":
+                continue
+            elif record.metered:
+                self._agent_usage = max(record, self._agent_usage or record, key=attrgetter("input_tokens", "span_id"))
+            self._is_run = True
+        return before != (self._has_tool_spans, self._has_guarded_steps)
+
+    def _redo(self, first: int, new: list[Node]) -> Change:
+        del self._checkpoints[first // _CHECKPOINT_NODES :]
+        first = len(self._checkpoints) * _CHECKPOINT_NODES
+        start = self._checkpoints[-1] if first else _Checkpoint(Totals(), 0, 0)
+        self._totals, self._user_message = copy(start.totals), start.user_message
+        old_nodes, old_events = self._order[first:], self.events[start.events :]
+        counted = [node.record.counted for node in old_nodes]
+        self._order[first:] = sorted(old_nodes + new, key=by_place)
+        del self.events[start.events :]
+        self._fold(first)
+        keep = start.events
+        for old, event in zip(old_events, islice(self.events, keep, None), strict=False):
+            if old != event:
+                break
+            keep += 1
+        return Change(
+            keep, [one.record for one, was in zip(old_nodes, counted, strict=True) if one.record.counted != was]
+        )
+
+    def _fold(self, first: int) -> None:
+        order, lanes = self._order, dict[Node, Lane]()
+        for index in range(first, len(order)):
+            node = order[index]
+            record = node.record
+            if record.kind == "step":
+                # Beside a guard, another library's failure without usage is the guard's refusal.
+                refused = self._has_guarded_steps and record.failed and not (record.guard or record.metered)
+                record.counted = not (node.is_copy or refused)
+                if record.counted:
+                    self._add_step(node, index, lanes)
+            elif record.kind == "tool":
+                # A guard reads every tool call from the transcript.
+                record.counted = not node.is_copy and (not self._has_guarded_steps or bool(record.guard))
+                if record.counted:
+                    self._add_tool(node, self._lane(node, lanes))
+            elif record.kind == "other":
+                self._user_message = record.user_message
+            else:
+                self._add_mark(node, lanes)
+            if not (index + 1) % _CHECKPOINT_NODES:
+                self._checkpoints.append(_Checkpoint(copy(self._totals), len(self.events), self._user_message))
+
+    def _add_step(self, node: Node, index: int, lanes: dict[Node, Lane]) -> None:
+        record, totals, told = node.record, self._totals, node.told_by or node.record
+        agent, worker, depth = lane = self._lane(node, lanes)
+        if not (self._has_tool_spans or record.guard):
+            totals.tool_calls += told.tools_asked
+            self._add_asked(record, told.answers, index, lane, lanes)
+        if record.guard:
+            told = record
+        totals.steps += 1
+        totals.errors += record.failed
+        totals.input_tokens += record.input_tokens
+        totals.output_tokens += record.output_tokens
+        totals.cache_read_tokens += record.cache_read_tokens
+        totals.cache_write_tokens += record.cache_write_tokens
+        totals.cost_nanos += record.cost_nanos
+        totals.cost_estimated |= record.estimated
+        if record.context_tokens > totals.context_tokens:
+            totals.context_tokens = record.context_tokens
+        if record.model not in totals.models and record.model and len(totals.models) < _MAX_MODELS:
+            totals.models += (record.model,)
+        self.events.append(
+            Step(
+                record.start_ns, record.end_ns, agent, worker, depth, record.model,
+                record.input_tokens + record.output_tokens, record.context_tokens, record.cost_nanos, record.estimated,
+                record.failed, told.user_message or self._user_message, told.reply, told.blank, told.tools_asked,
+                record.compaction,
+            )
+        )  # fmt: skip
+
+    def _add_asked(
+        self, step: Record, answers: tuple[int, ...], index: int, lane: Lane, lanes: dict[Node, Lane]
+    ) -> None:
+        """With no tool spans, a reply's tool calls become events once the next step shows their results."""
+        for earlier in range(index - 1, max(index - _LOOK_BACK, 0) - 1, -1):
+            node = self._order[earlier]
+            if node.record.kind == "step" and node.record.counted and self._lane(node, lanes) == lane:
+                asked, start_ns = (node.told_by or node.record).asked, min(node.record.end_ns, step.start_ns)
+                results = answers[len(answers) - len(asked) :] if len(answers) >= len(asked) else (0,) * len(asked)
+                for (tool, arguments), result in zip(asked, results, strict=True):
+                    self.events.append(ToolCall(start_ns, step.start_ns, *lane, tool, arguments, result))
+                return
+
+    def _add_tool(self, node: Node, lane: Lane) -> None:
+        record, totals = node.record, self._totals
+        told = record if record.guard else node.told_by or record
+        totals.tool_calls += 1
+        totals.cost_nanos += record.cost_nanos
+        totals.errors += record.failed
+        agent, worker, depth = lane
+        start_ns, end_ns, tool = record.start_ns, record.end_ns, record.tool
+        self.events.append(
+            ToolCall(
+                start_ns, end_ns, agent, worker, depth, tool, told.arguments, told.result, record.failed, 0,
+                record.cost_nanos,
+            )
+        )  # fmt: skip
+        if tool.startswith(_HANDOFFS) and not record.guard:
+            target = tool.removeprefix(_HANDOFFS[0]).removeprefix(_HANDOFFS[1])
+            self.events.append(Mark(start_ns, end_ns, "handoff", *lane, target))
+
+    def _add_mark(self, node: Node, lanes: dict[Node, Lane]) -> None:
+        record, lane = node.record, self._lane(node, lanes)
+        at_ns = record.start_ns
+        if record.mark:
+            self.events.append(Mark(at_ns, record.end_ns, record.mark, *lane, record.mark_name, record.mark_value))
+        elif not (record.guard or self._has_guarded_steps) and lane[1] == record.span_id:
+            self.events.append(Mark(at_ns, at_ns, "agent", *lane))
+
+    def _lane(self, node: Node, lanes: dict[Node, Lane], hops: int = 0) -> Lane:
+        """An ancestor that is still open is taken for a worker's span once it has two spans inside it."""
+        record, above = node.record, node.above
+        if record.guard:
+            return record.agent, record.worker, record.depth
+        if above is None or hops == MAX_HOPS:
+            is_worker = node.open_ancestor and len(self._tree.waiting[node.open_ancestor]) > 1
+            lane = ("", node.open_ancestor[-len(record.span_id) :], 0) if is_worker else _NO_AGENT
+        else:
+            lane = lanes.get(above) or lanes.setdefault(above, self._lane(above, lanes, hops + 1))
+        if record.kind == "agent":
+            again = above is not None and record.agent == lane[0] and above.record.library != record.library
+            return (
+                lane
+                if again and above and above.record.kind == "agent"
+                else (record.agent, record.span_id, lane[2] + 1)
+            )
+        if record.agent or record.worker:
+            return lane[0] or record.agent, (lane[2] and lane[1]) or record.worker or lane[1], lane[2]
+        return lane

@@ -1,0 +1,238 @@
+"""A run that ingest holds in memory, and the row that stands for it in the store."""
+
+from collections.abc import Iterable
+from datetime import UTC, datetime
+
+import msgspec
+from msgspec import Struct, field
+
+from tailstop.core.budgets import LARGEST, NO_CEILINGS, Amount, Ceilings
+from tailstop.core.config import Config
+from tailstop.core.events import NANOS_PER_USD, NS_PER_SECOND, Mark, Step
+from tailstop.core.runs import Flag, Kill, Outcome, Run, Status
+from tailstop.core.story import story
+from tailstop.ledger import Refusal, RunInfo, RunState
+from tailstop_collector.normalize.record import Record
+from tailstop_collector.runs.assemble import Assembly
+from tailstop_collector.runs.fold import MOST, Fold, figures_of
+from tailstop_collector.store.tables import Filing, RunRow, run_row
+
+UNNAMED_SILENCE_SECONDS = 600  # finishes a run that was inferred from a session or a transcript
+_OUTCOMES: dict[str, Outcome] = {"success": "success", "failure": "failure"}
+
+
+class Memo(Struct, array_like=True):
+    """What cannot be worked out again from a run's spans, and the fold, which can."""
+
+    fold: Fold = field(default_factory=Fold)
+    live: bool = False  # some of it was not imported
+    guarded: bool = False
+    kill: Kill | None = None
+    killed_ns: int = 0
+    was_killed: bool = False
+    resumes: int = 0
+    raised: Ceilings | None = None
+    flags: list[Flag] = []
+    looped: bool = False
+    hit_ceiling: bool = False
+    outcome: Outcome | None = None  # a person's, which overrides the application's
+
+    def flag(self, flag: Flag) -> bool:
+        """False when the rule has flagged the run before."""
+        if any(known.rule == flag.rule and known.shadow == flag.shadow for known in self.flags):
+            return False
+        self.flags.append(flag)
+        return True
+
+    def heed(self, state: RunState) -> None:
+        """Take over what the ledger knows."""
+        for resumed in state.resumes[self.resumes :]:
+            if resumed.rule:  # else only its ceilings were changed
+                self.fold.restart(resumed.rule, max(0, resumed.at_ns - self.killed_ns) if self.killed_ns else 0)
+                self.kill, self.killed_ns, self.was_killed = None, 0, True
+        self.resumes, self.raised = len(state.resumes), None if state.raised == NO_CEILINGS else state.raised
+        if stop := state.kill:
+            self.kill, self.killed_ns = kill_of(stop), state.killed_ns
+        for flag in state.flags:
+            self.flag(flag)
+        self.guarded |= state.guarded
+        self.looped |= state.looped
+        self.hit_ceiling |= state.hit_ceiling
+
+
+pack_memo = msgspec.msgpack.Encoder().encode
+unpack_memo = msgspec.msgpack.Decoder(Memo).decode
+
+
+class Tracked:
+    """Also a trace with no model, tool or agent span yet, which has no row."""
+
+    def __init__(self, run_id: str, first_seq: int, revision: int = 0, heard_ns: int = 0, memo: bytes = b"") -> None:
+        self.id, self.first_seq, self.heard_ns = run_id, first_seq, heard_ns
+        self.revision = revision  # of its row; 0 when it has none
+        self.memo = unpack_memo(memo) if memo else Memo()
+        self.checkpoints: list[bytes] = []
+        self._start_over()
+
+    def restore(self, records: list[Record]) -> None:
+        """`records` are those that the memo's fold has seen."""
+        self._assemble(records)
+
+    def add(self, records: list[Record]) -> list[Record]:
+        """Gives the earlier records whose `counted` has changed."""
+        before = self.summary
+        keep, recounted = self._assemble(records)
+        after, fold = self.summary, self.memo.fold
+        if before.ended and not after.ended and fold.now.kill_rules and not self.memo.kill:
+            fold.restart()
+        # Other rules apply under another task or labels.
+        fold.rewind(keep if (before.task, before.labels) == (after.task, after.labels) else 0, self.checkpoints)
+        return recounted
+
+    def remove(self, span_id: str) -> list[Record]:
+        """Takes out one span, or all of them if `span_id` is empty."""
+        removed = [record for record in self.records if span_id in ("", record.span_id)]
+        if removed:
+            left = [record for record in self.records if span_id not in ("", record.span_id)]
+            self._start_over()
+            self._assemble(left)
+            self.forget_fold()
+        return removed
+
+    def forget_fold(self) -> None:
+        self.memo.fold.rewind(0, self.checkpoints)
+
+    @property
+    def guarded(self) -> bool:
+        return self.summary.guarded or self.memo.guarded
+
+    @property
+    def killable(self) -> bool:
+        return self.memo.live and not self.summary.ended
+
+    def info(self) -> RunInfo:
+        summary = self.summary
+        resource = msgspec.json.decode(summary.resource or "{}")
+        return RunInfo(self.id, summary.task, summary.session or None, summary.labels, resource=resource)
+
+    def spent(self) -> Amount:
+        summary = self.summary
+        tokens = summary.input_tokens + summary.output_tokens
+        return amount_of(summary.cost_nanos, tokens, summary.steps, summary.tool_calls)
+
+    def row(self, config: Config, now_ns: int) -> RunRow:
+        summary, memo, now = self.summary, self.memo, self.memo.fold.now
+        steps_after, nanos_after = self._after(memo.kill) if memo.kill else (0, 0)
+        run = Run(
+            id=self.id,
+            task=summary.task,
+            session=summary.session or None,
+            status=self._status(config, now_ns),
+            outcome=memo.outcome or _OUTCOMES.get(summary.outcome),
+            labels=summary.labels,
+            models=list(summary.models),
+            started_at=datetime.fromtimestamp(summary.start_ns / NS_PER_SECOND, UTC),
+            updated_at=datetime.fromtimestamp(summary.end_ns / NS_PER_SECOND, UTC),
+            seconds=(summary.end_ns - summary.start_ns) / NS_PER_SECOND,
+            spans=len(self.records),
+            steps=summary.steps,
+            tool_calls=summary.tool_calls,
+            errors=summary.errors,
+            input_tokens=summary.input_tokens,
+            cache_read_tokens=summary.cache_read_tokens,
+            cache_write_tokens=summary.cache_write_tokens,
+            output_tokens=summary.output_tokens,
+            context_tokens=summary.context_tokens,
+            cost_usd=summary.cost_nanos / NANOS_PER_USD,
+            cost_estimated=summary.cost_estimated,
+            guarded=self.guarded,
+            looped=memo.looped,
+            hit_ceiling=memo.hit_ceiling,
+            escalated=bool(summary.escalated or memo.kill or memo.was_killed),
+            story=story(now.facts),
+            clock_skewed=summary.skewed,
+            kill=memo.kill,
+            steps_after_kill=steps_after,
+            cost_usd_after_kill=nanos_after / NANOS_PER_USD,
+            flags=memo.flags,
+        )
+        filing = Filing(
+            first_seq=self.first_seq,
+            revision=self.revision,
+            start_ns=summary.start_ns,
+            end_ns=summary.end_ns,
+            heard_ns=self.heard_ns,
+            ended=summary.ended,
+            unnamed=summary.unnamed,
+            by_session=summary.by_session,
+            cost_nanos=min(summary.cost_nanos, MOST),
+            tokens=summary.input_tokens + summary.output_tokens,
+            memo=pack_memo(memo),
+        )
+        return run_row(run, now.facts.peaks(), _uses(self._models), _uses(now.tools), filing)
+
+    def _start_over(self) -> None:
+        self.assembly = Assembly()
+        self.summary = self.assembly.summary()
+        self.records: list[Record] = []
+        self._models: dict[str, list[int]] = {}
+
+    def _assemble(self, records: list[Record]) -> tuple[int, list[Record]]:
+        change = self.assembly.add(records)
+        self.summary = self.assembly.summary()
+        self.records += records
+        self._count_models(record for record in records if record.counted)
+        self._count_models(change.recounted)
+        return change.keep, change.recounted
+
+    def _count_models(self, records: Iterable[Record]) -> None:
+        """One that is not `counted` was until now, and is taken off."""
+        for record in records:
+            if record.kind == "step":
+                use = self._models.get(record.model) or figures_of(record.model, self._models, 6)
+                sign = 1 if record.counted else -1
+                use[0] += sign
+                use[1] += sign * record.failed
+                use[2] += sign * record.input_tokens
+                use[3] += sign * record.output_tokens
+                use[4] += sign * record.cost_nanos
+                use[5] += sign * (record.end_ns - record.start_ns)
+
+    def _status(self, config: Config, now_ns: int) -> Status:
+        if self.memo.kill:
+            return "killed"
+        if self.summary.ended:
+            return "failed" if self.summary.failed else "finished"
+        status, seconds = silent_ending(self.summary.unnamed, config)
+        return status if now_ns - self.heard_ns >= seconds * NS_PER_SECOND else "running"
+
+    def _after(self, kill: Kill) -> tuple[int, int]:
+        """The steps that followed the kill, and what was spent from the first of them on."""
+        steps = nanos = 0
+        for event in self.assembly.events:
+            steps += type(event) is Step
+            if steps > kill.step:
+                return self.summary.steps - kill.step, self.summary.cost_nanos - nanos
+            nanos += 0 if isinstance(event, Mark) else event.cost_nanos
+        return 0, 0
+
+
+def kill_of(stop: Refusal) -> Kill:
+    return Kill(stop.rule, stop.reason, stop.step, stop.enforced)
+
+
+def amount_of(nanos: int, tokens: int, steps: int, tool_calls: int, time_ns: int = 0) -> Amount:
+    return Amount(min(nanos, LARGEST), min(tokens, LARGEST), steps, tool_calls, time_ns)
+
+
+def silent_ending(unnamed: bool, config: Config) -> tuple[Status, float]:
+    """What becomes of a run that never ends, and after how many seconds of silence."""
+    return ("finished", UNNAMED_SILENCE_SECONDS) if unnamed else ("abandoned", config.abandon_after_seconds)
+
+
+def _uses(by_name: dict[str, list[int]]) -> list[tuple[object, ...]]:
+    return [
+        (name, *(use if max(use) <= MOST else (min(figure, MOST) for figure in use)))
+        for name, use in sorted(by_name.items())
+        if use[0]
+    ]

@@ -1,0 +1,1 @@
+"""Reading and saving what users configure: `tailstop.yaml` and sheets of budgets."""

@@ -1,0 +1,36 @@
+"""Each provider's own way to say no, chosen so that its SDKs and coding CLIs do not try again."""
+
+from msgspec import Struct
+
+from tailstop.providers.json_body import encode
+from tailstop.providers.routes import ANTHROPIC, BEDROCK, GEMINI, RESPONSES, VERTEX
+from tailstop.providers.streams import aws_frame
+from tailstop.providers.types import Format
+
+_HEADERS = {"content-type": "application/json", "x-should-retry": "false"}
+
+
+class Error(Struct):
+    status: int
+    headers: dict[str, str]
+    body: bytes
+    event: bytes  # the same, for a stream that has already begun
+
+
+def provider_error(family: str, message: str, wire: Format | None = None) -> Error:
+    if family == BEDROCK:
+        body, kind = encode({"message": message}), "ServiceQuotaExceededException"
+        event = aws_frame({":message-type": "exception", ":exception-type": "validationException"}, body)
+        return Error(400, _HEADERS | {"x-amzn-errortype": kind}, body, event)
+    if family in (GEMINI, VERTEX):
+        body = encode({"error": {"code": 402, "message": message, "status": "RESOURCE_EXHAUSTED"}})
+        return Error(402, dict(_HEADERS), body, b"data: %s\n\n" % body)
+    if family == ANTHROPIC:
+        body = encode({"type": "error", "error": {"type": "billing_error", "message": message}})
+        return Error(429, dict(_HEADERS), body, b"event: error\ndata: %s\n\n" % body)
+    error = {"message": message, "type": "insufficient_quota", "param": None, "code": "insufficient_quota"}
+    body = encode({"error": error})
+    if wire is RESPONSES:
+        failed = {"type": "response.failed", "response": {"status": "failed", "error": error}, "error": error}
+        return Error(429, dict(_HEADERS), body, b"event: response.failed\ndata: %s\n\n" % encode(failed))
+    return Error(429, dict(_HEADERS), body, b"data: %s\n\n" % body)

@@ -1,0 +1,136 @@
+"""Requests, messages and replies in one vocabulary, and what a wire format must do to speak it."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable
+from typing import Any, ClassVar, Literal
+
+from msgspec import Raw, Struct
+
+from tailstop.core.events import Usage
+from tailstop.providers.json_body import Json, encode, is_text, result_text, with_field
+
+Role = Literal["system", "user", "assistant", "tool"]
+ABSENT = Raw()
+
+
+class RequestedCall(Struct, array_like=True):
+    """A tool call that the model wrote."""
+
+    id: str
+    name: str
+    arguments: Any  # JSON text or the object that it stands for
+
+
+class Result(Struct):
+    id: str
+    text: str
+    failed: bool = False
+    name: str = ""
+    media: bool = False  # the text stands in part for an image or a file, so it cannot be cut
+
+    @classmethod
+    def of(cls, call_id: str | None, content: object, failed: bool | None = False, name: str | None = "") -> "Result":
+        media = isinstance(content, list) and not all(map(is_text, content))
+        return cls(call_id or "", result_text(content), bool(failed), name or "", media)
+
+
+class Message(Struct):
+    role: Role
+    text: str = ""
+    asked: list[RequestedCall] = []
+    results: list[Result] = []
+
+
+class Request(Struct, kw_only=True):
+    """Messages stay unparsed, since only the last few are ever read."""
+
+    body: bytes
+    model: str = ""
+    messages: list[Raw] = []
+    system: Raw = ABSENT
+    tools: Raw = ABSENT
+    stream: bool = False
+    reports_usage: bool = True
+    output_limit: int | None = None
+    limit_field: str = ""
+    least_output: int = 16
+    choices: int = 1
+    continues: str = ""  # the provider's id for context that it holds
+    cache: str = ""  # the same, for a fixed prompt that many conversations share
+    cache_write: Literal["", "5m", "1h"] = "5m"  # the dearest way in which its input may be billed
+    cache_marks: bool = False
+    stored: bool = False  # a later request may continue this one by the reply's id
+    background: bool = False
+    server_tools: bool = False
+    compaction: bool = False
+    service_tier: str = ""
+    speed: str = ""
+
+
+class Reply(Struct):
+    id: str = ""
+    model: str = ""
+    texts: list[str] = []
+    asked: list[RequestedCall] = []
+    open_call: RequestedCall | None = None  # the one whose arguments a stream is still writing
+    usage: Usage | None = None
+    context_tokens: int = 0  # where the input that is billed is more than the prompt
+    finish_reason: str = ""
+    media: bool = False  # it holds something besides text and tool calls, such as an image
+    at_limit: bool = False
+    ended: bool = False  # the provider has said all that it will, usage included
+    pending: bool = False  # the work goes on at the provider
+    compaction: bool = False
+    error: str = ""
+    service_tier: str = ""
+    speed: str = ""
+
+    @property
+    def text(self) -> str:
+        return "".join(self.texts)
+
+
+Rewrite = Callable[[Result], str | None]
+
+
+class Format(ABC):
+    operation: ClassVar[str] = "chat"
+    transcript_field: ClassVar[str] = "messages"
+    writes: ClassVar[bool] = True
+    can_limit: ClassVar[bool] = True
+    caches_any_prefix: ClassVar[bool] = True  # else only up to a point that an earlier request marked
+
+    @abstractmethod
+    def request(self, body: bytes) -> Request:
+        """Raises ValueError for a body that is not of this format."""
+
+    @abstractmethod
+    def read_reply(self, reply: Reply, body: bytes) -> None: ...
+
+    def read_event(self, reply: Reply, data: bytes) -> bool:
+        """Folds one event of a stream into the reply. True if it carries usage and nothing else."""
+        self.read_reply(reply, data)
+        return False
+
+    def message(self, raw: Raw) -> Message:
+        return Message("user")
+
+    def with_limit(self, request: Request, body: bytes, tokens: int) -> bytes:
+        return with_field(body, request.limit_field, tokens, present=request.output_limit is not None)
+
+    def with_usage_report(self, body: bytes) -> bytes:
+        return body
+
+    def with_advice(self, messages: list[Raw], text: str) -> list[Raw]:
+        """The transcript, which ends with a user's message or tool results, and then this text."""
+        return [*messages, Raw(encode({"role": "user", "content": text}))]
+
+    def rewrite_results(self, message: Json, rewrite: Rewrite) -> None:  # noqa: B027
+        """Puts new text, in place, into the tool results for which `rewrite` gives any."""
+
+    def is_signed_thinking(self, block: Json) -> bool:
+        return False
+
+    def offer(self, fields: Json, allowed: Callable[[str], bool]) -> list[str]:
+        """Takes from the request's fields the tools that are not allowed, and names them."""
+        return []
