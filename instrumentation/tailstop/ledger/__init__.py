@@ -2,9 +2,10 @@
 
 from tailstop.core.budgets import Amount, Ceilings
 from tailstop.core.holds import CallCost
+from tailstop.core.refusal import Refusal
 from tailstop.ledger.admitting import Admit
 from tailstop.ledger.alerts import Alert, Alerts, Notify, SetAlerts
-from tailstop.ledger.answers import Admitted, Agent, Allowance, Refusal, Rejected, RunInfo, RunStatus, Wait
+from tailstop.ledger.answers import Admitted, Agent, Allowance, Rejected, RunInfo, RunStatus, Wait
 from tailstop.ledger.approvals import Approvals, Decide, NothingWaits
 from tailstop.ledger.checkpoints import Checkpoint, FollowThread, LoadCheckpoint, SaveCheckpoint
 from tailstop.ledger.copying import copy

@@ -7,9 +7,10 @@ from msgspec import field
 from tailstop.core.budgets import LARGEST, Amount
 from tailstop.core.events import NS_PER_SECOND, Mark, ToolCall
 from tailstop.core.holds import CallCost
+from tailstop.core.refusal import Refusal
 from tailstop.core.tool_dedupe import Report, same_tool
 from tailstop.ledger import alerts, holds
-from tailstop.ledger.answers import Admitted, Agent, Allowance, Refusal, Rejected, RunInfo, RunStatus, Wait
+from tailstop.ledger.answers import Admitted, Agent, Allowance, Rejected, RunInfo, RunStatus, Wait
 from tailstop.ledger.covers import Cover, call_covers
 from tailstop.ledger.kills import hit, overspent
 from tailstop.ledger.records import LEASE_NS, Hold, RunRecord

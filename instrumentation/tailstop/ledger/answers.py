@@ -3,6 +3,7 @@
 from msgspec import Struct, field
 
 from tailstop.core.budgets import NO_CEILINGS, Amount, Ceilings
+from tailstop.core.refusal import Refusal
 
 
 class RunInfo(Struct, gc=False, omit_defaults=True):
@@ -28,16 +29,6 @@ class Allowance(Struct, frozen=True):
 
     name: str
     ceilings: Ceilings
-
-
-class Refusal(Struct, gc=False, omit_defaults=True):
-    run_id: str  # an outer run's, when that is the one that was killed
-    rule: str
-    reason: str
-    step: int = 0
-    killed: bool = False  # else this call alone is refused
-    enforced: bool = True
-    ceiling: bool = False
 
 
 class RunStatus(Struct, gc=False, omit_defaults=True):

@@ -17,10 +17,11 @@ from tailstop.core.budgets import (
     limit_of,
 )
 from tailstop.core.meter import Verdict
+from tailstop.core.refusal import Refusal
 from tailstop.core.runs import Flag
 from tailstop.errors import TailstopError
 from tailstop.ledger import alerts, outbox
-from tailstop.ledger.answers import Refusal, RunInfo
+from tailstop.ledger.answers import RunInfo
 from tailstop.ledger.covers import Cover, run_covers
 from tailstop.ledger.records import RUN, Breach, Resumed, RunRecord
 from tailstop.ledger.states import RunState, state_of

@@ -7,7 +7,8 @@ from msgspec import Struct
 from tailstop.core.format import plural
 from tailstop.core.itinerary import Itinerary
 from tailstop.core.policies import State
-from tailstop.ledger.answers import Refusal, RunInfo
+from tailstop.core.refusal import Refusal
+from tailstop.ledger.answers import RunInfo
 from tailstop.ledger.kills import kill
 from tailstop.ledger.records import RunRecord
 from tailstop.ledger.runs import enter, kill_in

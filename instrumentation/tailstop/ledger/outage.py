@@ -5,9 +5,10 @@ from collections import OrderedDict
 
 from tailstop.config.file import ConfigFile
 from tailstop.core.budgets import NO_CEILINGS, limits_of
+from tailstop.core.refusal import Refusal
 from tailstop.errors import TailstopError
 from tailstop.ledger.admitting import Admit
-from tailstop.ledger.answers import Admitted, Refusal, Rejected, RunInfo, Wait
+from tailstop.ledger.answers import Admitted, Rejected, RunInfo, Wait
 from tailstop.ledger.errors import LedgerUnreachable
 
 RESTART_SECONDS = 30.0  # that a call under a ceiling waits for the ledger to come back

@@ -7,9 +7,10 @@ from tailstop.core.budgets import UNLIMITED, Amount, Ceilings, Measure
 from tailstop.core.events import NS_PER_SECOND
 from tailstop.core.facts import Facts
 from tailstop.core.itinerary import Itinerary
+from tailstop.core.refusal import Refusal
 from tailstop.core.runs import Flag
 from tailstop.core.tool_dedupe import Tally
-from tailstop.ledger.answers import Admitted, Agent, Refusal, RunInfo
+from tailstop.ledger.answers import Admitted, Agent, RunInfo
 
 DAY_NS = 86_400 * NS_PER_SECOND
 LEASE_NS = 20 * NS_PER_SECOND  # a hold expires this long after its process was last heard from

@@ -8,8 +8,9 @@ from msgspec import msgpack
 from tailstop.core.budgets import NO_CEILINGS, UNLIMITED
 from tailstop.core.events import NS_PER_SECOND, Event, Mark
 from tailstop.core.facts import PEAK_COLUMNS, Facts
+from tailstop.core.refusal import Refusal
 from tailstop.ledger import holds
-from tailstop.ledger.answers import Agent, Refusal, RunInfo, RunStatus
+from tailstop.ledger.answers import Agent, RunInfo, RunStatus
 from tailstop.ledger.covers import Cover, call_covers, ceilings_in_force
 from tailstop.ledger.kills import hit, obey
 from tailstop.ledger.records import DAY_NS, RUN, RunRecord

@@ -7,10 +7,11 @@ from msgspec import structs
 
 from tailstop.core.budgets import LARGEST, UNLIMITED, Amount, Measure
 from tailstop.core.events import NS_PER_SECOND, Step, ToolCall
+from tailstop.core.refusal import Refusal
 from tailstop.core.tool_dedupe import Report
 from tailstop.ledger import alerts, holds, memory
 from tailstop.ledger.admitting import Admit
-from tailstop.ledger.answers import Admitted, Refusal, RunStatus
+from tailstop.ledger.answers import Admitted, RunStatus
 from tailstop.ledger.covers import Cover, call_covers
 from tailstop.ledger.kills import hit, kill, note_hit, overspent
 from tailstop.ledger.records import LEASE_NS, Hold, RunRecord

@@ -7,8 +7,8 @@ from msgspec import Struct
 
 from tailstop.core.budgets import NO_CEILINGS, Amount, Ceilings, limits_of
 from tailstop.core.events import NANOS_PER_USD, NS_PER_SECOND
+from tailstop.core.refusal import Refusal
 from tailstop.core.runs import Flag
-from tailstop.ledger.answers import Refusal
 from tailstop.ledger.covers import ceilings_in_force, run_covers
 from tailstop.ledger.outbox import moment
 from tailstop.ledger.records import RUN, Resumed, RunRecord

@@ -8,8 +8,9 @@ from tailstop.core.budgets import UNLIMITED
 from tailstop.core.config import Config
 from tailstop.core.events import NS_PER_SECOND
 from tailstop.core.meter import Baselines
+from tailstop.core.refusal import Refusal
 from tailstop.ledger import alerts, holds
-from tailstop.ledger.answers import Refusal, RunInfo
+from tailstop.ledger.answers import RunInfo
 from tailstop.ledger.covers import run_covers
 from tailstop.ledger.records import DAY_NS, History, RunRecord, key_of
 from tailstop.ledger.runs import judge_clock, standing

@@ -7,8 +7,9 @@ from msgspec import Struct
 
 from tailstop.core.approvals import Approval, Cause
 from tailstop.core.policies import ToolPolicy
+from tailstop.core.refusal import Refusal
 from tailstop.ledger import approvals, journal, memory
-from tailstop.ledger.answers import Agent, Refusal, RunInfo, RunStatus
+from tailstop.ledger.answers import Agent, RunInfo, RunStatus
 from tailstop.ledger.covers import call_covers
 from tailstop.ledger.outbox import moment
 from tailstop.ledger.records import LEASE_NS, RunRecord
