@@ -1,7 +1,6 @@
 """Where in a run the running code stands."""
 
 import os
-import sys
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from contextvars import ContextVar, Token
@@ -10,8 +9,8 @@ from typing import TYPE_CHECKING, Any
 
 import msgspec
 
-from tailstop.core.attributes import LABEL, TASK
 from tailstop.errors import TailstopError
+from tailstop.sdk import otel
 from tailstop.sdk.errors import KillSignal, as_exception
 from tailstop.sdk.runtime import Runtime, started
 
@@ -88,18 +87,6 @@ def inside(frame: Frame | None) -> Iterator[None]:
             _frame.reset(token)
 
 
-def traced(scope: "Scope") -> "Scope":
-    """The scope placed under the application's own current span, if there is one, so that their spans meet."""
-    trace = sys.modules.get("opentelemetry.trace")
-    if trace is None or not hasattr(trace, "get_current_span") or not (span := trace.get_current_span()).is_recording():
-        return scope
-    ids = span.get_span_context()
-    trace_id = f"{ids.trace_id:032x}"
-    if trace_id == scope.trace_id:
-        return scope
-    return msgspec.structs.replace(scope, trace_id=trace_id, parent_id=f"{ids.span_id:016x}")
-
-
 def encode(scope: "Scope") -> str:
     """For another process. A function, such as a policy's summariser, goes by its name."""
     return msgspec.json.encode(scope, enc_hook=lambda named: f"{named.__module__}:{named.__qualname__}").decode()
@@ -117,15 +104,6 @@ def decode(text: str) -> "Scope":
 @lru_cache(maxsize=1)
 def _root(inherited: str, parts: Runtime | None) -> Frame:
     """The run that started this process, or else no run, with the task and labels that the resource gives."""
-    from tailstop.core.config import Config
-    from tailstop.export import resource
-    from tailstop.guard import Scope
-    from tailstop.ledger import RunInfo
-
     if inherited:
         return Frame(decode(inherited))
-    config, here = parts.config_file.current() if parts else Config(), resource()
-    task = here.get(TASK) or here.get(config.task_attribute or "") or here["service.name"]
-    sources = {**config.label_attributes, **{key.removeprefix(LABEL): key for key in here if key.startswith(LABEL)}}
-    labels = {name: str(here[key]) for name, key in sources.items() if key in here}
-    return Frame(Scope(RunInfo("", str(task), labels=labels)))
+    return Frame(otel.process_scope(parts.config_file.current() if parts else None))

@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from contextvars import ContextVar
 from typing import TYPE_CHECKING
 
-from tailstop.sdk import context
+from tailstop.sdk import context, otel
 from tailstop.sdk.runtime import is_on, runtime, started
 
 if TYPE_CHECKING:
@@ -26,7 +26,7 @@ def watches(method: str, url: str) -> bool:
 
 def begin(method: str, url: str, headers: Mapping[str, str], body: bytes) -> "Exchange | None":
     parts, frame = runtime(), context.current()
-    call = parts.guard.begin(method, url, headers, body, context.traced(frame.scope))
+    call = parts.guard.begin(method, url, headers, body, otel.traced(frame.scope))
     return None if call is None else parts.new_exchange(frame, call)
 
 

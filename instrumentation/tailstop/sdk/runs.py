@@ -14,7 +14,7 @@ from tailstop.export import Span, new_span_id, new_trace_id
 from tailstop.guard import Guard, Refusal, Scope
 from tailstop.guard.spans import note_span, scope_attributes, trace_id_of
 from tailstop.ledger import RunInfo
-from tailstop.sdk import context, progress
+from tailstop.sdk import context, otel, progress
 from tailstop.sdk.blocks import Block, ceilings, describe
 from tailstop.sdk.context import Frame
 from tailstop.sdk.errors import KillSignal, RunKilled, kill_in
@@ -76,7 +76,7 @@ class Entry:
 
     def __init__(self, guard: Guard, info: RunInfo, policy: Policy | None = None) -> None:
         self._guard = guard
-        self._above = context.traced(Scope(info, policy=policy))
+        self._above = otel.traced(Scope(info, policy=policy))
         self.scope = structs.replace(self._above, parent_id=new_span_id())
         self._start_ns, self._began = time.time_ns(), time.monotonic_ns()
 
