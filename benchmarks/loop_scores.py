@@ -22,6 +22,7 @@ from tailstop.config.file import parse
 from tailstop.core.facts import Facts
 from tailstop.core.loop_signs import SIGNS
 from tailstop_collector.analytics.backtest import backtest
+from tailstop_collector.analytics.history import stored_events
 from tailstop_collector.analytics.selection import Selection
 from tailstop_collector.analytics.suggest import suggest
 from tailstop_collector.store import Store
@@ -129,7 +130,7 @@ class Scorer:
 def first_steps(store):
     """By loop fact and level, the step at which each run reached it."""
     reached = {}
-    for run, events in store.events():
+    for run, events in stored_events(store):
         facts = Facts()
         for event in events:
             facts.add(event)

@@ -5,6 +5,7 @@ import random
 import pytest
 from msgspec import structs
 
+from tailstop_collector.analytics.history import stored_events
 from tailstop_collector.ingest import cache
 from tests.store.spans import child_of, http_call, shifted, unnamed
 from tests.support.agent_spans import run_spans
@@ -38,7 +39,7 @@ def everything(pipeline):
         "runs": [structs.replace(run, flags=[], looped=False) for run in runs],
         "trajectories": [pipeline.store.trajectory(run.id, 1000) for run in runs],
         "uses": pipeline.rows("SELECT id, model_use, tool_use, repeats FROM runs ORDER BY id"),
-        "events": sorted((run.id, events) for run, events in pipeline.store.events()),
+        "events": sorted((run.id, events) for run, events in stored_events(pipeline.store)),
         "spans": pipeline.rows("SELECT run_id, span_id, counted FROM spans ORDER BY 1, 2"),
     }
 

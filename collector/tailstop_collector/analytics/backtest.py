@@ -12,6 +12,7 @@ from tailstop.core.rules import Action
 from tailstop.core.runs import Outcome, Run
 from tailstop.errors import TailstopError
 from tailstop_collector.analytics.baselines import silences
+from tailstop_collector.analytics.history import stored_events
 from tailstop_collector.analytics.replay import Replayer, Trip, succeeded
 from tailstop_collector.analytics.selection import Selection
 from tailstop_collector.store import Store
@@ -80,7 +81,7 @@ def backtest(store: Store, config: Config, selection: Selection, name: str | Non
     if name is not None and name not in entries:
         raise TailstopError(f'no rule or budget is named "{name}"; there are {", ".join(entries)}')
     ranked: list[tuple[bool, float, str, Hit]] = []
-    for run, events in store.events(*selection.where()):
+    for run, events in stored_events(store, *selection.where()):
         facts, trips = replayer.replay(run, events)
         _count(report, run, facts)
         if not trips:

@@ -17,6 +17,7 @@ from tailstop.core.rules import Rule
 from tailstop.core.runs import Run
 from tailstop.errors import TailstopError
 from tailstop_collector.analytics.baselines import MIN_RUNS, RECENT_RUNS
+from tailstop_collector.analytics.history import stored_events
 from tailstop_collector.analytics.replay import Replayer, succeeded
 from tailstop_collector.analytics.selection import Selection
 from tailstop_collector.analytics.thresholds import LONG_RISK_TIMES, LONG_STEPS, Example, Options, Thresholds, learn
@@ -80,7 +81,7 @@ def suggest(store: Store, text: str, selection: Selection, false_kills: float) -
         rules=[rule for rule in config.rules if rule.name not in old_rules],
         budgets=[budget for budget in config.budgets if budget.name not in old_budgets],
     )
-    histories = _histories(Replayer(store, own), store.events(*_recent(selection)))
+    histories = _histories(Replayer(store, own), stored_events(store, *_recent(selection)))
     if not histories:
         raise TailstopError("there is no ended run to learn from; let a few runs finish, or import some")
     learnt, tried = _calibrated(histories, false_kills)

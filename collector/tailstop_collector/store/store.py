@@ -11,13 +11,11 @@ from typing import TYPE_CHECKING
 import msgspec
 import pyarrow as pa
 
-from tailstop.core.events import Event
 from tailstop.core.runs import Entry, Run, SpanDetail
 from tailstop.errors import TailstopError
 from tailstop_collector.normalize.reading import texts
 from tailstop_collector.normalize.record import Record
 from tailstop_collector.otlp.spans import EVENTS, STATUS_MESSAGE
-from tailstop_collector.runs.assemble import Assembly
 from tailstop_collector.store import trajectory
 from tailstop_collector.store.details import Details
 from tailstop_collector.store.duck import DuckDB
@@ -133,15 +131,6 @@ class Store:
             attributes=attributes,
             resource=msgspec.json.decode(record.resource or "{}"),
         )
-
-    def events(self, where: str = "true", params: Parameters = None) -> Iterator[tuple[Run, list[Event]]]:
-        """Each run with its events in the order in which the live judge sees them."""
-        for ids, first_seq, last_seq in self.portions(where, params):
-            records = self.records(ids, first_seq, last_seq)
-            for run in runs_in(self.rows_of(ids, RUN_COLUMNS)):
-                assembly = Assembly()
-                assembly.add(records.pop(run.id, []))
-                yield run, assembly.events
 
     def portions(self, where: str, params: Parameters = None) -> Iterator[tuple[list[str], int, int]]:
         """The runs' ids a few at a time, with the range of `seq` in which their spans lie."""
