@@ -1,22 +1,20 @@
 """The thread that empties the spool, and what becomes of it at a fork and at exit."""
 
-import atexit
 import importlib
 import os
 import threading
-import time
 from collections import deque
 from collections.abc import Callable
 from contextlib import suppress
 from functools import partial
 from typing import TYPE_CHECKING
 
+from tailstop import process
 from tailstop.core.attributes import LABEL
 from tailstop.errors import log
 from tailstop.export import spool
 from tailstop.export.span import Span
 from tailstop.home import Address, address_file, local_address, remote_url
-from tailstop.process import importing
 
 if TYPE_CHECKING:
     from opentelemetry.sdk.trace.export import SpanExporter
@@ -29,8 +27,6 @@ RETRY_SECONDS = 2.0
 EXIT_SECONDS = 1.2
 SEGMENTS_IN_MEMORY = 16
 DRILL = LABEL + "tailstop.drill"  # a drill leaves the figures alone
-
-_open_exporters: list["Exporter"] = []
 
 
 class Exporter:
@@ -49,7 +45,8 @@ class Exporter:
         self._closed = False
         self._reset()
         self._start()
-        _open_exporters.append(self)
+        process.after_fork(self._start_afresh)
+        process.at_exit(process.ExitStage.FLUSH_SPANS, self.flush)
 
     def emit(self, span: Span) -> None:
         """Returns once the span would survive this process. It never waits for the network."""
@@ -83,8 +80,12 @@ class Exporter:
             self._seal()
         if self._copier:
             self._copier.close()
-        if self in _open_exporters:
-            _open_exporters.remove(self)
+        process.forget(self)
+
+    def _start_afresh(self) -> None:
+        if self._segment:
+            self._segment.file.close()  # the parent's, and so is its lock
+        self._reset()
 
     def _reset(self) -> None:
         self._lock = threading.RLock()  # a signal handler or a finaliser may emit in the middle of an emit
@@ -168,7 +169,7 @@ class Exporter:
 
     def _send(self, url: str, lines: bytes) -> bool:
         if self._sender is None:
-            with importing():
+            with process.importing():
                 from opentelemetry import context
 
                 from tailstop.export.otlp import Sender
@@ -193,20 +194,3 @@ def deliver_spooled(accept: Callable[[bytes], object], url: str | None = None) -
 
     for name in {None, url}:
         spool.drain(spool.folder_for(name), send)
-
-
-@atexit.register
-def flush_all() -> None:
-    deadline = time.monotonic() + EXIT_SECONDS
-    for exporter in _open_exporters:
-        exporter.flush(max(0, deadline - time.monotonic()))
-
-
-def _start_afresh() -> None:
-    for exporter in _open_exporters:
-        if exporter._segment:
-            exporter._segment.file.close()  # the parent's, and so is its lock
-        exporter._reset()
-
-
-os.register_at_fork(after_in_child=_start_afresh)

@@ -10,9 +10,11 @@ from typing import Any
 
 from msgspec import Struct
 
+from tailstop import process
+
 # Applications seed the shared generator, and every process of theirs would then make the same ids.
 _random = random.Random()
-os.register_at_fork(after_in_child=_random.seed)
+process.after_fork(_random.seed)
 
 
 class Span(Struct, array_like=True, gc=False):

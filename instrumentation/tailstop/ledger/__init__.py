@@ -9,7 +9,7 @@ from tailstop.ledger.answers import Admitted, Agent, Allowance, Rejected, RunInf
 from tailstop.ledger.approvals import Approvals, Decide, NothingWaits
 from tailstop.ledger.checkpoints import Checkpoint, FollowThread, LoadCheckpoint, SaveCheckpoint
 from tailstop.ledger.copying import copy
-from tailstop.ledger.errors import LedgerUnreachable, NotAllowed, UnknownRun
+from tailstop.ledger.errors import LedgerUnreachable, NotAllowed, UnknownRun, WouldBlock
 from tailstop.ledger.kills import Kill, Resume, ResumeRule
 from tailstop.ledger.ledger import Ledger, open_ledger, serve
 from tailstop.ledger.memory import Recall, Recalled
@@ -87,6 +87,7 @@ __all__ = [
     "UnknownRun",
     "Use",
     "Wait",
+    "WouldBlock",
     "Write",
     "Writes",
     "copy",

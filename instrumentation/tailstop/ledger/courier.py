@@ -1,18 +1,17 @@
 """Delivers the outbox on threads of its own, one for each lane that has mail, so that no endpoint holds up another."""
 
-import os
 import threading
 import time
 from collections.abc import Callable, Iterable
 from functools import partial
 from typing import Any
 
+from tailstop import process
 from tailstop.errors import log
 from tailstop.ledger import outbox
 from tailstop.ledger.errors import LedgerUnreachable
 from tailstop.ledger.outbox import Letter
 from tailstop.ledger.transaction import Lane, Transaction
-from tailstop.process import importing
 
 EXIT_WAIT_SECONDS = 2.0
 
@@ -22,10 +21,9 @@ class Courier:
         self._transact, self._collector = transact, collector
         self._closed = False
         self._reset()
+        process.after_fork(self._reset)
 
     def start(self, lanes: Iterable[Lane]) -> None:
-        if self._pid != os.getpid():
-            self._reset()
         with self._lock:
             for lane in lanes:
                 self._woken.add(lane)
@@ -45,7 +43,7 @@ class Courier:
         self._closed = True
 
     def _reset(self) -> None:
-        self._pid, self._lock = os.getpid(), threading.Lock()
+        self._lock = threading.Lock()
         self._threads: dict[Lane, threading.Thread] = {}
         self._woken: set[Lane] = set()
 
@@ -74,7 +72,7 @@ class Courier:
                 log.exception("Tailstop failed while delivering a webhook")
 
     def _drain(self, lane: Lane) -> None:
-        with importing():
+        with process.importing():
             from tailstop.webhooks.sending import post
 
         while not self._closed and (letter := self._transact(partial(self._claim, lane=lane), True)):

@@ -47,10 +47,10 @@ class Session(Protocol):
 class Database(Protocol):
     local: bool
 
-    def transact(self, work: Callable[[Session], T], writes: bool) -> T:
-        """Commits unless `work` raises. It may call `work` more than once."""
+    def transact(self, work: Callable[[Session], T], writes: bool, wait: bool = True) -> T:
+        """Commits unless `work` raises. It may call `work` more than once. Only a local one is asked not to `wait`."""
 
-    def swap(self, lock: bytes, sql: str, parameters: Sequence[Any]) -> bool:
+    def swap(self, lock: bytes, sql: str, parameters: Sequence[Any], wait: bool = True) -> bool:
         """Whether this statement, as a transaction of its own, changed a row. False for any trouble too."""
 
     def sync(self) -> None:

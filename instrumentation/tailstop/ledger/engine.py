@@ -13,6 +13,7 @@ from tailstop.core.events import NS_PER_SECOND
 from tailstop.ledger import alerts, upkeep
 from tailstop.ledger.courier import Courier
 from tailstop.ledger.database import Database, Session, T
+from tailstop.ledger.errors import WouldBlock
 from tailstop.ledger.settings import Published, Settings
 from tailstop.ledger.settling import Settle
 from tailstop.ledger.transaction import MustWrite, Operation, Result, Transaction
@@ -37,8 +38,10 @@ class Engine:
         self._warm: dict[str, tuple[Transaction, Config, bytes | None]] = {}  # by run
         self._prune_at_ns = 0
 
-    def apply(self, operation: Operation[Result], added: bytes = b"") -> Result:
+    def apply(self, operation: Operation[Result], added: bytes = b"", wait: bool = True) -> Result:
         """`added` is the configuration of the remote process that sent the operation."""
+        if not wait and (not self.local or type(operation) is upkeep.Tick):
+            raise WouldBlock
         run_id = operation.sole_run()
         if run_id is not None and (warm := self._warm.pop(run_id, None)):
             tx, own, sender = warm
@@ -47,7 +50,7 @@ class Engine:
                 tx.now = self._clock()
                 try:
                     result = operation.apply(tx)
-                    if tx.swap(self.database):
+                    if tx.swap(self.database, wait):
                         self._warm[run_id] = warm
                         return result
                 except MustWrite:
@@ -55,12 +58,17 @@ class Engine:
         if type(operation) is upkeep.Tick:
             return cast(Result, self._tick())
         try:
-            return self.transact(operation.apply, not operation.reads_only, added, run_id)
+            return self.transact(operation.apply, not operation.reads_only, added, run_id, wait)
         except MustWrite:
-            return self.transact(operation.apply, True, added)
+            return self.transact(operation.apply, True, added, None, wait)
 
     def transact(
-        self, work: Callable[[Transaction], T], writes: bool, added: bytes | None = b"", run_id: str | None = None
+        self,
+        work: Callable[[Transaction], T],
+        writes: bool,
+        added: bytes | None = b"",
+        run_id: str | None = None,
+        wait: bool = True,
     ) -> T:
         """When `added` is None, even this process's own file is left out, unless it is a collector."""
         own = self._own() if added is not None or self._collector else NO_CONFIG
@@ -68,11 +76,13 @@ class Engine:
         def attempt(session: Session) -> tuple[Transaction, T]:
             tx = Transaction(session, self._clock(), writes, partial(self._settings_at, own, added))
             result = work(tx)
+            if not wait and (tx.durable or tx.scrub):
+                raise WouldBlock
             if writes:
                 tx.save()
             return tx, result
 
-        tx, result = self.database.transact(attempt, writes)
+        tx, result = self.database.transact(attempt, writes, wait)
         if tx.lanes:
             self.courier.start(tx.lanes)
         if tx.durable:

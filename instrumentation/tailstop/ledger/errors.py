@@ -13,3 +13,7 @@ class NotAllowed(TailstopError):
 
 class LedgerUnreachable(TailstopError):
     """The operation may or may not have been applied. Sending it again is safe."""
+
+
+class WouldBlock(Exception):
+    """`Ledger.do_nowait` would have had to wait. Nothing has changed, so repeat the operation with `Ledger.do`."""

@@ -1,6 +1,5 @@
 """A process's one ledger, which also keeps its holds alive and rides out an outage."""
 
-import atexit
 import os
 import random
 import threading
@@ -13,6 +12,7 @@ from typing import Any
 
 from msgspec import structs
 
+from tailstop import process
 from tailstop.config.file import ConfigFile
 from tailstop.errors import TailstopError, log
 from tailstop.home import private_folder, remote_url
@@ -21,7 +21,7 @@ from tailstop.ledger.admitting import Admit
 from tailstop.ledger.answers import Admitted, Rejected, RunStatus, Wait
 from tailstop.ledger.database import Database
 from tailstop.ledger.engine import Engine
-from tailstop.ledger.errors import LedgerUnreachable, NotAllowed
+from tailstop.ledger.errors import LedgerUnreachable, NotAllowed, WouldBlock
 from tailstop.ledger.holds import Renew
 from tailstop.ledger.memory import Recall
 from tailstop.ledger.outage import PROBE_SECONDS, Outage
@@ -38,9 +38,7 @@ LONGEST_CALL_SECONDS = 3600  # a hold that is never settled is renewed this long
 LONGEST_WAIT_SECONDS = 900  # the hold in the way may be the waiting caller's own open stream
 LONGEST_POLL_SECONDS = 0.5
 MOST_QUEUED = 10_000
-EXIT_SECONDS = 0.3  # that a collector which does not answer may hold up an exit
-
-_open: "weakref.WeakSet[Ledger]" = weakref.WeakSet()
+EXIT_SECONDS = 0.3  # that a collector or a webhook which does not answer may hold up an exit
 
 
 class Ledger:
@@ -48,11 +46,18 @@ class Ledger:
         self.backend, self.local = backend, backend.local
         self._outage = Outage(config_file)
         self._forget_calls()
-        _open.add(self)
+        process.after_fork(self._forget_calls)
+        process.at_exit(process.ExitStage.FLUSH_LEDGER, self._flush_at_exit)
 
     def do(self, operation: Operation[Result]) -> Result:
         handle = _HANDLERS.get(type(operation))
-        result: Result = handle(self, operation) if handle else self.backend.apply(operation)
+        result: Result = handle(self, operation, True) if handle else self.backend.apply(operation)
+        return result
+
+    def do_nowait(self, operation: Operation[Result]) -> Result:
+        """Like `do`, for an event loop. Raises WouldBlock rather than wait for a lock, the disk or the network."""
+        handle = _HANDLERS.get(type(operation))
+        result: Result = handle(self, operation, False) if handle else self.backend.apply(operation, wait=False)
         return result
 
     def deliver(self) -> None:
@@ -71,10 +76,13 @@ class Ledger:
         self.backend.flush(seconds)
 
     def close(self) -> None:
-        _open.discard(self)
+        process.forget(self)
         self._closed.set()
         self.flush(0)
         self.backend.close()
+
+    def _flush_at_exit(self) -> None:
+        self.flush(EXIT_SECONDS)
 
     def _forget_calls(self) -> None:
         self._calls: dict[str, tuple[str, float]] = {}  # those in flight, each with its run and when it began
@@ -86,14 +94,14 @@ class Ledger:
         self._sending, self._closed = threading.Lock(), threading.Event()
         self._unstarted = threading.Lock()  # taken by whoever starts the keeper
 
-    def _admit(self, admit: Admit) -> Admitted | Wait | Rejected:
+    def _admit(self, admit: Admit, wait: bool) -> Admitted | Wait | Rejected:
         now = time.monotonic()
         waited = now - self._waiting.get(admit.call_id, now)
         if waited > LONGEST_WAIT_SECONDS:
             admit = structs.replace(admit, patient=False)
         try:
             answer: Admitted | Wait | Rejected = self._apply(
-                admit, optional=self._outage.probe_at > now and not self._outage.needs_ledger(admit)
+                admit, wait, optional=self._outage.probe_at > now and not self._outage.needs_ledger(admit)
             )
         except (LedgerUnreachable, NotAllowed) as error:
             answer = self._outage.admit(admit, error, waited)
@@ -112,16 +120,23 @@ class Ledger:
                 self._outage.note_ceiling(admit.run)
         return answer
 
-    def _settle(self, settle: Settle) -> RunStatus:
-        self._calls.pop(settle.call_id, None)
-        if self._unheld and (admit := self._unheld.pop(settle.call_id, None)):
+    def _settle(self, settle: Settle, wait: bool) -> RunStatus:
+        if self._unheld and (admit := self._unheld.get(settle.call_id)):
             settle = structs.replace(settle, unheld=admit)
-        return self._standing(settle, settle.run_id) or RunStatus(self._outage.kill_of(settle.run_id))
+        call = self._calls.pop(settle.call_id, None)
+        try:
+            answer = self._standing(settle, settle.run_id, wait)
+        except WouldBlock:
+            if call:
+                self._calls[settle.call_id] = call
+            raise
+        self._unheld.pop(settle.call_id, None)
+        return answer or RunStatus(self._outage.kill_of(settle.run_id))
 
-    def _enter(self, operation: Start | Observe) -> RunStatus:
+    def _enter(self, operation: Start | Observe, wait: bool) -> RunStatus:
         run = operation.run
         self._start_keeper()
-        answer = self._standing(operation, run.id)
+        answer = self._standing(operation, run.id, wait)
         if answer is None:
             return RunStatus(self._outage.kill_of(run.id), run.ceilings.max_seconds, capped=self._outage.capped(run))
         if answer.capped:
@@ -130,26 +145,27 @@ class Ledger:
             self._deadlines[run.id] = time.monotonic() + answer.seconds_left
         return answer
 
-    def _end(self, end: End) -> RunStatus:
+    def _end(self, end: End, wait: bool) -> RunStatus:
+        answer = self._standing(end, end.run_id, wait)
         self._deadlines.pop(end.run_id, None)
-        return self._standing(end, end.run_id) or RunStatus(self._outage.kill_of(end.run_id))
+        return answer or RunStatus(self._outage.kill_of(end.run_id))
 
-    def _finish(self, finish: Finish) -> RunStatus:
-        return self._standing(finish, finish.run_id) or RunStatus(self._outage.kill_of(finish.run_id))
+    def _finish(self, finish: Finish, wait: bool) -> RunStatus:
+        return self._standing(finish, finish.run_id, wait) or RunStatus(self._outage.kill_of(finish.run_id))
 
-    def _check(self, check: Check) -> RunStatus:
-        return self._standing(check, check.run_id) or RunStatus(self._outage.kill_of(check.run_id))
+    def _check(self, check: Check, wait: bool) -> RunStatus:
+        return self._standing(check, check.run_id, wait) or RunStatus(self._outage.kill_of(check.run_id))
 
-    def _look_up(self, operation: Recall | ForGuards) -> Any:
+    def _look_up(self, operation: Recall | ForGuards, wait: bool) -> Any:
         try:
-            return self._apply(operation, optional=self._outage.probe_at > time.monotonic())
+            return self._apply(operation, wait, optional=self._outage.probe_at > time.monotonic())
         except (LedgerUnreachable, NotAllowed):
             return None
 
-    def _standing(self, operation: Operation[RunStatus], run_id: str) -> RunStatus | None:
+    def _standing(self, operation: Operation[RunStatus], run_id: str, wait: bool) -> RunStatus | None:
         """None during an outage, and what writes is then sent later."""
         try:
-            answer: RunStatus = self._apply(operation, optional=self._outage.probe_at > time.monotonic())
+            answer: RunStatus = self._apply(operation, wait, optional=self._outage.probe_at > time.monotonic())
         except (LedgerUnreachable, NotAllowed):
             if not operation.reads_only:
                 self._queued.append(operation)
@@ -158,14 +174,16 @@ class Ledger:
         self._outage.note(run_id, answer.refusal)
         return answer
 
-    def _apply(self, operation: Operation[Any], optional: bool) -> Any:
+    def _apply(self, operation: Operation[Any], wait: bool, optional: bool) -> Any:
         """`optional`: the ledger failed a moment ago and this can do without it, so it waits for no timeout."""
         if optional:
             raise LedgerUnreachable("the ledger did not answer a moment ago")
         try:
             if self._queued:
+                if not wait:
+                    raise WouldBlock
                 self._send_queued()
-            result = self.backend.apply(operation)
+            result = self.backend.apply(operation, wait=wait)
         except (LedgerUnreachable, NotAllowed) as error:
             if not self._outage.probe_at:
                 log.warning("%s", error)
@@ -231,7 +249,7 @@ class Ledger:
             self.backend.apply(Renew(run_id, call_ids))
 
 
-_HANDLERS: dict[type, Callable[[Ledger, Any], Any]] = {
+_HANDLERS: dict[type, Callable[[Ledger, Any, bool], Any]] = {
     Admit: Ledger._admit,
     Settle: Ledger._settle,
     Start: Ledger._enter,
@@ -280,18 +298,3 @@ def serve(ledger: Ledger, body: bytes, admin: bool) -> bytes:
     """A collector's answer to a remote process. Errors travel inside it."""
     assert isinstance(ledger.backend, Engine)
     return remote.answer(ledger.backend, body, admin)
-
-
-@atexit.register
-def _at_exit() -> None:
-    for ledger in list(_open):
-        ledger.flush(0)
-
-
-def _in_child() -> None:
-    for ledger in list(_open):
-        ledger._forget_calls()
-
-
-if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=_in_child)

@@ -1,7 +1,6 @@
 """The ledger in PostgreSQL, which any number of collectors share."""
 
 import logging
-import os
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -13,6 +12,7 @@ from psycopg.pq import ExecStatus
 from psycopg.pq.abc import PGresult
 from psycopg_pool import ConnectionPool, PoolTimeout
 
+from tailstop import process
 from tailstop.errors import TailstopError
 from tailstop.ledger.database import Row, Session, T, check_format, new_ledger
 from tailstop.ledger.errors import LedgerUnreachable
@@ -26,6 +26,8 @@ DEFAULTS = {"connect_timeout": 5, "tcp_user_timeout": 15_000, "keepalives_idle":
 SESSION = """SET search_path = tailstop; SET default_transaction_isolation = 'read committed';
     SET idle_in_transaction_session_timeout = '10s'; SET lock_timeout = '15s';
     SET plan_cache_mode = force_generic_plan"""
+
+_inherited_pools: list[object] = []  # a child keeps these, since finalising one would wait for threads that it lacks
 
 logging.getLogger("psycopg.pool").setLevel(logging.ERROR)  # it warns of every attempt, and an outage is logged once
 
@@ -105,15 +107,16 @@ class Postgres:
             ) from None
         self._options.update(autocommit=True, prepare_threshold=None)
         self._place = f"in PostgreSQL at {self._options.get('host', 'localhost')}"
-        self._pools: dict[int, ConnectionPool[Connection]] = {}  # by process: a child leaves its parent's alone
+        self._open_pool: ConnectionPool[Connection] | None = None
         try:
             with psycopg.connect(**self._options) as connection:
                 _prepare(connection, self._place)
         except psycopg.Error as error:
             raise self._unreachable(error) from None
         self._pool()
+        process.after_fork(self._leave_parents_pool)
 
-    def transact(self, work: Callable[[Session], T], writes: bool) -> T:
+    def transact(self, work: Callable[[Session], T], writes: bool, wait: bool = True) -> T:
         pool, attempts_left = self._pool(), ATTEMPTS
         while True:
             attempts_left -= 1
@@ -129,7 +132,7 @@ class Postgres:
                 if not isinstance(error, errors.DeadlockDetected):
                     pool.drain()  # after a restart or a failover, the idle connections are no good either
 
-    def swap(self, lock: bytes, sql: str, parameters: Sequence[Any]) -> bool:
+    def swap(self, lock: bytes, sql: str, parameters: Sequence[Any], wait: bool = True) -> bool:
         # With no BEGIN, the lock and the statement that are sent together are one transaction.
         return self.transact(lambda session: bool(session.rows(f"{sql} RETURNING 1", parameters, [lock])), False)
 
@@ -140,12 +143,17 @@ class Postgres:
         """PostgreSQL's own vacuum does that."""
 
     def close(self) -> None:
-        if pool := self._pools.pop(os.getpid(), None):
+        pool, self._open_pool = self._open_pool, None
+        if pool:
             pool.close()
 
+    def _leave_parents_pool(self) -> None:
+        _inherited_pools.append(self._open_pool)
+        self._open_pool = None
+
     def _pool(self) -> ConnectionPool[Connection]:
-        if (pool := self._pools.get(os.getpid())) is None:
-            pool = self._pools[os.getpid()] = ConnectionPool(
+        if (pool := self._open_pool) is None:
+            pool = self._open_pool = ConnectionPool(
                 connection_class=Connection,
                 kwargs=self._options,
                 configure=Connection.set_up,

@@ -1,6 +1,5 @@
 """The ledger through a collector: both ends of `POST /api/v1/ledger`."""
 
-import os
 import typing
 from functools import cache
 from typing import Any
@@ -8,12 +7,13 @@ from typing import Any
 import msgspec
 from msgspec import Raw, Struct, msgpack
 
+from tailstop import process
 from tailstop.config.file import ConfigFile
 from tailstop.core.config import Config
 from tailstop.errors import TailstopError
 from tailstop.home import authorization
 from tailstop.ledger.engine import Engine
-from tailstop.ledger.errors import LedgerUnreachable, NotAllowed, UnknownRun
+from tailstop.ledger.errors import LedgerUnreachable, NotAllowed, UnknownRun, WouldBlock
 from tailstop.ledger.transaction import Operation, Result, encode
 
 if typing.TYPE_CHECKING:
@@ -56,9 +56,12 @@ class Remote:
         self.url, self._config_file = url, config_file
         self._headers = {**authorization(), "Content-Type": "application/msgpack"}
         self._sent: tuple[Config | None, bytes] = None, b""
-        self._pool: tuple[int, urllib3.HTTPConnectionPool, str] | None = None
+        self._pool: tuple[urllib3.HTTPConnectionPool, str] | None = None  # with the path to post to
+        process.after_fork(self._drop_pool)
 
-    def apply(self, operation: Operation[Result]) -> Result:
+    def apply(self, operation: Operation[Result], *, wait: bool = True) -> Result:
+        if not wait:
+            raise WouldBlock
         reply = self._post(encode((operation, self._own_limits())))
         if reply.error is not None:
             raise ERRORS.get(reply.kind, TailstopError)(reply.error)
@@ -72,8 +75,11 @@ class Remote:
         """The collector delivers."""
 
     def close(self) -> None:
-        if self._pool and self._pool[0] == os.getpid():
-            self._pool[1].close()
+        if self._pool:
+            self._pool[0].close()
+        self._drop_pool()
+
+    def _drop_pool(self) -> None:
         self._pool = None
 
     def _own_limits(self) -> bytes:
@@ -87,11 +93,11 @@ class Remote:
     def _post(self, body: bytes) -> Reply:
         import urllib3
 
-        if not self._pool or self._pool[0] != os.getpid():  # a forked child must not share its parent's sockets
+        if not self._pool:
             timeout = urllib3.Timeout(connect=2, read=10)
             pool = urllib3.connection_from_url(self.url, maxsize=64, timeout=timeout, retries=False)
-            self._pool = os.getpid(), pool, f"{urllib3.util.parse_url(self.url).path or ''}/api/v1/ledger"
-        _, pool, path = self._pool
+            self._pool = pool, f"{urllib3.util.parse_url(self.url).path or ''}/api/v1/ledger"
+        pool, path = self._pool
         try:
             try:
                 response = pool.urlopen("POST", path, body, self._headers, redirect=False)

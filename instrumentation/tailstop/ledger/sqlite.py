@@ -6,12 +6,14 @@ import sqlite3
 import threading
 import time
 import weakref
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
+from tailstop import process
 from tailstop.ledger.database import Row, Session, T, check_format, new_ledger
-from tailstop.ledger.errors import LedgerUnreachable
+from tailstop.ledger.errors import LedgerUnreachable, WouldBlock
 
 PATIENCE_SECONDS = 10
 REMEDIES = {
@@ -38,17 +40,19 @@ class SqliteFile:
         self._in_use = False
         self.transact(lambda _: None, writes=False)
 
-    def transact(self, work: Callable[[Session], T], writes: bool) -> T:
+    def transact(self, work: Callable[[Session], T], writes: bool, wait: bool = True) -> T:
         give_up = 0.0
         while True:
             try:
-                with _mutex:
+                with _mutex if wait else self._free_mutex():
                     return self._attempt(work, writes)
             except sqlite3.DatabaseError as error:
                 if isinstance(error, sqlite3.ProgrammingError | sqlite3.IntegrityError):
                     raise
                 give_up = give_up or time.monotonic() + PATIENCE_SECONDS
                 code = error.sqlite_errorcode & 0xFF
+                if code == sqlite3.SQLITE_BUSY and not wait:
+                    raise WouldBlock from None
                 if code != sqlite3.SQLITE_BUSY or time.monotonic() > give_up:
                     remedy = REMEDIES.get(code, "")
                     raise LedgerUnreachable(f"the ledger {self.path} cannot be used: {error}{remedy}") from error
@@ -61,8 +65,8 @@ class SqliteFile:
     def write(self, sql: str, parameters: Sequence[Any] = ()) -> None:
         self._execute(sql, parameters)
 
-    def swap(self, lock: bytes, sql: str, parameters: Sequence[Any]) -> bool:
-        with _mutex:
+    def swap(self, lock: bytes, sql: str, parameters: Sequence[Any], wait: bool = True) -> bool:
+        with _mutex if wait else self._free_mutex():
             if self._in_use or not self._connection:
                 return False
             try:
@@ -86,6 +90,17 @@ class SqliteFile:
             if self._connection:
                 self._connection.close()
                 self._connection = None
+
+    @contextmanager
+    def _free_mutex(self) -> Iterator[None]:
+        if not _mutex.acquire(blocking=False):
+            raise WouldBlock
+        try:
+            if not self._connection:
+                raise WouldBlock
+            yield
+        finally:
+            _mutex.release()
 
     def _attempt(self, work: Callable[[Session], T], writes: bool) -> T:
         if self._in_use:
@@ -140,5 +155,5 @@ def _in_child() -> None:
     _mutex = threading.RLock()
 
 
-if hasattr(os, "register_at_fork"):
-    os.register_at_fork(before=_before_fork, after_in_parent=lambda: _mutex.release(), after_in_child=_in_child)
+process.before_fork(_before_fork, after_in_parent=lambda: _mutex.release())
+process.after_fork(_in_child)

@@ -157,7 +157,7 @@ class Transaction:
         self.writes, self.rows, self.write = False, _no_rows, partial(_hold_back, self._unsent)
         return True
 
-    def swap(self, database: Database) -> bool:
+    def swap(self, database: Database, wait: bool) -> bool:
         if self._counts or not self._runs:
             return False
         key, run = self._warm
@@ -167,7 +167,7 @@ class Transaction:
             self._due_ns = run.due_ns
             sql, parameters = SWAP.replace("SET", "SET due_ns = ?,"), [run.due_ns, *parameters]
         if not self._unsent:
-            return database.swap(key, sql, parameters)
+            return database.swap(key, sql, parameters, wait)
 
         def with_the_rest(session: Session) -> bool:
             swapped = bool(session.rows(f"{sql} RETURNING 1", parameters, [key]))
@@ -176,7 +176,7 @@ class Transaction:
             return swapped
 
         try:
-            return database.transact(with_the_rest, True)
+            return database.transact(with_the_rest, True, wait)
         finally:
             self._unsent.clear()
 
