@@ -6,7 +6,7 @@ from contextlib import closing
 from pathlib import Path
 
 from tailstop.home import home
-from tailstop.ledger.ledger import FILE_NAME as LEDGER_FILE
+from tailstop.ledger.client import FILE_NAME as LEDGER_FILE
 from tailstop_collector.collector import Collector
 from tailstop_collector.store.store import FOLDER
 

@@ -13,9 +13,9 @@ from tailstop.config.file import ConfigFile
 from tailstop.errors import TailstopError
 from tailstop.home import home
 from tailstop.ledger import Ledger, copy, open_ledger
+from tailstop.ledger.client import FILE_NAME as LEDGER_FILE
+from tailstop.ledger.client import open_database
 from tailstop.ledger.engine import Engine
-from tailstop.ledger.ledger import FILE_NAME as LEDGER_FILE
-from tailstop.ledger.ledger import open_database
 from tailstop_collector.ingest.shared import SharedIngest
 from tailstop_collector.store import Store
 from tailstop_collector.store.clickhouse import ClickHouse

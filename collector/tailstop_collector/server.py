@@ -14,7 +14,7 @@ import uvicorn
 from tailstop.access import Access, Denied, listen
 from tailstop.errors import log
 from tailstop.home import Address, address_file, local_url, private_folder
-from tailstop.webhooks.sending import unset_variable
+from tailstop.webhooks import unset_variable
 from tailstop_collector.api.app import build_app
 from tailstop_collector.collector import Collector
 

@@ -26,7 +26,6 @@ from tailstop.ledger import (
     Wait,
     copy,
     open_ledger,
-    outage,
     serve,
 )
 from tailstop.ledger.transaction import Operation
@@ -160,7 +159,7 @@ def test_without_its_ledger_a_call_under_a_ceiling_waits_and_then_is_refused(rem
     remote.server.down = True
     waiting = [Admit(run(max_usd=1), "code"), Admit(run("next", "support"), "budget")]
     assert all(isinstance(remote.do(admit), Wait) for admit in waiting)
-    monkeypatch.setattr(outage, "RESTART_SECONDS", 0)
+    monkeypatch.setattr("tailstop.ledger.client.RESTART_SECONDS", 0)
     assert (remote.do(waiting[0]).refusal.rule, remote.do(waiting[0]).refusal.killed) == ("ledger-unreachable", False)
     with pytest.raises(LedgerUnreachable):
         remote.state()

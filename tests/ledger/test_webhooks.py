@@ -223,7 +223,7 @@ def test_a_process_that_kills_and_exits_at_once_still_delivers(home, receiver):
         from tailstop.config.file import ConfigFile
         from tailstop.ledger import Kill, RunInfo, open_ledger
         ledger = open_ledger(ConfigFile())
-        import tailstop.webhooks.sending
+        import tailstop.webhooks
         child = multiprocessing.get_context("fork").Process(target=ledger.do, args=[Kill("a", run=RunInfo("a", "t"))])
         child.start()
         child.join()

@@ -8,8 +8,8 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from tailstop.config.file import ConfigFile, parse
 from tailstop.core.events import Step, ToolCall
 from tailstop.ledger import Admit, Admitted, CallCost, Ceilings, GetRuns, Ledger, Publish, RunInfo, Settle, Tick, serve
+from tailstop.ledger.client import open_database
 from tailstop.ledger.engine import Engine
-from tailstop.ledger.ledger import open_database
 from tailstop.ledger.remote import Remote
 
 RATE = 10_000  # nanodollars an output token, so that a dollar buys 100,000

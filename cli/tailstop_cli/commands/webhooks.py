@@ -16,7 +16,7 @@ def command() -> None:
 @command.command()
 def secret() -> None:
     """Print a new signing secret."""
-    from tailstop.webhooks.sending import new_secret
+    from tailstop.webhooks import new_secret
 
     click.echo(new_secret())
 
@@ -31,7 +31,7 @@ def test(names: tuple[str, ...]) -> None:
     from tailstop.config.file import ConfigFile
     from tailstop.errors import log
     from tailstop.ledger import Deliveries, SendTest, open_ledger
-    from tailstop.webhooks.sending import unset_variable
+    from tailstop.webhooks import unset_variable
 
     log.setLevel(logging.ERROR)  # the outcome is printed below
     file = ConfigFile()

@@ -11,7 +11,7 @@ from pathlib import Path
 from standardwebhooks import Webhook, WebhookVerificationError
 
 from tailstop.config.file import ConfigFile, merged
-from tailstop.webhooks.sending import new_secret
+from tailstop.webhooks import new_secret
 
 SECRET_VARIABLE = "TAILSTOP_DRILL_SECRET"
 

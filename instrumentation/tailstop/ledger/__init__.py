@@ -6,12 +6,12 @@ from tailstop.core.refusal import Refusal
 from tailstop.ledger.admitting import Admit
 from tailstop.ledger.alerts import Alert, Alerts, Notify, SetAlerts
 from tailstop.ledger.answers import Admitted, Agent, Allowance, Rejected, RunInfo, RunStatus, Wait
-from tailstop.ledger.approvals import Approvals, Decide, NothingWaits
-from tailstop.ledger.checkpoints import Checkpoint, FollowThread, LoadCheckpoint, SaveCheckpoint
+from tailstop.ledger.client import Ledger, open_ledger, serve
 from tailstop.ledger.copying import copy
 from tailstop.ledger.errors import LedgerUnreachable, NotAllowed, UnknownRun, WouldBlock
+from tailstop.ledger.journal import Checkpoint, FollowThread, LoadCheckpoint, SaveCheckpoint
 from tailstop.ledger.kills import Kill, Resume, ResumeRule
-from tailstop.ledger.ledger import Ledger, open_ledger, serve
+from tailstop.ledger.maintenance import Erase, ForGuards, Publish, Tick
 from tailstop.ledger.memory import Recall, Recalled
 from tailstop.ledger.moves import Move, Origins
 from tailstop.ledger.outbox import Deliveries, Delivery, Redeliver, SendTest
@@ -19,9 +19,19 @@ from tailstop.ledger.records import Resumed
 from tailstop.ledger.runs import Check, End, Observe, Start
 from tailstop.ledger.settling import Settle
 from tailstop.ledger.states import BudgetUse, Changed, Changes, Figures, Gauges, GetRuns, RunState, Use
+from tailstop.ledger.tool_records import (
+    Approvals,
+    Attempt,
+    Claim,
+    Decide,
+    Ending,
+    Finish,
+    NothingWaits,
+    Ruling,
+    Write,
+    Writes,
+)
 from tailstop.ledger.unguarded import Charge, Total
-from tailstop.ledger.upkeep import Erase, ForGuards, Publish, Tick
-from tailstop.ledger.writes import Attempt, Claim, Ending, Finish, Ruling, Write, Writes
 
 __all__ = [
     "Admit",

@@ -8,8 +8,8 @@ from msgspec import Struct, structs
 
 from tailstop.core.budgets import Amount
 from tailstop.errors import TailstopError
+from tailstop.ledger.client import Ledger
 from tailstop.ledger.journal import UPSERT
-from tailstop.ledger.ledger import Ledger
 from tailstop.ledger.records import Account, RunRecord, SharedAccount
 from tailstop.ledger.transaction import Operation, Transaction, decode_account, decode_run, encode, marks
 

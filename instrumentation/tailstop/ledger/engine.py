@@ -10,10 +10,10 @@ from msgspec import msgpack
 from tailstop.config.file import ConfigFile
 from tailstop.core.config import Config
 from tailstop.core.events import NS_PER_SECOND
-from tailstop.ledger import alerts, upkeep
-from tailstop.ledger.courier import Courier
+from tailstop.ledger import alerts, maintenance
 from tailstop.ledger.database import Database, Session, T
 from tailstop.ledger.errors import WouldBlock
+from tailstop.ledger.outbox import WebhookSender
 from tailstop.ledger.settings import Published, Settings
 from tailstop.ledger.settling import Settle
 from tailstop.ledger.transaction import MustWrite, Operation, Result, Transaction
@@ -32,7 +32,7 @@ class Engine:
         clock: Callable[[], int] = time.time_ns,
     ) -> None:
         self.database, self.local = database, database.local
-        self.courier = Courier(self.transact, collector)
+        self._webhooks = WebhookSender(self.transact, collector)
         self._config_file, self._collector, self._clock = config_file, collector, clock
         self._settings: dict[bytes | None, tuple[int, Config, Settings]] = {}
         self._warm: dict[str, tuple[Transaction, Config, bytes | None]] = {}  # by run
@@ -40,7 +40,7 @@ class Engine:
 
     def apply(self, operation: Operation[Result], added: bytes = b"", wait: bool = True) -> Result:
         """`added` is the configuration of the remote process that sent the operation."""
-        if not wait and (not self.local or type(operation) is upkeep.Tick):
+        if not wait and (not self.local or type(operation) is maintenance.Tick):
             raise WouldBlock
         run_id = operation.sole_run()
         if run_id is not None and (warm := self._warm.pop(run_id, None)):
@@ -55,7 +55,7 @@ class Engine:
                         return result
                 except MustWrite:
                     pass
-        if type(operation) is upkeep.Tick:
+        if type(operation) is maintenance.Tick:
             return cast(Result, self._tick())
         try:
             return self.transact(operation.apply, not operation.reads_only, added, run_id, wait)
@@ -84,7 +84,7 @@ class Engine:
 
         tx, result = self.database.transact(attempt, writes, wait)
         if tx.lanes:
-            self.courier.start(tx.lanes)
+            self._webhooks.start(tx.lanes)
         if tx.durable:
             self.database.sync()
         if tx.scrub:
@@ -96,27 +96,27 @@ class Engine:
         return result
 
     def deliver(self) -> None:
-        self.courier.retry()
+        self._webhooks.retry()
 
     def flush(self, seconds: float) -> None:
-        self.courier.wait(seconds)
+        self._webhooks.wait(seconds)
 
     def close(self) -> None:
-        self.courier.close()
+        self._webhooks.close()
         self.database.close()
 
     def _own(self) -> Config:
         return self._config_file.current() if self._config_file else NO_CONFIG
 
     def _tick(self) -> None:
-        run_ids, alert_keys = self.transact(lambda tx: (upkeep.due_runs(tx), upkeep.ended_alerts(tx)), False)
+        run_ids, alert_keys = self.transact(lambda tx: (maintenance.due_runs(tx), maintenance.ended_alerts(tx)), False)
         for run_id in run_ids:  # they may be other processes' runs, which this one's own limits are not for
-            self.transact(partial(upkeep.visit, run_id=run_id), True, None)
+            self.transact(partial(maintenance.visit, run_id=run_id), True, None)
         for key in alert_keys:
             self.transact(partial(alerts.resolve, key=key), True)
         if self._clock() >= self._prune_at_ns:
             self._prune_at_ns = self._clock() + PRUNE_EVERY_NS
-            self.transact(upkeep.prune, True)
+            self.transact(maintenance.prune, True)
 
     def _settings_at(self, own: Config, added: bytes | None, session: Session, version: int | None) -> Settings:
         if version is None:

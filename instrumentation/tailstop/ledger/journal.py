@@ -3,12 +3,13 @@
 Whoever changes a run's rows has locked that run.
 """
 
-from typing import Literal, TypeVar
+from typing import ClassVar, Literal, TypeVar
 
-from msgspec import msgpack
+from msgspec import Struct, msgpack
 
+from tailstop.ledger.answers import RunInfo
 from tailstop.ledger.records import RunRecord, key_of
-from tailstop.ledger.transaction import Transaction, encode
+from tailstop.ledger.transaction import Operation, Transaction, encode
 
 Kept = TypeVar("Kept")
 Kind = Literal["call", "read", "write", "pending", "answered", "checkpoint", "thread"]
@@ -37,3 +38,44 @@ def write(tx: Transaction, run: RunRecord, name: str, kind: Kind, record: object
 
 def forget(tx: Transaction, run: RunRecord, kind: Kind) -> None:
     tx.write("DELETE FROM journal WHERE run_key = ? AND kind = ?", (key_of(run.info.id), kind))
+
+
+class Checkpoint(Struct):
+    data: bytes  # JSON
+    state: str = ""
+
+
+class SaveCheckpoint(Operation[None]):
+    """It replaces the run's last one. A killed run may save too, since that is when it matters."""
+
+    for_agents: ClassVar[bool] = True
+    run: RunInfo
+    checkpoint: Checkpoint
+
+    def apply(self, tx: Transaction) -> None:
+        write(tx, tx.run_or_new(self.run), f"checkpoint\n{self.run.id}", "checkpoint", self.checkpoint)
+
+
+class LoadCheckpoint(Operation[Checkpoint | None]):
+    for_agents: ClassVar[bool] = True
+    reads_only: ClassVar[bool] = True
+    run_id: str
+
+    def apply(self, tx: Transaction) -> Checkpoint | None:
+        return read(tx, f"checkpoint\n{self.run_id}", Checkpoint)
+
+
+class FollowThread(Operation[str]):
+    """The run in which a framework's saved thread goes on: its last one if it `resumes`, else the one given."""
+
+    for_agents: ClassVar[bool] = True
+    thread: str
+    run: RunInfo
+    resumes: bool
+
+    def apply(self, tx: Transaction) -> str:
+        name = f"thread\n{self.thread}"
+        if self.resumes and (run_id := read(tx, name, str)):
+            return run_id
+        write(tx, tx.run_or_new(self.run), name, "thread", self.run.id)
+        return self.run.id

@@ -1,18 +1,29 @@
-"""Webhooks wait here, written in the same transaction as what they tell of, until one process has delivered them."""
+"""Webhooks wait in the outbox until one process has delivered them.
+
+An entry is written in the same transaction as the event that it reports, so neither exists without the other. Each
+webhook has several lanes, and each lane with due entries gets a thread, so a slow endpoint holds up no other. A
+thread claims an entry for a few seconds, posts it, and records the attempt. Failures are retried with a backoff.
+"""
 
 import random
+import threading
+import time
 import uuid
+from collections.abc import Callable, Iterable
 from datetime import UTC, datetime
+from functools import partial
 from typing import Any, ClassVar, Literal
 
-from msgspec import Struct, msgpack
+from msgspec import Struct, field, msgpack
 
+from tailstop import process
 from tailstop.core.events import NANOS_PER_USD, NS_PER_SECOND
 from tailstop.core.format import run_page
 from tailstop.core.webhooks import DRILL_LABEL, EventType, Notice, Webhook
-from tailstop.errors import TailstopError
+from tailstop.errors import TailstopError, log
+from tailstop.ledger.errors import LedgerUnreachable
 from tailstop.ledger.records import DAY_NS, RunRecord, key_of
-from tailstop.ledger.transaction import Lane, Operation, Transaction, encode
+from tailstop.ledger.transaction import Lane, Operation, Transaction, encode, new_request_id
 
 LANES = 8  # deliveries to one endpoint at once. Events about one run or alert share a lane, which keeps their order.
 CLAIM_NS = 15 * NS_PER_SECOND
@@ -34,14 +45,14 @@ class Delivery(Struct, kw_only=True):
     error: str | None = None
 
 
-class Letter(Struct):
+class OutboxEntry(Struct):
     delivery: Delivery
     endpoint: Webhook  # kept because it may come from one process's own file
     notice: Notice
     give_up_ns: int
 
 
-decode_letter = msgpack.Decoder(Letter).decode
+decode_entry = msgpack.Decoder(OutboxEntry).decode
 
 
 def moment(at_ns: int) -> datetime:
@@ -59,7 +70,7 @@ def send(tx: Transaction, kind: EventType, data: dict[str, Any], notify: list[st
             delivery = Delivery(
                 id=f"msg_{uuid.uuid4().hex}", webhook=hook.name, type=kind, run_id=run_id, created_at=moment(tx.now)
             )
-            record = encode(Letter(delivery, hook, notice, tx.now + GIVE_UP_NS))
+            record = encode(OutboxEntry(delivery, hook, notice, tx.now + GIVE_UP_NS))
             row = (delivery.id, hook.name, lane, run_id and key_of(run_id), tx.now + len(tx.lanes), tx.now, record)
             tx.write("INSERT INTO outbox VALUES (?, ?, ?, ?, ?, ?, ?)", row)
             tx.lanes.add((hook.name, lane))
@@ -86,8 +97,12 @@ def send_about_run(tx: Transaction, kind: EventType, run: RunRecord, notify: lis
 
 class SendTest(Operation[str]):
     webhook: str
+    request_id: int = field(default_factory=new_request_id)
 
     def apply(self, tx: Transaction) -> str:
+        return tx.once(self.request_id, str, lambda: self._queue(tx))
+
+    def _queue(self, tx: Transaction) -> str:
         if not tx.settings.webhook(self.webhook):
             known = ", ".join(hook.name for hook in tx.settings.config.webhooks) or "none"
             raise TailstopError(f'no webhook is named "{self.webhook}"; the configuration has: {known}')
@@ -102,20 +117,24 @@ class Deliveries(Operation[list[Delivery]]):
 
     def apply(self, tx: Transaction) -> list[Delivery]:
         rows = tx.rows("SELECT record FROM outbox ORDER BY created_ns DESC LIMIT ?", (max(self.limit, 0),))
-        return [decode_letter(stored).delivery for (stored,) in rows]
+        return [decode_entry(stored).delivery for (stored,) in rows]
 
 
 class Redeliver(Operation[Delivery]):
     id: str
+    request_id: int = field(default_factory=new_request_id)
 
     def apply(self, tx: Transaction) -> Delivery:
         if not (found := _locked(tx, self.id)):
             raise TailstopError(f'no delivery has the id "{self.id}"')
-        letter, lane = found
-        letter.delivery.state, letter.give_up_ns = "pending", tx.now + GIVE_UP_NS
-        _save(tx, letter, tx.now)
+        entry, lane = found
+        tx.once(self.request_id, type(None), lambda: self._queue(tx, entry, lane))
+        return entry.delivery
+
+    def _queue(self, tx: Transaction, entry: OutboxEntry, lane: Lane) -> None:
+        entry.delivery.state, entry.give_up_ns = "pending", tx.now + GIVE_UP_NS
+        _save(tx, entry, tx.now)
         tx.lanes.add(lane)
-        return letter.delivery
 
 
 def due_lanes(tx: Transaction) -> list[Lane]:
@@ -123,44 +142,126 @@ def due_lanes(tx: Transaction) -> list[Lane]:
     return [(webhook, lane) for webhook, lane in rows]
 
 
-def next_in(tx: Transaction, lane: Lane) -> Letter | None:
-    """The oldest due letter, addressed as the configuration now says. The lane stays locked for `claim`."""
+def next_in(tx: Transaction, lane: Lane) -> OutboxEntry | None:
+    """The oldest due entry, addressed as the configuration now says. The lane stays locked for `claim`."""
     sql = "SELECT record FROM outbox WHERE webhook = ? AND lane = ? AND due_ns IS NOT NULL AND due_ns <= ?"
     rows = tx.rows(f"{sql} ORDER BY created_ns LIMIT 1", (*lane, tx.now), [key_of(f"lane\n{lane}")])
     if not rows:
         return None
-    letter = decode_letter(rows[0][0])
-    letter.endpoint = tx.settings.webhook(lane[0]) or letter.endpoint
-    return letter
+    entry = decode_entry(rows[0][0])
+    entry.endpoint = tx.settings.webhook(lane[0]) or entry.endpoint
+    return entry
 
 
-def claim(tx: Transaction, letter: Letter) -> None:
+def claim(tx: Transaction, entry: OutboxEntry) -> None:
     """No other process takes it until this one has had time to try."""
     sql = "UPDATE outbox SET due_ns = ? WHERE id = ? AND due_ns IS NOT NULL"
-    tx.write(sql, (tx.now + CLAIM_NS, letter.delivery.id))
+    tx.write(sql, (tx.now + CLAIM_NS, entry.delivery.id))
 
 
 def record_attempt(tx: Transaction, delivery_id: str, status: int | None, error: str | None) -> None:
     if not (found := _locked(tx, delivery_id)) or found[0].delivery.state != "pending":
         return
-    letter = found[0]
-    delivery = letter.delivery
+    entry = found[0]
+    delivery = entry.delivery
     delivery.attempts += 1
     delivery.last_attempt_at, delivery.status, delivery.error = moment(tx.now), status, error
-    if error is None or tx.now > letter.give_up_ns or delivery.type == "webhook.test":
+    if error is None or tx.now > entry.give_up_ns or delivery.type == "webhook.test":
         delivery.state = "failed" if error else "delivered"
-        _save(tx, letter, None)
+        _save(tx, entry, None)
     else:
         pause = min(2 ** min(delivery.attempts - 1, 20), LONGEST_PAUSE_SECONDS) * random.uniform(0.5, 1)
-        _save(tx, letter, tx.now + int(pause * NS_PER_SECOND))
+        _save(tx, entry, tx.now + int(pause * NS_PER_SECOND))
 
 
-def _locked(tx: Transaction, delivery_id: str) -> tuple[Letter, Lane] | None:
+def _locked(tx: Transaction, delivery_id: str) -> tuple[OutboxEntry, Lane] | None:
     sql = "SELECT record, webhook, lane FROM outbox WHERE id = ?"
     rows = tx.rows(sql, (delivery_id,), [key_of(delivery_id)]) if delivery_id.isidentifier() else []
-    return (decode_letter(rows[0][0]), (rows[0][1], rows[0][2])) if rows else None
+    return (decode_entry(rows[0][0]), (rows[0][1], rows[0][2])) if rows else None
 
 
-def _save(tx: Transaction, letter: Letter, due_ns: int | None) -> None:
-    letter.delivery.next_attempt_at = moment(due_ns) if due_ns else None
-    tx.write("UPDATE outbox SET due_ns = ?, record = ? WHERE id = ?", (due_ns, encode(letter), letter.delivery.id))
+def _save(tx: Transaction, entry: OutboxEntry, due_ns: int | None) -> None:
+    entry.delivery.next_attempt_at = moment(due_ns) if due_ns else None
+    tx.write("UPDATE outbox SET due_ns = ?, record = ? WHERE id = ?", (due_ns, encode(entry), entry.delivery.id))
+
+
+EXIT_WAIT_SECONDS = 2.0
+
+
+class WebhookSender:
+    """Runs the threads that deliver the outbox."""
+
+    def __init__(self, transact: Callable[[Callable[[Transaction], Any], bool], Any], collector: bool) -> None:
+        self._transact, self._collector = transact, collector
+        self._closed = False
+        self._reset()
+        process.after_fork(self._reset)
+
+    def start(self, lanes: Iterable[Lane]) -> None:
+        with self._lock:
+            for lane in lanes:
+                self._woken.add(lane)
+                if lane not in self._threads and not self._closed:
+                    self._spawn(lane)
+
+    def retry(self) -> None:
+        self.start(self._transact(due_lanes, False))
+
+    def wait(self, seconds: float) -> None:
+        give_up = time.monotonic() + seconds
+        for thread in list(self._threads.values()):
+            thread.join(max(0.0, give_up - time.monotonic()))
+
+    def close(self) -> None:
+        self.wait(EXIT_WAIT_SECONDS)
+        self._closed = True
+
+    def _reset(self) -> None:
+        self._lock = threading.Lock()
+        self._threads: dict[Lane, threading.Thread] = {}
+        self._woken: set[Lane] = set()
+
+    def _spawn(self, lane: Lane) -> None:
+        thread = threading.Thread(target=self._work, args=(lane,), name="tailstop-webhook", daemon=True)
+        try:
+            thread.start()
+            self._threads[lane] = thread
+            # Python waits for this second thread at exit, in a multiprocessing child too, but only so long.
+            threading.Thread(target=thread.join, args=(EXIT_WAIT_SECONDS,), daemon=False).start()
+        except RuntimeError:
+            log.warning('the process is exiting, so the webhook "%s" waits for the next one', lane[0])
+
+    def _work(self, lane: Lane) -> None:
+        while True:
+            with self._lock:
+                if lane not in self._woken or self._closed:
+                    del self._threads[lane]
+                    return
+                self._woken.discard(lane)
+            try:
+                self._drain(lane)
+            except LedgerUnreachable as error:
+                log.warning("webhooks wait: %s", error)
+            except Exception:
+                log.exception("Tailstop failed while delivering a webhook")
+
+    def _drain(self, lane: Lane) -> None:
+        with process.importing():
+            from tailstop.webhooks import post
+
+        while not self._closed and (entry := self._transact(partial(self._claim, lane=lane), True)):
+            delivery = entry.delivery
+            status, error = post(entry.endpoint, delivery.id, entry.notice)
+            if error:
+                log.warning('the webhook "%s" was not delivered: %s', delivery.webhook, error)
+            self._transact(partial(record_attempt, delivery_id=delivery.id, status=status, error=error), True)
+
+    def _claim(self, tx: Transaction, lane: Lane) -> OutboxEntry | None:
+        """An agent's process may lack the collector's secrets, and then leaves the entry to it."""
+        from tailstop.webhooks import unset_variable
+
+        entry = next_in(tx, lane)
+        if entry is None or (unset_variable(entry.endpoint) and not self._collector):
+            return None
+        claim(tx, entry)
+        return entry

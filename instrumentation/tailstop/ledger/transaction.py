@@ -4,6 +4,7 @@ Locks are taken in one order, so that transactions cannot deadlock: a run, the r
 shared accounts by key, and the counters last.
 """
 
+import secrets
 from collections.abc import Callable, Iterable, Sequence, Sized
 from functools import partial
 from typing import TYPE_CHECKING, Any, ClassVar, Generic, TypeVar
@@ -20,6 +21,7 @@ if TYPE_CHECKING:
     from tailstop.ledger.covers import Cover
 
 Result = TypeVar("Result")
+Answer = TypeVar("Answer")
 Lane = tuple[str, int]  # a webhook's name, and one of the queues that it has
 
 SWAP = "UPDATE runs SET record = ? WHERE key = ? AND record = ? AND (SELECT version FROM published) = ?"
@@ -30,7 +32,11 @@ decode_account = msgpack.Decoder(SharedAccount).decode
 
 
 class Operation(Struct, Generic[Result], tag=True, omit_defaults=True):
-    """One transaction. A subclass can be sent to a remote ledger, with no more code."""
+    """One transaction. A subclass can be sent to a remote ledger, with no more code.
+
+    Its answer can get lost, so applying it twice must do no more than applying it once. An operation that is not
+    like that by nature has a `request_id` and uses `Transaction.once`.
+    """
 
     for_agents: ClassVar[bool] = False  # an agent's token is enough
     reads_only: ClassVar[bool] = False
@@ -41,6 +47,10 @@ class Operation(Struct, Generic[Result], tag=True, omit_defaults=True):
     def sole_run(self) -> str | None:
         """The id of the run, for an operation that comes often and usually touches nothing else."""
         return None
+
+
+def new_request_id() -> int:
+    return secrets.randbits(63)
 
 
 class MustWrite(Exception):
@@ -134,6 +144,19 @@ class Transaction:
 
     def count(self, counter: str) -> None:
         self._counts[counter] = self._counts.get(counter, 0) + 1
+
+    def once(self, request_id: int, shape: type[Answer], work: Callable[[], Answer]) -> Answer:
+        """Does `work`, unless this request was applied in the past day: then it gives the same answer again.
+
+        Erasing a run leaves the stored answer, so it should be an id or a count.
+        """
+        if rows := self.rows(
+            "SELECT value FROM memory WHERE key = ?", (request_id,), [key_of(f"request\n{request_id}")]
+        ):
+            return msgpack.decode(rows[0][0], type=shape)
+        answer = work()
+        self.write("INSERT INTO memory VALUES (?, ?, ?, ?)", (request_id, b"", self.now, encode(answer)))
+        return answer
 
     def discard(self) -> None:
         """Forgets the changes to runs and accounts."""

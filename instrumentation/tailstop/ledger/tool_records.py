@@ -1,20 +1,22 @@
 """The record of a tool call that must not simply run: a write, one that needs approval, or a read that may repeat."""
 
+import secrets
 from datetime import datetime
 from typing import ClassVar, Literal
 
-from msgspec import Struct
+from msgspec import Struct, field
 
-from tailstop.core.approvals import Approval, Cause
+from tailstop.core.approvals import Approval, Cause, Status
+from tailstop.core.events import NS_PER_SECOND
 from tailstop.core.policies import ToolPolicy
 from tailstop.core.refusal import Refusal
-from tailstop.ledger import approvals, journal, memory
+from tailstop.errors import TailstopError
+from tailstop.ledger import journal, memory, outbox
 from tailstop.ledger.answers import Agent, RunInfo, RunStatus
 from tailstop.ledger.covers import call_covers
-from tailstop.ledger.outbox import moment
 from tailstop.ledger.records import LEASE_NS, RunRecord
 from tailstop.ledger.runs import enter, standing
-from tailstop.ledger.transaction import Operation, Transaction
+from tailstop.ledger.transaction import Operation, Transaction, new_request_id
 
 Ending = Literal["unapplied", "done", "failed", "unfinished"]
 Progress = Literal["started", "dry_run"] | Ending
@@ -68,7 +70,7 @@ class Claim(Operation[Ruling]):
         chain = enter(tx, self.run)
         if stop := standing(tx, chain, call_covers(tx, chain, self.agents)).refusal:
             return Ruling("stopped", stop)
-        run, name = chain[0], _name(self.run.id, "dry run" if self.dry_run else self.source, self.operation_id)
+        run, name = chain[0], _call_key(self.run.id, "dry run" if self.dry_run else self.source, self.operation_id)
         call = journal.read(tx, name, CallRecord) or CallRecord(self.operation_id, self.tool, self.rules)
         if self.dry_run:
             call.status, call.started_ns, call.arguments = "dry_run", tx.now, self.arguments
@@ -85,7 +87,7 @@ class Claim(Operation[Ruling]):
     def _rule(self, tx: Transaction, run: RunRecord, call: CallRecord) -> Ruling:
         if call.status == "started":
             if call.attempt == self.attempt:
-                return Ruling("go", approval=approvals.find(tx, call.approval_id))
+                return Ruling("go", approval=_find_approval(tx, call.approval_id))
             if call.attempt != self.dead and _is_alive(tx, run, call):
                 return Ruling("busy", rival=call.attempt)
             _end(call, "unfinished")
@@ -106,24 +108,24 @@ class Claim(Operation[Ruling]):
         return Ruling("go", approval=approval)
 
     def _approval(self, tx: Transaction, run: RunRecord, call: CallRecord, cause: Cause) -> Approval:
-        approval = approvals.find(tx, call.approval_id) or self._borrowed(tx, run, cause)
+        approval = _find_approval(tx, call.approval_id) or self._borrowed(tx, run, cause)
         if not approval or (approval.tool, approval.arguments) != (self.tool, self.arguments):
             seconds = self.rules.approval_seconds
-            approval = approvals.ask(tx, run, cause, self.tool, self.arguments, self.operation_id, seconds)
+            approval = _ask_approval(tx, run, cause, self.tool, self.arguments, self.operation_id, seconds)
         elif approval.status == "expired":
-            approvals.close(tx, run, approval, "expired")
+            _close_approval(tx, run, approval, "expired")
         call.approval_id = approval.id
         return approval
 
     def _borrowed(self, tx: Transaction, run: RunRecord, cause: Cause) -> Approval | None:
         """A call that passes a framework's hook and then an MCP guard is put to a person once."""
-        name = _name(run.info.id, "sdk", self.operation_id)
+        name = _call_key(run.info.id, "sdk", self.operation_id)
         outer = journal.read(tx, name, CallRecord) if self.source != "sdk" else None
         if not outer or outer.status != "started" or outer.lent:
             return None
         outer.lent = True
         _save(tx, run, name, outer)
-        approval = approvals.find(tx, outer.approval_id)
+        approval = _find_approval(tx, outer.approval_id)
         return approval if approval and cause in ("approval", approval.cause) else None
 
 
@@ -137,14 +139,14 @@ class Finish(Operation[RunStatus]):
     result: bytes | None = None
 
     def apply(self, tx: Transaction) -> RunStatus:
-        run, name = tx.run(self.run_id), _name(self.run_id, self.source, self.operation_id)
+        run, name = tx.run(self.run_id), _call_key(self.run_id, self.source, self.operation_id)
         call = journal.read(tx, name, CallRecord)
         if run and call and call.attempt == self.attempt and call.status in ("started", "unfinished"):
-            question = approvals.find(tx, call.approval_id) if call.status == "unfinished" else None
+            question = _find_approval(tx, call.approval_id) if call.status == "unfinished" else None
             if question and self.ending != "unfinished":  # the attempt was only slow
                 call.approval_id = ""
                 if question.status == "pending":
-                    approvals.close(tx, run, question, "withdrawn")
+                    _close_approval(tx, run, question, "withdrawn")
             _end(call, self.ending)
             call.result = self.result
             _save(tx, run, name, call)
@@ -174,11 +176,11 @@ class Writes(Operation[list[Write]]):
 
 
 def _as_write(call: CallRecord) -> Write:
-    started_at = moment(call.started_ns) if call.started_ns else None
+    started_at = outbox.moment(call.started_ns) if call.started_ns else None
     return Write(call.operation_id, call.tool, call.status, started_at, call.approval_id or None, call.arguments)
 
 
-def _name(run_id: str, source: str, operation_id: str) -> str:
+def _call_key(run_id: str, source: str, operation_id: str) -> str:
     return f"call\n{source}\n{operation_id}\n{run_id}"
 
 
@@ -200,3 +202,103 @@ def _save(tx: Transaction, run: RunRecord, name: str, call: CallRecord) -> None:
     """A write clears the rows of kind `read`, also of a read under way, whose result may be stale already."""
     is_read = call.rules.repeats != "run" and call.status in ("started", "done")
     journal.write(tx, run, name, "write" if call.rules.writes else "read" if is_read else "call", call)
+
+
+MOST_LISTED = 1000
+
+
+def _ask_approval(
+    tx: Transaction, run: RunRecord, cause: Cause, tool: str, arguments: str, operation_id: str, seconds: float
+) -> Approval:
+    approval = Approval(
+        id=f"apr_{secrets.token_hex(8)}",
+        run_id=run.info.id,
+        task=run.info.task,
+        tool=tool,
+        arguments=arguments,
+        operation_id=operation_id,
+        cause=cause,
+        requested_at=outbox.moment(tx.now),
+        expires_at=outbox.moment(tx.now + int(seconds * NS_PER_SECOND)),
+    )
+    journal.write(tx, run, _approval_key(approval.id), "pending", approval)
+    about = {"approval_id": approval.id, "tool": tool, "cause": cause, "reason": approval.question}
+    about |= {"operation_id": operation_id, "expires_at": approval.expires_at.isoformat().replace("+00:00", "Z")}
+    outbox.send_about_run(tx, "approval.requested", run, None, step=run.account.steps, **about)
+    return approval
+
+
+def _find_approval(tx: Transaction, approval_id: str) -> Approval | None:
+    approval = journal.read(tx, _approval_key(approval_id), Approval) if approval_id else None
+    return approval and _as_of_now(tx, approval)
+
+
+def _close_approval(tx: Transaction, run: RunRecord, approval: Approval, status: Status) -> None:
+    approval.status, approval.decided_at = status, min(outbox.moment(tx.now), approval.expires_at)
+    journal.write(tx, run, _approval_key(approval.id), "answered", approval)
+
+
+class Approvals(Operation[list[Approval]]):
+    """The newest first."""
+
+    reads_only: ClassVar[bool] = True
+    run_id: str | None = None
+    status: Status | None = None
+    limit: int = 100
+
+    def apply(self, tx: Transaction) -> list[Approval]:
+        found = journal.newest(tx, "pending", Approval, self.run_id, MOST_LISTED)
+        if self.status != "pending":
+            found += journal.newest(tx, "answered", Approval, self.run_id, MOST_LISTED)
+        wanted = [approval for approval in found if self.status in (None, _as_of_now(tx, approval).status)]
+        return sorted(wanted, key=lambda approval: approval.requested_at, reverse=True)[: self.limit]
+
+
+class Decide(Operation[Approval]):
+    """The first answer stands. `id` is an approval's, or that of a run in which just one is pending."""
+
+    id: str
+    approve: bool
+    by: str
+    reason: str = ""
+    request_id: int = field(default_factory=new_request_id)
+
+    def apply(self, tx: Transaction) -> Approval:
+        # Sent again with a run's id, it must not answer that run's next approval.
+        approval_id = tx.once(self.request_id, str, lambda: self._choose(tx).id)
+        if not (chosen := _find_approval(tx, approval_id)):
+            raise NothingWaits(f"{approval_id} was erased with its run")
+        run = tx.known_run(chosen.run_id)
+        approval = _find_approval(tx, chosen.id) or chosen  # as it is now that its run is locked
+        status: Status = "approved" if self.approve else "denied"
+        if approval.status == "pending":
+            approval.by, approval.reason = self.by, self.reason
+            _close_approval(tx, run, approval, status)
+        elif approval.status != status:
+            raise TailstopError(f"{approval.id} is already {approval.status}{approval.by and f' (by {approval.by})'}")
+        return approval
+
+    def _choose(self, tx: Transaction) -> Approval:
+        if named := _find_approval(tx, self.id):
+            return named
+        pending = Approvals(self.id, "pending").apply(tx)
+        if not pending:
+            raise NothingWaits(f'nothing waits for approval under the id "{self.id}"')
+        if len(pending) > 1:
+            names = ", ".join(f"{approval.id} ({approval.tool})" for approval in pending)
+            raise TailstopError(f'the run "{self.id}" waits for several approvals, so name one: {names}')
+        return pending[0]
+
+
+class NothingWaits(TailstopError):
+    pass
+
+
+def _approval_key(approval_id: str) -> str:
+    return f"approval\n{approval_id}"
+
+
+def _as_of_now(tx: Transaction, approval: Approval) -> Approval:
+    if approval.status == "pending" and approval.expires_at <= outbox.moment(tx.now):
+        approval.status = "expired"
+    return approval

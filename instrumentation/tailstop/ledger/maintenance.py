@@ -2,7 +2,7 @@
 
 from typing import ClassVar
 
-from msgspec import msgpack
+from msgspec import field, msgpack
 
 from tailstop.core.budgets import UNLIMITED
 from tailstop.core.config import Config
@@ -15,7 +15,7 @@ from tailstop.ledger.covers import run_covers
 from tailstop.ledger.records import DAY_NS, History, RunRecord, key_of
 from tailstop.ledger.runs import judge_clock, standing
 from tailstop.ledger.settings import Published
-from tailstop.ledger.transaction import Operation, Transaction, decode_account, decode_run
+from tailstop.ledger.transaction import Operation, Transaction, decode_account, decode_run, new_request_id
 
 KEEP_RUN_NS = 2 * DAY_NS
 KEEP_RUN_WITH_CEILING_NS = 35 * DAY_NS
@@ -105,8 +105,12 @@ class Erase(Operation[int]):
     sessions: list[str] = []
     labels: dict[str, str] = {}
     before_ns: int | None = None
+    request_id: int = field(default_factory=new_request_id)
 
     def apply(self, tx: Transaction) -> int:
+        return tx.once(self.request_id, int, lambda: self._erase_selected(tx))
+
+    def _erase_selected(self, tx: Transaction) -> int:
         ids = set(self.run_ids)
         if self.sessions or self.labels or self.before_ns:
             stored = (decode_run(record) for (record,) in tx.rows("SELECT record FROM runs"))

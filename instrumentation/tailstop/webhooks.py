@@ -1,8 +1,9 @@
-"""One attempt at a delivery, signed as Standard Webhooks says."""
+"""Posting one event, as signed JSON (Standard Webhooks) or as a Slack message. The outbox decides which, and when."""
 
 import base64
 import os
 from datetime import UTC, datetime
+from typing import Any
 from urllib.parse import unquote
 
 import msgspec
@@ -10,9 +11,30 @@ import standardwebhooks
 import urllib3
 
 from tailstop.core.webhooks import Notice, Webhook, check_url
-from tailstop.webhooks import slack
 
 TIMEOUT = urllib3.Timeout(total=10, connect=3)
+
+SLACK_TITLES = {
+    "run.killed": "Run killed",
+    "run.resumed": "Run resumed",
+    "approval.requested": "Approval needed",
+    "alert.firing": "Alert firing",
+    "alert.resolved": "Alert resolved",
+    "webhook.test": "Test delivery from Tailstop",
+}
+SLACK_FIELDS = {
+    "task": "Task",
+    "run_id": "Run",
+    "rule": "Rule",
+    "group": "Group",
+    "tool": "Tool",
+    "approval_id": "Approval",
+    "step": "Step",
+    "tokens": "Tokens",
+    "last_failed_tool": "Last failed tool",
+    "by": "By",
+}
+LONGEST_TEXT = 500  # Slack refuses a field of 2,000 characters, and escaping can make one five times longer
 
 
 def new_secret() -> str:
@@ -28,7 +50,7 @@ def post(endpoint: Webhook, delivery_id: str, notice: Notice) -> tuple[int | Non
     """The status, and the error unless it was delivered. No error quotes the address, which may be a secret."""
     if name := unset_variable(endpoint):
         return None, f"{name} is not set"
-    body = msgspec.json.encode(slack.message(notice) if endpoint.format == "slack" else notice)
+    body = msgspec.json.encode(slack_message(notice) if endpoint.format == "slack" else notice)
     url = os.environ[endpoint.url_env].strip() if endpoint.url_env else endpoint.url
     try:
         check_url(url)
@@ -86,3 +108,31 @@ def _cause(error: urllib3.exceptions.HTTPError) -> str:
         case urllib3.exceptions.LocationValueError():
             return "the address is malformed"
     return "the connection broke before an answer came"
+
+
+def slack_message(notice: Notice) -> dict[str, Any]:
+    """Users' text goes only into plain-text blocks, or is escaped, so it can neither mention anyone nor link."""
+    data = notice.data
+    title = "Kill requested" if data.get("enforced") is False else SLACK_TITLES[notice.type]
+    title = f"Drill: {title}" if data.get("drill") else title
+    fields = [f"{label}: {data[name]}" for name, label in SLACK_FIELDS.items() if data.get(name) not in (None, "")]
+    if "cost_usd" in data:
+        fields.append(f"Cost: ${data['cost_usd']:,.4f}")
+    blocks: list[dict[str, Any]] = [{"type": "header", "text": _plain(title)}]
+    if data.get("reason"):
+        blocks.append({"type": "section", "text": _plain(data["reason"])})
+    if fields:
+        blocks.append({"type": "section", "fields": [_plain(field) for field in fields]})
+    if data.get("url"):
+        link = f"<{_escaped(data['url']).replace('|', '%7C')}|Open in Tailstop>"
+        blocks.append({"type": "section", "text": {"type": "mrkdwn", "text": link, "verbatim": True}})
+    summary = ": ".join(filter(None, [title, data.get("run_id") or data.get("rule"), data.get("reason")]))
+    return {"text": _escaped(summary[:LONGEST_TEXT]), "mrkdwn": False, "blocks": blocks}
+
+
+def _plain(text: str) -> dict[str, Any]:
+    return {"type": "plain_text", "text": _escaped(text[:LONGEST_TEXT])[:2000], "emoji": False}
+
+
+def _escaped(text: str) -> str:
+    return text.replace("&", "&amp;").replace("<", "&lt;").replace(">", "&gt;")

@@ -1,1 +1,0 @@
-"""Putting an event on the wire. The ledger decides which, and when."""
