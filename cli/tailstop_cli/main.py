@@ -1,26 +1,36 @@
-"""Finds a command by its file's name, so that one command's start pays for no other's imports."""
+"""The `tailstop` command. It imports only the module of the command that is asked for."""
 
 import importlib
-import os
-import pkgutil
 from typing import Any
 
 import click
 
 from tailstop.errors import TailstopError
-from tailstop_cli import commands
+from tailstop_cli.options import config_option
+
+# The commands in each module of `tailstop_cli.commands`.
+COMMANDS = {
+    "serve": ["up", "collector", "gateway", "demo", "tokens"],
+    "run": ["run", "instrument", "mcp", "drill"],
+    "runs": ["runs", "show", "report"],
+    "control": ["kill", "resume", "approvals", "approve", "deny"],
+    "data": ["import", "export", "sql", "backup", "delete", "move"],
+    "rules": ["rules"],
+    "budgets": ["budgets"],
+    "webhooks": ["webhooks"],
+}
+_MODULES = {command: module for module, commands in COMMANDS.items() for command in commands}
 
 
-class Commands(click.Group):
+class LazyCommands(click.Group):
     def list_commands(self, ctx: click.Context) -> list[str]:
-        return sorted(module.name.rstrip("_") for module in pkgutil.iter_modules(commands.__path__))
+        return sorted(_MODULES)
 
     def get_command(self, ctx: click.Context, cmd_name: str) -> click.Command | None:
-        for module in pkgutil.iter_modules(commands.__path__):
-            if module.name.rstrip("_") == cmd_name:
-                command: click.Command = importlib.import_module(f"{commands.__name__}.{module.name}").command
-                return command
-        return None
+        if cmd_name not in _MODULES:
+            return None
+        members = vars(importlib.import_module(f"tailstop_cli.commands.{_MODULES[cmd_name]}")).values()
+        return next(member for member in members if isinstance(member, click.Command) and member.name == cmd_name)
 
     def invoke(self, ctx: click.Context) -> Any:
         try:
@@ -34,22 +44,7 @@ class Commands(click.Group):
             raise click.ClickException(f"{error.filename}: {cause}" if error.filename else cause) from error
 
 
-def _use_config(ctx: click.Context, option: click.Parameter, path: str | None) -> None:
-    if path:
-        os.environ["TAILSTOP_CONFIG"] = path  # child processes read the same file
-
-
-config_option = click.option(
-    "--config",
-    type=click.Path(exists=True, dir_okay=False, resolve_path=True),
-    callback=_use_config,
-    expose_value=False,
-    is_eager=True,
-    help="The configuration file, in place of tailstop.yaml.",
-)
-
-
-@click.group(cls=Commands, context_settings={"help_option_names": ["-h", "--help"]})
+@click.group(cls=LazyCommands, context_settings={"help_option_names": ["-h", "--help"]})
 @click.version_option(package_name="tailstop")
 @config_option
 def main() -> None:

@@ -23,7 +23,7 @@ class ScriptedProvider(ThreadingHTTPServer):
     request_queue_size = 128
 
     def __init__(self, reply: Callable[[dict[str, Any]], Message | None]) -> None:
-        super().__init__(("127.0.0.1", 0), _Handler)
+        super().__init__(("127.0.0.1", 0), _ChatHandler)
         self.reply = reply
         self.base_url = f"http://127.0.0.1:{self.server_port}/v1"
 
@@ -39,7 +39,7 @@ class ScriptedProvider(ThreadingHTTPServer):
         """A caller that is killed in the middle of a call hangs up."""
 
 
-class _Handler(BaseHTTPRequestHandler):
+class _ChatHandler(BaseHTTPRequestHandler):
     server: ScriptedProvider
 
     def do_POST(self) -> None:

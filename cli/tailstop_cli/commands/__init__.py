@@ -1,1 +1,1 @@
-"""One file for each command, which it names `command`. Slow imports wait until the command runs."""
+"""The commands, by subject. Slow imports wait until a command runs, so that `tailstop --help` starts quickly."""

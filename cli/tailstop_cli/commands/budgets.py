@@ -1,17 +1,20 @@
+"""Commands that import budgets and show their use."""
+
 from typing import BinaryIO
 
 import click
 
-from tailstop_cli.main import config_option
-from tailstop_cli.terminal import json_option, print_json, print_table
+from tailstop_cli.connect import ask_ledger
+from tailstop_cli.options import config_option, json_option
+from tailstop_cli.terminal import print_json, print_table
 
 
 @click.group("budgets")
-def command() -> None:
+def budgets() -> None:
     """Import a budget sheet, or see how much of each shared budget is used."""
 
 
-@command.command("import")
+@budgets.command("import")
 @click.argument("sheet", type=click.File("rb"))
 @click.option("--write", is_flag=True, help="Merge the budgets into the configuration file.")
 @config_option
@@ -34,7 +37,7 @@ def import_sheet(sheet: BinaryIO, write: bool) -> None:
     click.echo(f"Wrote {plural(len(budgets), 'budget')} to {file.path}", err=True)
 
 
-@command.command("use")
+@budgets.command("use")
 @json_option
 @config_option
 def use(as_json: bool) -> None:
@@ -43,7 +46,6 @@ def use(as_json: bool) -> None:
 
     from tailstop.core.format import count, money, percent
     from tailstop.ledger import BudgetUse
-    from tailstop_cli.deciding import ask_ledger
 
     uses = ask_ledger(BudgetUse())
     if as_json:

@@ -1,3 +1,5 @@
+"""Commands that check, backtest and suggest rules."""
+
 from collections.abc import Iterator
 from contextlib import suppress
 from typing import Any
@@ -7,19 +9,18 @@ import click
 from tailstop.client import ApiError, Client, CollectorDown
 from tailstop.config.file import ConfigFile
 from tailstop.core.format import count, money, percent, plural
-from tailstop_cli.main import config_option
-from tailstop_cli.selecting import selection_options
-from tailstop_cli.terminal import json_option, print_json, print_table, printable
+from tailstop_cli.options import config_option, json_option, selection_options
+from tailstop_cli.terminal import print_json, print_table, printable
 
 file_argument = click.argument("file", required=False, type=click.Path(exists=True, dir_okay=False))
 
 
 @click.group()
-def command() -> None:
+def rules() -> None:
     """Check rules, try them on stored runs, or learn them from stored runs."""
 
 
-@command.command()
+@rules.command()
 @file_argument
 @config_option
 def check(file: str | None) -> None:
@@ -36,7 +37,7 @@ def check(file: str | None) -> None:
                 click.echo(printable(f"{name} is {why}."))
 
 
-@command.command()
+@rules.command()
 @file_argument
 @config_option
 @click.option("--name", metavar="NAME", help="List the runs that this rule or budget trips on.")
@@ -73,7 +74,7 @@ def _share(context: click.Context, option: click.Parameter, text: str) -> float:
     raise click.BadParameter("give a share from 0% to 50%, such as 1% or 0.01")
 
 
-@command.command()
+@rules.command()
 @file_argument
 @config_option
 @click.option(

@@ -1,19 +1,22 @@
+"""Commands that test webhooks and show their deliveries."""
+
 import time
 
 import click
 
-from tailstop_cli.main import config_option
-from tailstop_cli.terminal import json_option, print_json, print_table, printable
+from tailstop_cli.connect import ask_ledger
+from tailstop_cli.options import config_option, json_option
+from tailstop_cli.terminal import print_json, print_table, printable
 
 PATIENCE_SECONDS = 20
 
 
 @click.group("webhooks")
-def command() -> None:
+def webhooks() -> None:
     """Try the webhooks, see their deliveries, or make a secret for one."""
 
 
-@command.command()
+@webhooks.command()
 def secret() -> None:
     """Print a new signing secret."""
     from tailstop.webhooks import new_secret
@@ -21,7 +24,7 @@ def secret() -> None:
     click.echo(new_secret())
 
 
-@command.command()
+@webhooks.command()
 @click.argument("names", nargs=-1)
 @config_option
 def test(names: tuple[str, ...]) -> None:
@@ -56,7 +59,7 @@ def test(names: tuple[str, ...]) -> None:
         raise SystemExit(1)
 
 
-@command.command("log")
+@webhooks.command("log")
 @click.option("--limit", type=click.IntRange(1, 10_000), default=30, show_default=True)
 @json_option
 @config_option
@@ -65,7 +68,6 @@ def show_log(limit: int, as_json: bool) -> None:
     import msgspec
 
     from tailstop.ledger import Deliveries
-    from tailstop_cli.deciding import ask_ledger
 
     deliveries = ask_ledger(Deliveries(limit))
     if as_json:
@@ -78,12 +80,11 @@ def show_log(limit: int, as_json: bool) -> None:
     print_table(["id", "created", "webhook", "event", "run", "state", ">attempts", "error"], rows)
 
 
-@command.command()
+@webhooks.command()
 @click.argument("delivery_id")
 @config_option
 def retry(delivery_id: str) -> None:
     """Send a delivery again, with the same id."""
     from tailstop.ledger import Redeliver
-    from tailstop_cli.deciding import ask_ledger
 
     click.echo(printable(f"Queued for {ask_ledger(Redeliver(delivery_id)).webhook}."))

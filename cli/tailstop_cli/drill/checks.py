@@ -1,26 +1,35 @@
 """The drill, and what must be true after it."""
 
+import contextlib
+import os
 import sys
+import tempfile
 import threading
 import time
 import uuid
 from collections.abc import Iterator
 from dataclasses import dataclass
+from http.server import BaseHTTPRequestHandler, HTTPServer
+from pathlib import Path
 from typing import Any
 
 import psutil
+from standardwebhooks import Webhook, WebhookVerificationError
 
+from tailstop.config.file import ConfigFile, merged
 from tailstop.core.budgets import Ceilings
 from tailstop.core.format import plural
 from tailstop.core.webhooks import DRILL_LABEL
 from tailstop.ledger import Check, Deliveries, GetRuns, Kill, RunInfo
 from tailstop.sdk.runtime import Runtime
+from tailstop.webhooks import new_secret
 from tailstop_cli.drill import ALLOWED_STEPS, HANGING, LONGEST_SECONDS, RETRYING, agent
 from tailstop_cli.scripted_provider import Message, ScriptedProvider
 from tailstop_cli.supervisor.supervising import KILLED_STATUS, Supervisor
 from tailstop_cli.supervisor.tree import is_alive
 
 WEBHOOK_SECONDS = 10
+SECRET_VARIABLE = "TAILSTOP_DRILL_SECRET"
 
 
 @dataclass
@@ -107,3 +116,36 @@ class Drill:
         outcomes = [f"{found.webhook}: {found.error or found.state}" for found in ours]
         passed = bool(ours) and all(found.state == "delivered" for found in ours)
         return Finding("the webhook arrives", passed, "; ".join(outcomes) or "no webhook takes run.killed")
+
+
+class _WebhookHandler(BaseHTTPRequestHandler):
+    def do_POST(self) -> None:
+        body = self.rfile.read(int(self.headers["Content-Length"]))
+        try:
+            marked = Webhook(os.environ[SECRET_VARIABLE]).verify(body, dict(self.headers))["data"]["drill"]
+        except WebhookVerificationError:
+            marked = False
+        self.send_response(204 if marked else 400)
+        self.end_headers()
+
+    def log_message(self, *_: object) -> None:
+        pass
+
+
+@contextlib.contextmanager
+def own_receiver(config_file: ConfigFile) -> Iterator[None]:
+    """Gives a set-up with no webhook a temporary one, so that signing and delivery are still tried.
+
+    Inside the block, this process and its children read a copy of the configuration that names it.
+    """
+    with HTTPServer(("127.0.0.1", 0), _WebhookHandler) as server, tempfile.TemporaryDirectory() as folder:
+        threading.Thread(target=server.serve_forever, args=(0.05,), daemon=True).start()
+        url = f"http://127.0.0.1:{server.server_port}"
+        webhook = {"name": "the drill's own receiver", "url": url, "secret_env": SECRET_VARIABLE}
+        copy = Path(folder, "tailstop.yaml")
+        copy.write_text(merged(config_file.read()[0], "webhooks", [webhook]), encoding="utf-8")
+        os.environ.update({"TAILSTOP_CONFIG": str(copy), SECRET_VARIABLE: new_secret()})
+        try:
+            yield
+        finally:
+            server.shutdown()
