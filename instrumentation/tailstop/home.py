@@ -1,7 +1,9 @@
 """The folder that a machine's processes share, and how they find their collector."""
 
+import fcntl
 import os
 from pathlib import Path
+from typing import BinaryIO
 
 import msgspec
 import platformdirs
@@ -40,6 +42,19 @@ def private_folder(*names: str) -> Path:
         folder /= name
         folder.mkdir(mode=0o700, exist_ok=True)
     return folder
+
+
+def create_locked(path: Path) -> BinaryIO:
+    """A new private file two folders deep in a home, unbuffered, and locked until it is closed or the process dies."""
+
+    def open_private(name: str, flags: int) -> int:
+        return os.open(name, flags, 0o600)
+
+    for folder in reversed(path.parents[:3]):
+        folder.mkdir(mode=0o700, parents=True, exist_ok=True)
+    file = open(path, "x+b", buffering=0, opener=open_private)  # noqa: SIM115
+    fcntl.flock(file, fcntl.LOCK_EX)
+    return file
 
 
 def address_file() -> Path:

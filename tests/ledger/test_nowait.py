@@ -64,3 +64,16 @@ def test_an_outage_is_answered_from_memory(remote):
     assert isinstance(remote.ledger.do_nowait(Admit(run(), "call")), Admitted)
     with pytest.raises(WouldBlock):
         remote.ledger.do_nowait(Admit(run(max_usd=1), "capped"))
+
+
+def test_a_checkpoint_is_left_to_a_caller_that_can_wait(local):
+    blocked = 0
+    for number in range(500):
+        for operation in (Admit(run(), f"call{number}"), Settle("run", f"call{number}", step(0.001))):
+            try:
+                local.ledger.do_nowait(operation)
+            except WouldBlock:
+                blocked += 1
+                local.do(operation)
+    assert 1 <= blocked < 10
+    assert local.state().spent.nanos == usd(0.5)

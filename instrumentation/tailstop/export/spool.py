@@ -18,7 +18,7 @@ import xxhash
 
 from tailstop.errors import TailstopError, log
 from tailstop.export.span import Span, resource
-from tailstop.home import home
+from tailstop.home import create_locked, home
 
 SEGMENT_BYTES = 1 << 20
 LIMIT_MB = 256
@@ -43,7 +43,7 @@ class Segment:
         self.size = 0
         self.file: BinaryIO
         try:
-            self.file = _create_locked(self.path)
+            self.file = create_locked(self.path)
         except OSError:
             self.file = io.BytesIO()
         self.append(resource())
@@ -140,17 +140,6 @@ def _segments(folder: Path, newest_first: bool = False) -> Iterator[Path]:
     except OSError:
         names = []
     return (folder / name for name in names if name.endswith(".jsonl"))
-
-
-def _create_locked(path: Path) -> BinaryIO:
-    def open_private(name: str, flags: int) -> int:
-        return os.open(name, flags, 0o600)
-
-    for folder in reversed(path.parents[:3]):
-        folder.mkdir(mode=0o700, parents=True, exist_ok=True)
-    file = open(path, "x+b", buffering=0, opener=open_private)  # noqa: SIM115
-    fcntl.flock(file, fcntl.LOCK_EX)
-    return file
 
 
 def _line(entry: Span | dict[str, Any]) -> bytes:

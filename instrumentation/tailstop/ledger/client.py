@@ -1,11 +1,16 @@
-"""A process's one ledger, which also keeps its holds alive and rides out an outage."""
+"""A process's handle on its ledger, whether that is a file, PostgreSQL or a collector.
+
+`Ledger.do` hands an operation to the backend. A background thread renews the holds of calls in flight, and checks
+deadlines. When the ledger cannot be reached, a guard's operations still get an answer: `Outage` gives it from what
+this process remembers, and what they would have written waits in the `Backlog`, ahead of any later operation.
+"""
 
 import os
 import random
 import threading
 import time
 import weakref
-from collections import OrderedDict, deque
+from collections import OrderedDict
 from collections.abc import Callable
 from contextlib import suppress
 from typing import Any
@@ -21,9 +26,10 @@ from tailstop.home import private_folder, remote_url
 from tailstop.ledger import remote
 from tailstop.ledger.admitting import Admit
 from tailstop.ledger.answers import Admitted, Rejected, RunInfo, RunStatus, Wait
+from tailstop.ledger.backlog import Backlog
 from tailstop.ledger.database import Database
 from tailstop.ledger.engine import Engine
-from tailstop.ledger.errors import LedgerUnreachable, NotAllowed, WouldBlock
+from tailstop.ledger.errors import UNAVAILABLE, LedgerUnreachable, NotAllowed, WouldBlock
 from tailstop.ledger.holds import Renew
 from tailstop.ledger.maintenance import ForGuards, Tick
 from tailstop.ledger.memory import Recall
@@ -38,14 +44,82 @@ RENEW_SECONDS = 5
 LONGEST_CALL_SECONDS = 3600  # a hold that is never settled is renewed this long
 LONGEST_WAIT_SECONDS = 900  # the hold in the way may be the waiting caller's own open stream
 LONGEST_POLL_SECONDS = 0.5
-MOST_QUEUED = 10_000
+RESTART_SECONDS = 30.0  # that a call under a ceiling waits for the ledger to come back
+PROBE_SECONDS = 1.0  # between tries, for operations that can do without the ledger
+REMEMBERED_RUNS = 4096
 EXIT_SECONDS = 0.3  # that a collector or a webhook which does not answer may hold up an exit
+
+
+class Outage:
+    """Answers for a ledger that is away. It learns from earlier answers which runs are killed or have a ceiling."""
+
+    def __init__(self, config_file: ConfigFile | None) -> None:
+        self._config_file = config_file
+        self._kills: OrderedDict[str, Refusal] = OrderedDict()
+        self._capped: OrderedDict[str, None] = OrderedDict()  # run ids and tasks
+        self.probe_at = 0.0  # until then, calls that can do without the ledger do not try it
+        self._since = 0.0
+        self._has_answered = False
+        self._token_refused = False  # its token has never been accepted: a wrong setting, which no waiting mends
+
+    def failed(self, error: TailstopError, retry_seconds: float) -> None:
+        if not self.probe_at:
+            log.warning("%s", error)
+            self._since = time.monotonic()
+        self.probe_at = time.monotonic() + retry_seconds
+        if isinstance(error, NotAllowed) and not self._has_answered:
+            self._token_refused = True
+
+    def answered(self) -> None:
+        self.probe_at, self._has_answered, self._token_refused = 0.0, True, False
+
+    def note(self, run_id: str, refusal: Refusal | None) -> None:
+        if refusal and refusal.killed:
+            self._kills[run_id] = refusal
+            if len(self._kills) > REMEMBERED_RUNS:
+                self._kills.popitem(last=False)
+        elif self._kills:
+            self._kills.pop(run_id, None)
+
+    def note_ceiling(self, run: RunInfo) -> None:
+        """A ceiling that the run did not bring along is a budget, which its task's next run will have too."""
+        self._capped[run.id if run.ceilings != NO_CEILINGS or run.parent_id else run.task] = None
+        if len(self._capped) > REMEMBERED_RUNS:
+            self._capped.popitem(last=False)
+
+    def kill_of(self, run_id: str) -> Refusal | None:
+        return self._kills.get(run_id)
+
+    def capped(self, run: RunInfo) -> bool:
+        if run.ceilings != NO_CEILINGS or any(key in self._capped for key in (run.id, run.task, run.parent_id)):
+            return True
+        if not self._config_file:
+            return False
+        own = self._config_file.current()
+        chosen = (budget for budget in own.budgets if budget.selects(run.task, run.labels))
+        return own.require_ceiling or any(limits_of(budget)[0].caps for budget in chosen)
+
+    def needs_ledger(self, admit: Admit) -> bool:
+        if self._token_refused or self.capped(admit.run):
+            return True
+        return any(agent.ceilings != NO_CEILINGS for agent in admit.agents)
+
+    def admit(self, admit: Admit, error: TailstopError, waited: float) -> Admitted | Wait | Rejected:
+        if kill := self.kill_of(admit.run.id):
+            return Rejected(kill)
+        if not self.needs_ledger(admit):
+            return Admitted()
+        waited = min(waited, time.monotonic() - self._since)
+        if admit.patient and isinstance(error, LedgerUnreachable) and waited < RESTART_SECONDS:
+            return Wait(0.1, str(error))
+        return Rejected(Refusal(admit.run.id, "ledger-unreachable", f"the run's ceiling cannot be checked: {error}"))
 
 
 class Ledger:
     def __init__(self, backend: Engine | remote.Remote, config_file: ConfigFile | None = None) -> None:
         self.backend, self.local = backend, backend.local
         self._outage = Outage(config_file)
+        self._backlog = Backlog(backend.address, backend.apply, remote.OwnLimits(config_file).encoded)
         self._forget_calls()
         process.after_fork(self._forget_calls)
         process.at_exit(process.ExitStage.FLUSH_LEDGER, self._flush_at_exit)
@@ -67,19 +141,19 @@ class Ledger:
 
     def flush(self, seconds: float = 2.0) -> None:
         """Sends what an outage held back, and waits for the webhooks under way."""
-        if self._queued:
+        if self._backlog.waiting:
             with suppress(RuntimeError):  # some Pythons start no thread while they exit
-                sender = threading.Thread(target=self._try_queued, name="tailstop-ledger-flush", daemon=True)
+                sender = threading.Thread(target=self._try_backlog, name="tailstop-ledger-flush", daemon=True)
                 sender.start()
                 sender.join(max(seconds, EXIT_SECONDS))
-        if self._queued:
-            log.warning("%d records have not reached the ledger", len(self._queued))
+            self._backlog.warn_of_unsent()
         self.backend.flush(seconds)
 
     def close(self) -> None:
         process.forget(self)
         self._closed.set()
         self.flush(0)
+        self._backlog.close()
         self.backend.close()
 
     def _flush_at_exit(self) -> None:
@@ -87,13 +161,12 @@ class Ledger:
 
     def _forget_calls(self) -> None:
         self._calls: dict[str, tuple[str, float]] = {}  # those in flight, each with its run and when it began
-        self._waiting: dict[str, float] = {}
+        self._waiting: dict[str, float] = {}  # calls that were told to wait, and since when
         self._deadlines: dict[str, float] = {}  # of the runs that this process has started
-        self._unheld: dict[str, Admit] = {}
-        self._queued: deque[Operation[Any]] = deque(maxlen=MOST_QUEUED)
+        self._unheld: dict[str, Admit] = {}  # calls that went ahead in an outage, with no hold
         self._renew_at = time.monotonic() + RENEW_SECONDS
-        self._sending, self._closed = threading.Lock(), threading.Event()
-        self._unstarted = threading.Lock()  # taken by whoever starts the keeper
+        self._closed = threading.Event()
+        self._unstarted = threading.Lock()  # taken by whoever starts the background thread
 
     def _admit(self, admit: Admit, wait: bool) -> Admitted | Wait | Rejected:
         now = time.monotonic()
@@ -104,11 +177,11 @@ class Ledger:
             answer: Admitted | Wait | Rejected = self._apply(
                 admit, wait, optional=self._outage.probe_at > now and not self._outage.needs_ledger(admit)
             )
-        except (LedgerUnreachable, NotAllowed) as error:
+        except UNAVAILABLE as error:
             answer = self._outage.admit(admit, error, waited)
             if isinstance(answer, Admitted):
                 self._unheld[admit.call_id] = admit
-        self._start_keeper()
+        self._start_thread()
         if isinstance(answer, Wait):
             self._waiting[admit.call_id] = now - waited
             pause = min(waited / 4, LONGEST_POLL_SECONDS) * random.uniform(0.5, 1)
@@ -126,7 +199,7 @@ class Ledger:
             settle = structs.replace(settle, unheld=admit)
         call = self._calls.pop(settle.call_id, None)
         try:
-            answer = self._standing(settle, settle.run_id, wait)
+            answer = self._status(settle, settle.run_id, wait)
         except WouldBlock:
             if call:
                 self._calls[settle.call_id] = call
@@ -136,8 +209,8 @@ class Ledger:
 
     def _enter(self, operation: Start | Observe, wait: bool) -> RunStatus:
         run = operation.run
-        self._start_keeper()
-        answer = self._standing(operation, run.id, wait)
+        self._start_thread()
+        answer = self._status(operation, run.id, wait)
         if answer is None:
             return RunStatus(self._outage.kill_of(run.id), run.ceilings.max_seconds, capped=self._outage.capped(run))
         if answer.capped:
@@ -147,30 +220,30 @@ class Ledger:
         return answer
 
     def _end(self, end: End, wait: bool) -> RunStatus:
-        answer = self._standing(end, end.run_id, wait)
+        answer = self._status(end, end.run_id, wait)
         self._deadlines.pop(end.run_id, None)
         return answer or RunStatus(self._outage.kill_of(end.run_id))
 
     def _finish(self, finish: Finish, wait: bool) -> RunStatus:
-        return self._standing(finish, finish.run_id, wait) or RunStatus(self._outage.kill_of(finish.run_id))
+        return self._status(finish, finish.run_id, wait) or RunStatus(self._outage.kill_of(finish.run_id))
 
     def _check(self, check: Check, wait: bool) -> RunStatus:
-        return self._standing(check, check.run_id, wait) or RunStatus(self._outage.kill_of(check.run_id))
+        return self._status(check, check.run_id, wait) or RunStatus(self._outage.kill_of(check.run_id))
 
     def _look_up(self, operation: Recall | ForGuards, wait: bool) -> Any:
         try:
             return self._apply(operation, wait, optional=self._outage.probe_at > time.monotonic())
-        except (LedgerUnreachable, NotAllowed):
+        except UNAVAILABLE:
             return None
 
-    def _standing(self, operation: Operation[RunStatus], run_id: str, wait: bool) -> RunStatus | None:
+    def _status(self, operation: Operation[RunStatus], run_id: str, wait: bool) -> RunStatus | None:
         """None during an outage, and what writes is then sent later."""
         try:
             answer: RunStatus = self._apply(operation, wait, optional=self._outage.probe_at > time.monotonic())
-        except (LedgerUnreachable, NotAllowed):
+        except UNAVAILABLE:
             if not operation.reads_only:
-                self._queued.append(operation)
-                self._start_keeper()
+                self._backlog.add(operation)
+                self._start_thread()
             return None
         self._outage.note(run_id, answer.refusal)
         return answer
@@ -180,48 +253,37 @@ class Ledger:
         if optional:
             raise LedgerUnreachable("the ledger did not answer a moment ago")
         try:
-            if self._queued:
+            if self._backlog.waiting or self._backlog.has_orphans:
                 if not wait:
                     raise WouldBlock
-                self._send_queued()
+                self._send_backlog()
             result = self.backend.apply(operation, wait=wait)
-        except (LedgerUnreachable, NotAllowed) as error:
-            if not self._outage.probe_at:
-                log.warning("%s", error)
-            self._outage.failed(0 if self.local else PROBE_SECONDS)
-            self._outage.shut_out |= isinstance(error, NotAllowed) and not self._outage.was_let_in
+        except UNAVAILABLE as error:
+            self._outage.failed(error, retry_seconds=0 if self.local else PROBE_SECONDS)
             raise
-        self._outage.probe_at, self._outage.was_let_in, self._outage.shut_out = 0.0, True, False
+        self._outage.answered()
         return result
 
-    def _send_queued(self) -> None:
-        if not self._sending.acquire(blocking=False):
-            return
-        try:
-            while self._queued:
-                try:
-                    self.backend.apply(self._queued[0])
-                except (LedgerUnreachable, NotAllowed):
-                    raise
-                except TailstopError as error:
-                    log.error("the ledger refused a record that had been held back: %s", error)
-                self._queued.popleft()
-        finally:
-            self._sending.release()
+    def _send_backlog(self) -> None:
+        if self._backlog.has_orphans:
+            self._backlog.send_orphans()
+        if self._backlog.waiting:
+            self._backlog.send()
 
-    def _try_queued(self) -> None:
-        with suppress(LedgerUnreachable, NotAllowed):
-            self._send_queued()
+    def _try_backlog(self) -> None:
+        with suppress(*UNAVAILABLE):
+            self._backlog.send()
 
-    def _start_keeper(self) -> None:
+    def _start_thread(self) -> None:
         if self._unstarted.acquire(blocking=False):
             threading.Thread(
-                target=_keep, args=(weakref.ref(self), self._closed), name="tailstop-ledger", daemon=True
+                target=_run_in_background, args=(weakref.ref(self), self._closed), name="tailstop-ledger", daemon=True
             ).start()
 
     def _each_second(self) -> None:
         """With no collector, nobody else would expire holds, prune or retry webhooks."""
-        self._send_queued()
+        self._backlog.send_orphans()
+        self._send_backlog()
         if time.monotonic() >= self._renew_at:
             self._renew()
             self._renew_at = time.monotonic() + RENEW_SECONDS
@@ -263,7 +325,7 @@ _HANDLERS: dict[type, Callable[[Ledger, Any, bool], Any]] = {
 }
 
 
-def _keep(reference: "weakref.ref[Ledger]", closed: threading.Event) -> None:
+def _run_in_background(reference: "weakref.ref[Ledger]", closed: threading.Event) -> None:
     while not closed.wait(1) and (ledger := reference()):
         try:
             ledger._each_second()
@@ -299,67 +361,3 @@ def serve(ledger: Ledger, body: bytes, admin: bool) -> bytes:
     """A collector's answer to a remote process. Errors travel inside it."""
     assert isinstance(ledger.backend, Engine)
     return remote.answer(ledger.backend, body, admin)
-
-
-RESTART_SECONDS = 30.0  # that a call under a ceiling waits for the ledger to come back
-PROBE_SECONDS = 1.0
-REMEMBERED = 4096
-
-
-class Outage:
-    """Remembers, from the answers that did arrive, which runs are killed and which have a ceiling."""
-
-    def __init__(self, config_file: ConfigFile | None) -> None:
-        self._config_file = config_file
-        self._kills: OrderedDict[str, Refusal] = OrderedDict()
-        self._capped: OrderedDict[str, None] = OrderedDict()  # run ids and tasks
-        self.probe_at = 0.0  # until then, calls that can do without the ledger do not try it
-        self._since = 0.0
-        self.was_let_in = False
-        self.shut_out = False  # its token has never been accepted: a wrong setting, which no waiting mends
-
-    def failed(self, seconds: float) -> None:
-        if not self.probe_at:
-            self._since = time.monotonic()
-        self.probe_at = time.monotonic() + seconds
-
-    def note(self, run_id: str, stop: Refusal | None) -> None:
-        if stop and stop.killed:
-            self._kills[run_id] = stop
-            if len(self._kills) > REMEMBERED:
-                self._kills.popitem(last=False)
-        elif self._kills:
-            self._kills.pop(run_id, None)
-
-    def note_ceiling(self, run: RunInfo) -> None:
-        """A ceiling that the run did not bring along is a budget, which its task's next run will have too."""
-        self._capped[run.id if run.ceilings != NO_CEILINGS or run.parent_id else run.task] = None
-        if len(self._capped) > REMEMBERED:
-            self._capped.popitem(last=False)
-
-    def kill_of(self, run_id: str) -> Refusal | None:
-        return self._kills.get(run_id)
-
-    def capped(self, run: RunInfo) -> bool:
-        if run.ceilings != NO_CEILINGS or any(key in self._capped for key in (run.id, run.task, run.parent_id)):
-            return True
-        if not self._config_file:
-            return False
-        own = self._config_file.current()
-        chosen = (budget for budget in own.budgets if budget.selects(run.task, run.labels))
-        return own.require_ceiling or any(limits_of(budget)[0].caps for budget in chosen)
-
-    def needs_ledger(self, admit: Admit) -> bool:
-        if self.shut_out or self.capped(admit.run):
-            return True
-        return any(agent.ceilings != NO_CEILINGS for agent in admit.agents)
-
-    def admit(self, admit: Admit, error: TailstopError, waited: float) -> Admitted | Wait | Rejected:
-        if stop := self.kill_of(admit.run.id):
-            return Rejected(stop)
-        if not self.needs_ledger(admit):
-            return Admitted()
-        waited = min(waited, time.monotonic() - self._since)
-        if admit.patient and isinstance(error, LedgerUnreachable) and waited < RESTART_SECONDS:
-            return Wait(0.1, str(error))
-        return Rejected(Refusal(admit.run.id, "ledger-unreachable", f"the run's ceiling cannot be checked: {error}"))

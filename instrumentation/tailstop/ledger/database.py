@@ -46,11 +46,12 @@ class Session(Protocol):
 
 class Database(Protocol):
     local: bool
+    address: str  # tells it from other ledgers, and holds no secret
 
     def transact(self, work: Callable[[Session], T], writes: bool, wait: bool = True) -> T:
         """Commits unless `work` raises. It may call `work` more than once. Only a local one is asked not to `wait`."""
 
-    def swap(self, lock: bytes, sql: str, parameters: Sequence[Any], wait: bool = True) -> bool:
+    def update_row(self, lock: bytes, sql: str, parameters: Sequence[Any], wait: bool = True) -> bool:
         """Whether this statement, as a transaction of its own, changed a row. False for any trouble too."""
 
     def sync(self) -> None:

@@ -1,4 +1,4 @@
-"""Applies operations to a database."""
+"""Applies each operation to a database as one transaction, under the configuration that is in force for it."""
 
 import time
 from collections.abc import Callable
@@ -10,16 +10,19 @@ from msgspec import msgpack
 from tailstop.config.file import ConfigFile
 from tailstop.core.config import Config
 from tailstop.core.events import NS_PER_SECOND
+from tailstop.core.lru import LruCache
 from tailstop.ledger import alerts, maintenance
 from tailstop.ledger.database import Database, Session, T
 from tailstop.ledger.errors import WouldBlock
 from tailstop.ledger.outbox import WebhookSender
+from tailstop.ledger.record_cache import CachedRun
 from tailstop.ledger.settings import Published, Settings
 from tailstop.ledger.settling import Settle
-from tailstop.ledger.transaction import MustWrite, Operation, Result, Transaction
+from tailstop.ledger.transaction import NeedsLocks, Operation, Result, Transaction
 
 PRUNE_EVERY_NS = 600 * NS_PER_SECOND
-MOST_WARM = 2048
+CACHED_RUNS = 4096
+CACHED_SETTINGS = 512
 NO_CONFIG = Config()
 
 
@@ -31,48 +34,56 @@ class Engine:
         collector: bool = False,
         clock: Callable[[], int] = time.time_ns,
     ) -> None:
-        self.database, self.local = database, database.local
+        self.database, self.local, self.address = database, database.local, database.address
         self._webhooks = WebhookSender(self.transact, collector)
         self._config_file, self._collector, self._clock = config_file, collector, clock
-        self._settings: dict[bytes | None, tuple[int, Config, Settings]] = {}
-        self._warm: dict[str, tuple[Transaction, Config, bytes | None]] = {}  # by run
+        # Each entry comes with what it was made for: this process's own file, and the limits that its sender added.
+        self._settings: LruCache[bytes | None, tuple[int, Config, Settings]] = LruCache(CACHED_SETTINGS)
+        self._runs: LruCache[str, tuple[CachedRun, Config, bytes]] = LruCache(CACHED_RUNS)
         self._prune_at_ns = 0
 
-    def apply(self, operation: Operation[Result], added: bytes = b"", wait: bool = True) -> Result:
-        """`added` is the configuration of the remote process that sent the operation."""
+    def apply(self, operation: Operation[Result], added: bytes | None = None, wait: bool = True) -> Result:
+        """`added` holds the limits of the process that the operation comes from, if that is not this one."""
         if not wait and (not self.local or type(operation) is maintenance.Tick):
             raise WouldBlock
-        run_id = operation.sole_run()
-        if run_id is not None and (warm := self._warm.pop(run_id, None)):
-            tx, own, sender = warm
+        added, run_id = added or b"", operation.sole_run()
+        if run_id is not None and (entry := self._runs.drop(run_id)):  # no other thread can have it meanwhile
+            cached, own, sender = entry
             # A call is settled under the file that admitted it, which saves a look at the disk.
             if sender == added and (type(operation) is Settle or own is self._own()):
-                tx.now = self._clock()
                 try:
-                    result = operation.apply(tx)
-                    if tx.swap(self.database, wait):
-                        self._warm[run_id] = warm
-                        return result
-                except MustWrite:
+                    result = cached.apply(operation, self.database, self._clock(), wait)
+                    self._runs.put(run_id, entry)
+                    return result
+                except NeedsLocks:
                     pass
         if type(operation) is maintenance.Tick:
             return cast(Result, self._tick())
+        own = self._own()
         try:
-            return self.transact(operation.apply, not operation.reads_only, added, run_id, wait)
-        except MustWrite:
-            return self.transact(operation.apply, True, added, None, wait)
+            tx, result = self._commit(operation.apply, not operation.reads_only, own, added, wait)
+        except NeedsLocks:
+            tx, result = self._commit(operation.apply, True, own, added, wait)
+        if run_id is not None and tx.has_settings and (run := tx.only_run()) and run.info.id == run_id:
+            self._runs.put(run_id, (CachedRun(run, tx.settings, tx.settings_version), own, added))
+        return result
 
-    def transact(
-        self,
-        work: Callable[[Transaction], T],
-        writes: bool,
-        added: bytes | None = b"",
-        run_id: str | None = None,
-        wait: bool = True,
-    ) -> T:
-        """When `added` is None, even this process's own file is left out, unless it is a collector."""
-        own = self._own() if added is not None or self._collector else NO_CONFIG
+    def transact(self, work: Callable[[Transaction], T], writes: bool) -> T:
+        return self._commit(work, writes, self._own())[1]
 
+    def deliver(self) -> None:
+        self._webhooks.retry()
+
+    def flush(self, seconds: float) -> None:
+        self._webhooks.wait(seconds)
+
+    def close(self) -> None:
+        self._webhooks.close()
+        self.database.close()
+
+    def _commit(
+        self, work: Callable[[Transaction], T], writes: bool, own: Config, added: bytes | None = b"", wait: bool = True
+    ) -> tuple[Transaction, T]:
         def attempt(session: Session) -> tuple[Transaction, T]:
             tx = Transaction(session, self._clock(), writes, partial(self._settings_at, own, added))
             result = work(tx)
@@ -89,29 +100,16 @@ class Engine:
             self.database.sync()
         if tx.scrub:
             self.database.scrub()
-        if run_id is not None and tx.keep_warm(run_id):
-            if len(self._warm) >= MOST_WARM:
-                self._warm.clear()
-            self._warm[run_id] = tx, own, added
-        return result
-
-    def deliver(self) -> None:
-        self._webhooks.retry()
-
-    def flush(self, seconds: float) -> None:
-        self._webhooks.wait(seconds)
-
-    def close(self) -> None:
-        self._webhooks.close()
-        self.database.close()
+        return tx, result
 
     def _own(self) -> Config:
         return self._config_file.current() if self._config_file else NO_CONFIG
 
     def _tick(self) -> None:
         run_ids, alert_keys = self.transact(lambda tx: (maintenance.due_runs(tx), maintenance.ended_alerts(tx)), False)
-        for run_id in run_ids:  # they may be other processes' runs, which this one's own limits are not for
-            self.transact(partial(maintenance.visit, run_id=run_id), True, None)
+        own = self._own() if self._collector else NO_CONFIG  # an agent's own limits are not for other processes' runs
+        for run_id in run_ids:
+            self._commit(partial(maintenance.visit, run_id=run_id), True, own, added=None)
         for key in alert_keys:
             self.transact(partial(alerts.resolve, key=key), True)
         if self._clock() >= self._prune_at_ns:
@@ -133,9 +131,7 @@ class Engine:
             sent = msgpack.decode(added, type=Config)
             configs.append(Config(budgets=sent.budgets, rules=sent.rules, require_ceiling=sent.require_ceiling))
         settings = Settings(configs, published)
-        if len(self._settings) > 256:
-            self._settings.clear()
-        self._settings[added] = version, own, settings
+        self._settings.put(added, (version, own, settings))
         return settings
 
     def _reads(self, path: str | None) -> bool:

@@ -15,5 +15,8 @@ class LedgerUnreachable(TailstopError):
     """The operation may or may not have been applied. Sending it again is safe."""
 
 
+UNAVAILABLE = (LedgerUnreachable, NotAllowed)  # either one is an outage to a guard
+
+
 class WouldBlock(Exception):
     """`Ledger.do_nowait` would have had to wait. Nothing has changed, so repeat the operation with `Ledger.do`."""

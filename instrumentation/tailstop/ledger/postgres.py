@@ -106,6 +106,7 @@ class Postgres:
                 "the ledger's address is malformed; write postgresql://user:password@host/name"
             ) from None
         self._options.update(autocommit=True, prepare_threshold=None)
+        self.address = "/".join(str(self._options.get(part, "")) for part in ("host", "port", "dbname"))
         self._place = f"in PostgreSQL at {self._options.get('host', 'localhost')}"
         self._open_pool: ConnectionPool[Connection] | None = None
         try:
@@ -132,7 +133,7 @@ class Postgres:
                 if not isinstance(error, errors.DeadlockDetected):
                     pool.drain()  # after a restart or a failover, the idle connections are no good either
 
-    def swap(self, lock: bytes, sql: str, parameters: Sequence[Any], wait: bool = True) -> bool:
+    def update_row(self, lock: bytes, sql: str, parameters: Sequence[Any], wait: bool = True) -> bool:
         # With no BEGIN, the lock and the statement that are sent together are one transaction.
         return self.transact(lambda session: bool(session.rows(f"{sql} RETURNING 1", parameters, [lock])), False)
 

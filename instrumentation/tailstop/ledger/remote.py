@@ -14,7 +14,7 @@ from tailstop.errors import TailstopError
 from tailstop.home import authorization
 from tailstop.ledger.engine import Engine
 from tailstop.ledger.errors import LedgerUnreachable, NotAllowed, UnknownRun, WouldBlock
-from tailstop.ledger.transaction import Operation, Result, encode
+from tailstop.ledger.transaction import Operation, Result, decode_operation, encode
 
 if typing.TYPE_CHECKING:
     import urllib3
@@ -23,12 +23,12 @@ ERRORS = {error.__name__: error for error in (UnknownRun, NotAllowed, LedgerUnre
 MOST_BYTES = 8 * 1024 * 1024
 
 
-class Request(Struct, array_like=True):
+class LedgerRequest(Struct, array_like=True):
     operation: Raw
     config: bytes = b""
 
 
-class Reply(Struct, array_like=True):
+class LedgerReply(Struct, array_like=True):
     result: Raw
     error: str | None = None
     kind: str = ""
@@ -38,8 +38,8 @@ def answer(engine: Engine, body: bytes, admin: bool) -> bytes:
     try:
         if len(body) > MOST_BYTES:
             raise TailstopError(f"the request is larger than the limit of {MOST_BYTES >> 20} MiB")
-        request = msgpack.decode(body, type=Request)
-        operation = _operations().decode(request.operation)
+        request = msgpack.decode(body, type=LedgerRequest)
+        operation = decode_operation(request.operation)
         if not admin and not operation.for_agents:
             raise NotAllowed(f"{type(operation).__name__} needs the admin's token")
         return encode((engine.apply(operation, request.config),))
@@ -49,20 +49,37 @@ def answer(engine: Engine, body: bytes, admin: bool) -> bytes:
         return encode((None, str(error), type(error).__name__))
 
 
+class OwnLimits:
+    """The budgets and rules of this process's own file, which go along with its operations."""
+
+    def __init__(self, config_file: ConfigFile | None) -> None:
+        self._config_file = config_file
+        self._latest: tuple[Config | None, bytes] = None, b""
+
+    def encoded(self) -> bytes:
+        own = self._config_file.current() if self._config_file else None
+        latest = self._latest
+        if own is not None and own is not latest[0]:
+            limits = Config(budgets=own.budgets, rules=own.rules, require_ceiling=own.require_ceiling)
+            latest = self._latest = own, b"" if limits == Config() else encode(limits)
+        return latest[1]
+
+
 class Remote:
     local = False
 
     def __init__(self, url: str, config_file: ConfigFile | None = None) -> None:
-        self.url, self._config_file = url, config_file
+        self.url = self.address = url
+        self._own_limits = OwnLimits(config_file)
         self._headers = {**authorization(), "Content-Type": "application/msgpack"}
-        self._sent: tuple[Config | None, bytes] = None, b""
         self._pool: tuple[urllib3.HTTPConnectionPool, str] | None = None  # with the path to post to
         process.after_fork(self._drop_pool)
 
-    def apply(self, operation: Operation[Result], *, wait: bool = True) -> Result:
+    def apply(self, operation: Operation[Result], added: bytes | None = None, wait: bool = True) -> Result:
+        """`added` holds the limits of the process that the operation comes from, if that is not this one."""
         if not wait:
             raise WouldBlock
-        reply = self._post(encode((operation, self._own_limits())))
+        reply = self._post(encode((operation, self._own_limits.encoded() if added is None else added)))
         if reply.error is not None:
             raise ERRORS.get(reply.kind, TailstopError)(reply.error)
         result: Result = _results(type(operation)).decode(reply.result)
@@ -82,15 +99,7 @@ class Remote:
     def _drop_pool(self) -> None:
         self._pool = None
 
-    def _own_limits(self) -> bytes:
-        own = self._config_file.current() if self._config_file else None
-        sent = self._sent
-        if own is not None and own is not sent[0]:
-            limits = Config(budgets=own.budgets, rules=own.rules, require_ceiling=own.require_ceiling)
-            sent = self._sent = own, b"" if limits == Config() else encode(limits)
-        return sent[1]
-
-    def _post(self, body: bytes) -> Reply:
+    def _post(self, body: bytes) -> LedgerReply:
         import urllib3
 
         if not self._pool:
@@ -112,14 +121,9 @@ class Remote:
         if response.status != 200:
             raise LedgerUnreachable(f"the collector at {self.url} answered {response.status}")
         try:
-            return msgpack.decode(response.data, type=Reply)
+            return msgpack.decode(response.data, type=LedgerReply)
         except msgspec.DecodeError as error:
             raise LedgerUnreachable(f"what answers at {self.url} is not a Tailstop collector") from error
-
-
-@cache
-def _operations() -> msgpack.Decoder[Any]:
-    return msgpack.Decoder(typing.Union[*Operation.__subclasses__()])
 
 
 @cache

@@ -6,8 +6,7 @@ import sqlite3
 import threading
 import time
 import weakref
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -16,6 +15,10 @@ from tailstop.ledger.database import Row, Session, T, check_format, new_ledger
 from tailstop.ledger.errors import LedgerUnreachable, WouldBlock
 
 PATIENCE_SECONDS = 10
+# A checkpoint waits for the disk, so we make them ourselves, when the caller can wait. SQLite's own, after this many
+# pages, is for a file whose processes all end too soon for that.
+CHECKPOINT_AFTER_WRITES = 800
+CHECKPOINT_AFTER_PAGES = 4000
 REMEDIES = {
     **dict.fromkeys(
         (sqlite3.SQLITE_CORRUPT, sqlite3.SQLITE_NOTADB),
@@ -33,19 +36,24 @@ _open: "weakref.WeakSet[SqliteFile]" = weakref.WeakSet()
 
 class SqliteFile:
     local = True
+    address = "local"
 
     def __init__(self, path: Path) -> None:
         self.path = path
         self._connection: sqlite3.Connection | None = None
         self._in_use = False
+        self._writes = 0  # since the last checkpoint
         self.transact(lambda _: None, writes=False)
 
     def transact(self, work: Callable[[Session], T], writes: bool, wait: bool = True) -> T:
         give_up = 0.0
         while True:
             try:
-                with _mutex if wait else self._free_mutex():
+                mutex = self._lock(writes, wait)
+                try:
                     return self._attempt(work, writes)
+                finally:
+                    mutex.release()
             except sqlite3.DatabaseError as error:
                 if isinstance(error, sqlite3.ProgrammingError | sqlite3.IntegrityError):
                     raise
@@ -65,14 +73,17 @@ class SqliteFile:
     def write(self, sql: str, parameters: Sequence[Any] = ()) -> None:
         self._execute(sql, parameters)
 
-    def swap(self, lock: bytes, sql: str, parameters: Sequence[Any], wait: bool = True) -> bool:
-        with _mutex if wait else self._free_mutex():
+    def update_row(self, lock: bytes, sql: str, parameters: Sequence[Any], wait: bool = True) -> bool:
+        mutex = self._lock(True, wait)
+        try:
             if self._in_use or not self._connection:
                 return False
-            try:
-                return self._execute(sql, parameters).rowcount == 1
-            except sqlite3.DatabaseError:
-                return False
+            self._count_write()
+            return self._execute(sql, parameters).rowcount == 1
+        except sqlite3.DatabaseError:
+            return False
+        finally:
+            mutex.release()
 
     def sync(self) -> None:
         # SQLite holds no lock on the log, so closing it here drops none.
@@ -91,16 +102,21 @@ class SqliteFile:
                 self._connection.close()
                 self._connection = None
 
-    @contextmanager
-    def _free_mutex(self) -> Iterator[None]:
-        if not _mutex.acquire(blocking=False):
+    def _lock(self, writes: bool, wait: bool) -> "threading.RLock":
+        """Takes the mutex, for the caller to release."""
+        mutex = _mutex
+        if not wait and (not self._connection or (writes and self._writes >= CHECKPOINT_AFTER_WRITES)):
             raise WouldBlock
-        try:
-            if not self._connection:
-                raise WouldBlock
-            yield
-        finally:
-            _mutex.release()
+        if not mutex.acquire(wait):
+            raise WouldBlock
+        return mutex
+
+    def _count_write(self) -> None:
+        """The checkpoint comes before the write, because the first write after one waits for the disk too."""
+        self._writes += 1
+        if self._writes > CHECKPOINT_AFTER_WRITES:
+            self._writes = 0
+            self._execute("PRAGMA wal_checkpoint(PASSIVE)").fetchall()
 
     def _attempt(self, work: Callable[[Session], T], writes: bool) -> T:
         if self._in_use:
@@ -108,6 +124,8 @@ class SqliteFile:
         connection = self._connection or self._connect()
         try:
             self._in_use = True
+            if writes:
+                self._count_write()
             self._execute("BEGIN IMMEDIATE" if writes else "BEGIN")
             result = work(self)
             self._execute("COMMIT")
@@ -141,6 +159,7 @@ def _prepare(connection: sqlite3.Connection, path: Path) -> None:
         connection.commit()
     check_format(connection.execute("SELECT format FROM published").fetchall()[0][0], str(path))
     connection.executescript("PRAGMA synchronous=NORMAL; PRAGMA secure_delete=ON; PRAGMA journal_size_limit=8388608")
+    connection.execute(f"PRAGMA wal_autocheckpoint={CHECKPOINT_AFTER_PAGES}")
 
 
 def _before_fork() -> None:

@@ -5,14 +5,14 @@ shared accounts by key, and the counters last.
 """
 
 import secrets
-from collections.abc import Callable, Iterable, Sequence, Sized
-from functools import partial
-from typing import TYPE_CHECKING, Any, ClassVar, Generic, TypeVar
+from collections.abc import Callable, Iterable, Sized
+from functools import cache
+from typing import TYPE_CHECKING, Any, ClassVar, Generic, TypeVar, Union
 
-from msgspec import Struct, msgpack, structs
+from msgspec import Raw, Struct, msgpack, structs
 
 from tailstop.ledger.answers import RunInfo
-from tailstop.ledger.database import Database, Row, Session
+from tailstop.ledger.database import Session
 from tailstop.ledger.errors import LedgerUnreachable, UnknownRun
 from tailstop.ledger.records import DAY_NS, RunRecord, SharedAccount, key_of
 from tailstop.ledger.settings import Settings
@@ -23,8 +23,6 @@ if TYPE_CHECKING:
 Result = TypeVar("Result")
 Answer = TypeVar("Answer")
 Lane = tuple[str, int]  # a webhook's name, and one of the queues that it has
-
-SWAP = "UPDATE runs SET record = ? WHERE key = ? AND record = ? AND (SELECT version FROM published) = ?"
 
 encode = msgpack.Encoder().encode
 decode_run = msgpack.Decoder(RunRecord).decode
@@ -53,7 +51,7 @@ def new_request_id() -> int:
     return secrets.randbits(63)
 
 
-class MustWrite(Exception):
+class NeedsLocks(Exception):
     """An operation that was tried without locks has found that it needs them. It is applied again."""
 
 
@@ -65,11 +63,12 @@ class Transaction:
         self.now = now
         self.writes = writes
         self.lanes: set[Lane] = set()  # where it has queued webhooks
-        self.scrub = self.durable = False
+        self.durable = False  # the commit must outlast a power cut
+        self.scrub = False  # no copy of what it deleted may stay on disk
         self.covers: list[Cover] | None = None  # those of its one run, when no others can apply
         self._session, self._settings_at = session, settings_at
         self._settings: Settings | None = None
-        self._version: int | None = None
+        self.settings_version: int | None = None
         self._runs: dict[str, tuple[bytes, RunRecord, int | None]] = {}  # with the stored due_ns; None for a new run
         self._accounts: dict[bytes, SharedAccount] = {}
         self._changed: dict[str, None] = {}
@@ -79,15 +78,19 @@ class Transaction:
     def settings(self) -> Settings:
         """Loaded at first use, when the run's row has usually brought their version along."""
         if self._settings is None:
-            self._settings = self._settings_at(self._session, self._version)
+            self._settings = self._settings_at(self._session, self.settings_version)
         return self._settings
+
+    @property
+    def has_settings(self) -> bool:
+        return self._settings is not None
 
     def run(self, run_id: str) -> RunRecord | None:
         if loaded := self._runs.get(run_id):
             return loaded[1]
         key = key_of(run_id)
         sql = "SELECT version, (SELECT record FROM runs WHERE key = ?) FROM published"
-        self._version, stored = self.rows(sql, (key,), (key,) if self.writes else ())[0]
+        self.settings_version, stored = self.rows(sql, (key,), (key,) if self.writes else ())[0]
         if stored is None:
             return None
         try:
@@ -138,7 +141,7 @@ class Transaction:
     def changed(self, run: RunRecord) -> None:
         """Puts the run on the feed that collectors follow."""
         if not self.writes:
-            raise MustWrite
+            raise NeedsLocks
         if not run.history.erased:
             self._changed[run.info.id] = None
 
@@ -164,44 +167,15 @@ class Transaction:
         self._accounts.clear()
         self._changed.clear()
 
-    def keep_warm(self, run_id: str) -> bool:
-        """After its commit, readies a transaction that touched one living run to serve that run's next operation.
+    def preload(self, key: bytes, run: RunRecord) -> None:
+        self._runs[run.info.id] = key, run, run.due_ns
 
-        That operation is applied to the record in memory, and `swap` stores the outcome unless the stored record or
-        the published configuration has changed meanwhile. This saves all statements but one, and the decoding.
-        """
-        if self._runs.keys() != {run_id} or self._accounts or self._changed or self._counts:
-            return False
-        key, run, _ = self._runs[run_id]
-        if run.kill or self._settings is None:
-            return False
-        self._warm, self._stored, self._due_ns = (key, run), encode(run), run.due_ns
-        self._unsent: list[tuple[str, Sequence[Any]]] = []
-        self.writes, self.rows, self.write = False, _no_rows, partial(_hold_back, self._unsent)
-        return True
-
-    def swap(self, database: Database, wait: bool) -> bool:
-        if self._counts or not self._runs:
-            return False
-        key, run = self._warm
-        before, self._stored = self._stored, encode(run)
-        sql, parameters = SWAP, [self._stored, key, before, self._version]
-        if run.due_ns != self._due_ns:
-            self._due_ns = run.due_ns
-            sql, parameters = SWAP.replace("SET", "SET due_ns = ?,"), [run.due_ns, *parameters]
-        if not self._unsent:
-            return database.swap(key, sql, parameters, wait)
-
-        def with_the_rest(session: Session) -> bool:
-            swapped = bool(session.rows(f"{sql} RETURNING 1", parameters, [key]))
-            for statement in self._unsent if swapped else ():
-                session.write(*statement)
-            return swapped
-
-        try:
-            return database.transact(with_the_rest, True, wait)
-        finally:
-            self._unsent.clear()
+    def only_run(self) -> RunRecord | None:
+        """The run, if the transaction touched no other and nothing that runs share, and it is not killed."""
+        if len(self._runs) != 1 or self._accounts or self._changed or self._counts or self.lanes or self.durable:
+            return None
+        [(_, run, _)] = self._runs.values()
+        return None if run.kill else run
 
     def save(self) -> None:
         for key, run, stored_due in self._runs.values():
@@ -229,12 +203,14 @@ class Transaction:
             self.write("UPDATE counters SET value = value + ? WHERE name = ?", (self._counts[name], name))
 
 
-def _no_rows(sql: str, parameters: Sequence[Any] = (), locks: Sequence[bytes] = ()) -> list[Row]:
-    raise MustWrite
+def decode_operation(data: bytes | Raw) -> Operation[Any]:
+    operation: Operation[Any] = _operation_decoder().decode(data)
+    return operation
 
 
-def _hold_back(unsent: list[tuple[str, Sequence[Any]]], sql: str, parameters: Sequence[Any] = ()) -> None:
-    unsent.append((sql, parameters))
+@cache
+def _operation_decoder() -> msgpack.Decoder[Any]:
+    return msgpack.Decoder(Union[*Operation.__subclasses__()])
 
 
 def marks(values: Sized) -> str:

@@ -1,0 +1,66 @@
+"""The decoded record of a busy run, kept between its operations.
+
+A full transaction takes four statements and decodes the record. Most admits and settles touch just one run, so they
+are applied to the cached record with no lock, and one UPDATE stores the outcome if the stored record and the
+published configuration are still as they were. In any other case the cached record is thrown away, and the engine
+applies the operation again in a full transaction.
+"""
+
+from collections.abc import Sequence
+from functools import partial
+from typing import Any
+
+from tailstop.ledger.database import Database, Row, Session
+from tailstop.ledger.records import RunRecord, key_of
+from tailstop.ledger.settings import Settings
+from tailstop.ledger.transaction import NeedsLocks, Operation, Result, Transaction, encode
+
+IF_UNCHANGED = "WHERE key = ? AND record = ? AND (SELECT version FROM published) = ?"
+UPDATE = f"UPDATE runs SET record = ? {IF_UNCHANGED}"
+UPDATE_WITH_DUE = f"UPDATE runs SET due_ns = ?, record = ? {IF_UNCHANGED}"  # slower, since `due_ns` has an index
+
+
+class CachedRun:
+    """One thread uses it at a time. It is also the operation's session, which cannot read and puts off its writes."""
+
+    def __init__(self, record: RunRecord, settings: Settings, settings_version: int | None) -> None:
+        self._record, self._settings, self._settings_version = record, settings, settings_version
+        self._key, self._stored = key_of(record.info.id), encode(record)
+        self._writes: list[tuple[str, Sequence[Any]]] = []
+
+    def apply(self, operation: Operation[Result], database: Database, now: int, wait: bool) -> Result:
+        """After any exception the record is spoiled. After NeedsLocks or WouldBlock, nothing has been stored."""
+        record, due_ns = self._record, self._record.due_ns
+        tx = Transaction(self, now, False, self._load_settings)
+        tx.preload(self._key, record)
+        result = operation.apply(tx)
+        if tx.only_run() is not record:
+            raise NeedsLocks
+        before, self._stored = self._stored, encode(record)
+        sql, parameters = UPDATE, [self._stored, self._key, before, self._settings_version]
+        if record.due_ns != due_ns:
+            sql, parameters = UPDATE_WITH_DUE, [record.due_ns, *parameters]
+        if self._writes:
+            stored = database.transact(partial(self._update_and_write, sql, parameters), True, wait)
+            self._writes.clear()
+        else:
+            stored = database.update_row(self._key, sql, parameters, wait)
+        if not stored:
+            raise NeedsLocks
+        return result
+
+    def rows(self, sql: str, parameters: Sequence[Any] = (), locks: Sequence[bytes] = ()) -> list[Row]:
+        raise NeedsLocks
+
+    def write(self, sql: str, parameters: Sequence[Any] = ()) -> None:
+        self._writes.append((sql, parameters))
+
+    def _load_settings(self, session: Session, version: int | None) -> Settings:
+        return self._settings
+
+    def _update_and_write(self, sql: str, parameters: Sequence[Any], session: Session) -> bool:
+        if not session.rows(f"{sql} RETURNING 1", parameters, [self._key]):
+            return False
+        for statement in self._writes:
+            session.write(*statement)
+        return True
