@@ -39,7 +39,7 @@ def read_config(text: str) -> tuple[Config, list[Fault]]:
         return Config(), [(1, f"not valid YAML: {str(error).splitlines()[0]}")]
     if root is None or _is_null(root):
         return Config(), []
-    reader = _Reader()
+    reader = _ConfigReader()
     config = reader.value(root, Config, "")
     reader.check_names()
     return config, sorted(reader.faults)
@@ -97,7 +97,7 @@ def _suggestion(word: str, known: Iterable[str]) -> str:
     return f'did you mean "{close[0]}"?' if close else f"choose from {', '.join(known)}"
 
 
-class _Reader:
+class _ConfigReader:
     def __init__(self) -> None:
         self.faults: list[Fault] = []
         self.entries: dict[type, list[tuple[Node, Any]]] = {}

@@ -1,4 +1,9 @@
-"""The thread that empties the spool, and what becomes of it at a fork and at exit."""
+"""Sends a guard's spans to the collector.
+
+`emit` appends the span to this process's open segment in the spool. A thread posts segments, oldest first, and deletes
+each one that the collector has taken. A forked child starts its own segment and thread, and an exit waits briefly for
+one last attempt.
+"""
 
 import importlib
 import os

@@ -1,6 +1,6 @@
-"""What a run keeps beside its record: tool calls, approvals and a checkpoint. It goes when the run does.
+"""What a run keeps beside its record: tool calls, approvals and a checkpoint. They are deleted with the run.
 
-Whoever changes a run's rows has locked that run.
+An operation loads the run, which locks it, before it changes any of these rows.
 """
 
 from typing import ClassVar, Literal, TypeVar
@@ -11,19 +11,19 @@ from tailstop.ledger.answers import RunInfo
 from tailstop.ledger.records import RunRecord, key_of
 from tailstop.ledger.transaction import Operation, Transaction, encode
 
-Kept = TypeVar("Kept")
+Record = TypeVar("Record")
 Kind = Literal["call", "read", "write", "pending", "answered", "checkpoint", "thread"]
 
 UPSERT = """INSERT INTO journal VALUES (?, ?, ?, ?, ?) ON CONFLICT (key) DO UPDATE
     SET run_key = excluded.run_key, kind = excluded.kind, at_ns = excluded.at_ns, record = excluded.record"""
 
 
-def read(tx: Transaction, name: str, shape: type[Kept]) -> Kept | None:
+def read(tx: Transaction, name: str, shape: type[Record]) -> Record | None:
     rows = tx.rows("SELECT record FROM journal WHERE key = ?", (key_of(name),))
     return msgpack.decode(rows[0][0], type=shape) if rows else None
 
 
-def newest(tx: Transaction, kind: Kind, shape: type[Kept], run_id: str | None, limit: int) -> list[Kept]:
+def newest(tx: Transaction, kind: Kind, shape: type[Record], run_id: str | None, limit: int) -> list[Record]:
     of_run, run_keys = ("", ()) if run_id is None else ("AND run_key = ?", (key_of(run_id),))
     sql = f"SELECT record FROM journal WHERE kind = ? {of_run} ORDER BY at_ns DESC LIMIT ?"
     return [msgpack.decode(stored, type=shape) for (stored,) in tx.rows(sql, (kind, *run_keys, limit))]
@@ -66,7 +66,7 @@ class LoadCheckpoint(Operation[Checkpoint | None]):
 
 
 class FollowThread(Operation[str]):
-    """The run in which a framework's saved thread goes on: its last one if it `resumes`, else the one given."""
+    """Chooses the run for a framework's saved thread: the thread's last run if it `resumes`, else the one given."""
 
     for_agents: ClassVar[bool] = True
     thread: str

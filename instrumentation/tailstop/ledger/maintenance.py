@@ -1,4 +1,4 @@
-"""What happens with no call to prompt it: publishing, expiry, deadlines, pruning and erasing."""
+"""Housekeeping: publishing the configuration, expiring holds, checking deadlines, pruning and erasing."""
 
 from typing import ClassVar
 

@@ -1,4 +1,9 @@
-"""The record of a tool call that must not simply run: a write, one that needs approval, or a read that may repeat."""
+"""The records of tool calls that must not simply run, and of the approvals that they ask for.
+
+These calls are writes, calls that need approval, and reads whose result may be reused. A guard sends `Claim` before
+such a call, and again while the ruling is `busy` or `waiting`. After `go` it runs the tool and sends `Finish`. If its
+process dies in between, nobody knows whether a write was applied, so the next claim asks a person.
+"""
 
 import secrets
 from datetime import datetime
@@ -41,9 +46,16 @@ class CallRecord(Struct):
 
 
 class Ruling(Struct, omit_defaults=True):
-    """`busy`: another attempt is under way. `waiting` and `declined` are a person's doing. The last two are earlier."""
-
-    kind: Literal["stopped", "go", "dry_run", "busy", "waiting", "declined", "done", "failed"]
+    kind: Literal[
+        "stopped",  # the run is killed; see `refusal`
+        "go",
+        "dry_run",
+        "busy",  # the attempt `rival` is under way
+        "waiting",  # for a person's approval
+        "declined",  # the approval was denied, or has expired
+        "done",  # an earlier attempt succeeded with `result`
+        "failed",  # an earlier attempt at this write failed with `result`
+    ]
     refusal: Refusal | None = None
     approval: Approval | None = None
     result: bytes | None = None
@@ -51,7 +63,7 @@ class Ruling(Struct, omit_defaults=True):
 
 
 class Claim(Operation[Ruling]):
-    """Asks to carry out an operation. After `go` it counts as started, and a Finish must follow. Send it until then."""
+    """Asks to run a tool call. After `go` it counts as started, and a Finish must follow."""
 
     for_agents: ClassVar[bool] = True
     run: RunInfo
@@ -185,21 +197,23 @@ def _call_key(run_id: str, source: str, operation_id: str) -> str:
 
 
 def _is_alive(tx: Transaction, run: RunRecord, call: CallRecord) -> bool:
-    """Its process renews its hold, which it takes just after the claim."""
+    """A living attempt takes a hold just after its claim, and keeps renewing it."""
     hold = run.holds.get(call.attempt.id) if call.attempt else None
     return tx.now < max(call.started_ns + LEASE_NS, hold.expires_ns if hold else 0)
 
 
 def _end(call: CallRecord, ending: Ending) -> None:
-    """A write's approval covers its retries, unless nobody knows what became of it. Any other covers one call."""
+    """An approval covers one call. For a write it also covers retries, unless an attempt's outcome is unknown."""
     writes = call.rules.writes
-    if call.status == "started" and ending != "unapplied" and (not writes or ending == "unfinished"):
+    has_run = call.status == "started" and ending != "unapplied"
+    covers_retries = writes and ending != "unfinished"
+    if has_run and not covers_retries:
         call.approval_id = ""
     call.status = "failed" if ending == "unfinished" and not writes else ending
 
 
 def _save(tx: Transaction, run: RunRecord, name: str, call: CallRecord) -> None:
-    """A write clears the rows of kind `read`, also of a read under way, whose result may be stale already."""
+    """Every write deletes the rows of kind `read`. A read under way has that kind too, as its result may be stale."""
     is_read = call.rules.repeats != "run" and call.status in ("started", "done")
     journal.write(tx, run, name, "write" if call.rules.writes else "read" if is_read else "call", call)
 
