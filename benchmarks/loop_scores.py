@@ -25,7 +25,7 @@ from tailstop_collector.analytics.backtest import backtest
 from tailstop_collector.analytics.history import stored_events
 from tailstop_collector.analytics.selection import Selection
 from tailstop_collector.analytics.suggest import suggest
-from tailstop_collector.store import Store
+from tailstop_collector.store import open_store
 from tests.support.collector import Collector
 
 LONG_STEPS = 20
@@ -98,7 +98,7 @@ def stored(runs, home, hide=(), stand_in=None):
     home.mkdir()
     with Collector(home, NO_KILLS) as collector:
         load.send(collector.port, load.requests_of(span for run in runs for span in spans_of(run, hide, stand_in)))
-    return Store(home)
+    return open_store(home)
 
 
 def kill_steps(store, text="", label=None):

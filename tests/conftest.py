@@ -8,6 +8,7 @@ pytest_plugins = [
     "tests.support.clickhouse",
     "tests.support.collector",
     "tests.support.gateway",
+    "tests.support.pipeline",
     "tests.support.postgres",
     "tests.support.provider",
     "tests.support.receiver",

@@ -8,7 +8,7 @@ from pathlib import Path
 from tailstop.home import home
 from tailstop.ledger.client import FILE_NAME as LEDGER_FILE
 from tailstop_collector.collector import Collector
-from tailstop_collector.store.store import FOLDER
+from tailstop_collector.store.base import FOLDER
 
 
 def write_backup(collector: Collector, path: Path) -> None:

@@ -4,6 +4,7 @@ import socket
 import threading
 import time
 from collections.abc import Callable
+from pathlib import Path
 from urllib.parse import urlsplit
 
 from tailstop.config.file import ConfigFile
@@ -11,12 +12,17 @@ from tailstop.core.config import Config
 from tailstop.core.meter import Baselines
 from tailstop.errors import TailstopError, log
 from tailstop.export import deliver_spooled
+from tailstop.guard import snapshots
 from tailstop.home import Address, home
 from tailstop.ledger import LedgerUnreachable, Publish, Tick, open_ledger
-from tailstop_collector.analytics import baselines, windows
-from tailstop_collector.ingest import open_ingest
+from tailstop_collector.analytics import baselines, window_rules
+from tailstop_collector.control import Control
+from tailstop_collector.ingest.erase import Eraser
+from tailstop_collector.ingest.pipeline import Ingest
+from tailstop_collector.ingest.run_writer import RunWriter
+from tailstop_collector.ingest.upkeep import Upkeep
 from tailstop_collector.otlp.decoding import decode
-from tailstop_collector.store import Store
+from tailstop_collector.store import open_store
 
 # Baselines are redone this many times their own cost apart, so a small store's are fresh and a large one's cheap.
 BASELINE_REST = 50
@@ -26,9 +32,13 @@ class Collector:
     def __init__(self, address: Address) -> None:
         self.address = address
         self.config_file = ConfigFile()
-        self.store = Store(home())
+        self.store = open_store(home())
         self.ledger = open_ledger(self.config_file, collector=True)
-        self.ingest = open_ingest(self.store, self.ledger, self.config_file)
+        self.writer = RunWriter(self.store, self.ledger, self.config_file)
+        self.ingest = Ingest(self.writer.queue, self.config_file)
+        self.control = Control(self.ledger, self.store, self.writer, self.take_spooled)
+        self.eraser = Eraser(self.store, self.ledger, self.writer, self._erase_snapshots)
+        self._upkeep = Upkeep(self.store, self.writer, self.eraser, self.config_file)
         self._starting = [url for url in (address.gateway_url, address.dashboard_url) if url]
         self._closing = threading.Event()
         self._publishing = threading.Lock()
@@ -37,10 +47,14 @@ class Collector:
         self._baselines_due = 0.0
         self._ledger_fault = ""
         self.publish()
-        chores = [(0.25, self.publish), (1, self._tick_ledger), (1, self._tick_ingest), (1, self.take_spooled)]
-        self._threads = [
-            threading.Thread(target=self._repeat, args=chore, daemon=True) for chore in [*chores, (2, self._watch)]
+        chores = [
+            (0.25, self.publish),
+            (1, self._tick_ledger),
+            (1, self._tick_upkeep),
+            (1, self.take_spooled),
+            (2, self._tick_window_rules),
         ]
+        self._threads = [threading.Thread(target=self._repeat, args=chore, daemon=True) for chore in chores]
         for thread in self._threads:
             thread.start()
 
@@ -48,6 +62,7 @@ class Collector:
         self._closing.set()
         for thread in self._threads:
             thread.join()
+        self.writer.close()
         self.ingest.close()
         self.ledger.close()
         self.store.close()
@@ -58,7 +73,7 @@ class Collector:
             return f"still starting: {', '.join(self._starting)}"
         if self._ledger_fault:
             return self._ledger_fault
-        return None if self.ingest.healthy else "the store has failed; see the collector's log"
+        return None if self.writer.queue.healthy else "the store has failed; see the collector's log"
 
     def publish(self) -> None:
         """Hands the configuration and the baselines to ingest and, through the ledger, to every guard."""
@@ -69,7 +84,7 @@ class Collector:
             found = baselines.compute(self.store, config)
             self._baselines_due = began + max(1, BASELINE_REST * (time.monotonic() - began))
             if (config, found) != self._published:
-                self.ingest.baselines = found
+                self.writer.baselines = found
                 dashboard_url = config.dashboard_url or self.address.dashboard_url
                 self.ledger.do(Publish(config, found, dashboard_url, str(self.config_file.path)))
             self._published = config, found
@@ -81,6 +96,13 @@ class Collector:
                 lambda body: self.ingest.submit(decode(body, "application/x-protobuf")).result(), self.address.url
             )
 
+    def _erase_snapshots(self, ids: list[str]) -> None:
+        """Those that guards on this machine saved in a folder."""
+        for folder in {snapshots.folder(None), snapshots.folder(self.config_file.current().snapshots)}:
+            if not folder.startswith(snapshots.S3) and Path(folder).is_dir():
+                for id in ids:
+                    Path(snapshots.location(folder, id)).unlink(missing_ok=True)
+
     def _tick_ledger(self) -> None:
         try:
             self.ledger.do(Tick())
@@ -91,11 +113,11 @@ class Collector:
         self._ledger_fault = ""
         self.ledger.deliver()
 
-    def _tick_ingest(self) -> None:
-        self.ingest.tick(time.time_ns())
+    def _tick_upkeep(self) -> None:
+        self._upkeep.tick(time.time_ns())
 
-    def _watch(self) -> None:
-        windows.tick(self.store, self.ledger, self.config_file.current(), time.time_ns())
+    def _tick_window_rules(self) -> None:
+        window_rules.tick(self.store, self.ledger, self.config_file.current(), time.time_ns())
 
     def _repeat(self, seconds: float, chore: Callable[[], None]) -> None:
         last_fault = ""

@@ -41,10 +41,10 @@ def serve(host: str, port: int, grpc_port: int, gateway_url: str | None, dashboa
                 log.warning('%s is not set, so this collector cannot send the webhook "%s"', variable, webhook.name)
         listener = stack.enter_context(listen(host, port, "--port"))
         if grpc_port:
-            from tailstop_collector.otlp import grpc
+            from tailstop_collector.api import otlp_grpc
 
             target = f"[{host}]:{grpc_port}" if ":" in host else f"{host}:{grpc_port}"
-            server = grpc.serve(collector.ingest, target, lambda token: _knows(access, token))
+            server = otlp_grpc.serve(collector.ingest, target, lambda token: _knows(access, token))
             stack.callback(lambda: server.stop(DRAIN_SECONDS).wait())
         address_file().write_bytes(msgspec.json.encode(address))
         stack.callback(address_file().unlink, missing_ok=True)

@@ -6,7 +6,7 @@ from tailstop_collector.normalize.reading import read
 from tailstop_collector.otlp.decoding import decode
 from tailstop_collector.runs.assemble import Assembly
 from tests.dialects.building import JSON, as_json, signal_of
-from tests.store.conftest import Pipeline
+from tests.support.pipeline import Pipeline
 
 
 class Receiver(Pipeline):

@@ -6,7 +6,7 @@ from click.testing import CliRunner
 
 from tailstop_cli.main import main
 from tailstop_collector.otlp import files
-from tailstop_collector.store import Store
+from tailstop_collector.store import open_store
 from tests.dialects.building import as_json, as_protobuf, chat, log, new_trace, request, tool
 from tests.support.collector import Collector
 
@@ -26,7 +26,7 @@ def run_import(folder, *contents):
 
 
 def stored(home):
-    store = Store(home)
+    store = open_store(home)
     try:
         return store.runs(limit=1000)
     finally:

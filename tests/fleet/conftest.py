@@ -1,6 +1,6 @@
 import pytest
 
-from tests.store.conftest import Pipeline
+from tests.support.pipeline import Pipeline
 
 
 @pytest.fixture

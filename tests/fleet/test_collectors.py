@@ -11,13 +11,12 @@ import pytest
 from tailstop.errors import TailstopError
 from tailstop.ledger import BudgetUse, Figures
 from tailstop_cli.stack import is_healthy
-from tailstop_collector.ingest import Overloaded
-from tailstop_collector.store import Store
-from tests.store.conftest import Pipeline
-from tests.store.spans import child_of, unnamed
-from tests.store.test_order import NO_KILLS, everything, mixed_spans
+from tailstop_collector.store import Overloaded, open_store
+from tests.collector.ingest.test_order import NO_KILLS, everything, mixed_spans
 from tests.support.agent_spans import body_of, run_spans, send
 from tests.support.collector import Collector
+from tests.support.pipeline import Pipeline
+from tests.support.span_changes import child_of, unnamed
 from tests.support.waiting import eventually, free_port
 
 TOO_LONG = 'rules: [{name: long, when: "steps > 4", then: kill}]\n'
@@ -114,7 +113,7 @@ def test_a_person_s_outcome_survives_another_collector_s_commit(join):
     one, other = join(), join()
     spans = list(run_spans("a", 2))
     one.send(spans[:2])
-    before_insert(one, "run_rows", lambda: other.ingest.set_outcome("a", "failure"))
+    before_insert(one, "run_rows", lambda: other.writer.set_outcome("a", "failure"))
     one.send(spans[2:])
     assert (one.run("a").outcome, one.run("a").steps) == ("failure", 2)
 
@@ -141,7 +140,7 @@ def test_a_run_outlives_its_collector_and_sigterm_stores_what_was_accepted(datab
         connection.send(body[100:])
         assert (connection.getresponse().status, other.process.wait()) == (200, 0)
 
-    with closing(Store(one.home, databases["TAILSTOP_STORE"])) as store:
+    with closing(open_store(one.home, databases["TAILSTOP_STORE"])) as store:
         assert store.run("last").steps == 2
     assert len(receiver.of_type("run.killed")) == 1
 
@@ -153,16 +152,16 @@ def test_while_clickhouse_is_down_spans_are_refused_and_none_is_lost(join, click
     try:
         with pytest.raises(Overloaded, match="ClickHouse at"):
             member.send(spans[2:])
-        assert not member.ingest.healthy
+        assert not member.writer.queue.healthy
     finally:
         clickhouse.start()
     member.send(spans[2:])
-    assert (member.run("a").spans, member.ingest.healthy) == (5, True)
+    assert (member.run("a").spans, member.writer.queue.healthy) == (5, True)
 
 
 def test_a_bad_address_or_a_newer_format_is_refused_and_no_password_is_shown(clickhouse, home):
     newer = clickhouse.new_database()
-    Store(home, newer).close()
+    open_store(home, newer).close()
     clickhouse.execute("INSERT INTO meta_rows VALUES (99, 0)", newer)
     for address, cause in [
         (newer, "has format 99"),
@@ -171,5 +170,5 @@ def test_a_bad_address_or_a_newer_format_is_refused_and_no_password_is_shown(cli
         (f"clickhouse://ann:hunter2@127.0.0.1:{free_port()}", "cannot answer"),
     ]:
         with pytest.raises(TailstopError, match=cause) as refusal:
-            Store(home, address)
+            open_store(home, address)
         assert "hunter2" not in str(refusal.value)

@@ -4,10 +4,10 @@ from click.testing import CliRunner
 
 from tailstop.ledger import BudgetUse, GetRuns
 from tailstop_cli.main import main
-from tests.store.conftest import Pipeline
-from tests.store.spans import unnamed
-from tests.store.test_order import everything
+from tests.collector.ingest.test_order import everything
 from tests.support.agent_spans import run_spans
+from tests.support.pipeline import Pipeline
+from tests.support.span_changes import unnamed
 
 CONFIG = "budgets: [{name: daily, per: team, every: day, max_usd: 200}]"
 BLUE = {"tailstop.label.team": "blue"}
@@ -33,7 +33,7 @@ def test_runs_budgets_and_kills_reach_the_fleet_once_however_often_they_are_move
     assert fleet.ledger.do(BudgetUse())[0].steps == 4
 
     fleet.send(unnamed(going[4:6]))
-    fleet.ingest.set_outcome("done", "failure")
+    fleet.writer.set_outcome("done", "failure")
     with closing(Pipeline(home, CONFIG)) as machine:
         machine.send(going[2:4])
     assert move(databases).exit_code == 0

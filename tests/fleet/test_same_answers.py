@@ -13,12 +13,12 @@ from urllib.parse import quote
 import polars
 import pytest
 
+from tests.collector.ingest.test_order import mixed_spans
 from tests.dashboard.conftest import scripted
-from tests.store.spans import http_call, unnamed, with_attributes
-from tests.store.test_order import mixed_spans
 from tests.support import needs
 from tests.support.agent_spans import run_spans, send
 from tests.support.collector import Collector
+from tests.support.span_changes import http_call, unnamed, with_attributes
 from tests.support.waiting import eventually
 
 ODD = "É \\' ? $ids {x} %s"

@@ -6,7 +6,7 @@ from hypothesis import strategies as st
 from tailstop.config.file import ConfigError, parse
 from tailstop.core.conditions import compiled
 from tailstop.core.rules import parse_condition
-from tailstop_collector.analytics.filters import to_sql
+from tailstop_collector.analytics.selection import to_sql
 
 SEEDED = settings(derandomize=True, deadline=None, database=None)
 

@@ -22,7 +22,7 @@ from tailstop_cli.stack import require_server_extra
 from tailstop_cli.terminal import print_json, print_table
 
 if TYPE_CHECKING:
-    from tailstop_collector.otlp.importing import Take
+    from tailstop_collector.importing import Take
 
 FORMATS = ("parquet", "csv", "json")
 MAX_FAULTS_SHOWN = 10  # for each imported file
@@ -79,7 +79,7 @@ def import_files(files: tuple[Path, ...]) -> None:
     from rich.progress import Progress
 
     require_server_extra()
-    from tailstop_collector.otlp.importing import destination
+    from tailstop_collector.importing import destination
 
     taken: Counter[str] = Counter()
     console, faulty = Console(stderr=True), 0

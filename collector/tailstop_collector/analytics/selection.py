@@ -1,15 +1,15 @@
-"""Which runs a question is about."""
+"""Which runs a question is about, as SQL over `runs`."""
 
 import re
 from dataclasses import dataclass
 from datetime import UTC, datetime, timedelta
-from typing import Annotated, Any
+from typing import Any
 
-from fastapi import Query
-
+from tailstop.core.expressions import COMPARISONS, Fact, Node, Number, Statistic
+from tailstop.core.rules import parse_condition
 from tailstop.core.runs import Status
 from tailstop.errors import TailstopError
-from tailstop_collector.analytics.filters import to_sql
+from tailstop_collector.analytics.baselines import aggregate, baselines_sql
 
 UNITS = {"s": "seconds", "m": "minutes", "h": "hours", "d": "days", "w": "weeks"}
 
@@ -35,12 +35,12 @@ class Selection:
     status: Status | None = None
     model: str | None = None
     session: str | None = None
-    rule: Annotated[str | None, Query(description="Killed or flagged by this rule")] = None
-    label: Annotated[list[str] | None, Query(description="name=value; may be repeated")] = None
-    since: Annotated[str | None, Query(description="Started at or after: an ISO time, or an age such as 24h")] = None
-    until: Annotated[str | None, Query(description="Started before")] = None
-    search: Annotated[str | None, Query(description="Part of an id, task, session or story")] = None
-    condition: Annotated[str | None, Query(alias="where", description="In the rules' language")] = None
+    rule: str | None = None
+    label: list[str] | None = None
+    since: str | None = None
+    until: str | None = None
+    search: str | None = None
+    condition: str | None = None
 
     def window(self) -> tuple[datetime | None, datetime | None]:
         return moment(self.since) if self.since else None, moment(self.until) if self.until else None
@@ -71,3 +71,30 @@ class Selection:
         if self.condition:
             clauses.append(f"({to_sql(self.condition)})")
         return " AND ".join(clauses) or "true", parameters
+
+
+def to_sql(expression: str) -> str:
+    """A condition in the rules' language. Only parsed numbers and known names reach the query.
+
+    A loop fact stands for its peak in the run, and a baseline for that of the run's task.
+    """
+    try:
+        return _sql(parse_condition(expression))
+    except ValueError as error:
+        raise TailstopError(f"the filter is not valid: {error}") from None
+
+
+def _sql(node: Node) -> str:
+    if isinstance(node, Number):
+        return f"CAST({node.value!r} AS DOUBLE)"
+    if isinstance(node, Fact):
+        return f"CAST({node.name} AS DOUBLE)"
+    if isinstance(node, Statistic):
+        return f"(SELECT baseline FROM ({baselines_sql(f'{aggregate(node)} AS baseline')}) WHERE of_task = task)"
+    operands = [_sql(operand) for operand in node.operands]
+    if node.operator == "not":
+        return f"(NOT {operands[0]})"
+    if node.operator == "/":
+        return f"({operands[0]} / nullif({operands[1]}, 0))"
+    joined = f" {'=' if node.operator == '==' else node.operator} ".join(operands)
+    return f"coalesce({joined}, false)" if node.operator in COMPARISONS else f"({joined})"

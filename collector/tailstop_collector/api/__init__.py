@@ -1,1 +1,1 @@
-"""The HTTP API. Each file with a `router` is mounted under /api/v1."""
+"""The OTLP receivers and the HTTP API. `app` mounts the routes."""

@@ -1,7 +1,5 @@
 """The collector's routes, behind one access check."""
 
-import importlib
-import pkgutil
 from importlib.metadata import version
 from typing import Any
 
@@ -16,12 +14,11 @@ from tailstop.access import Access, Denied
 from tailstop.config.file import ConfigError, EditConflict
 from tailstop.errors import TailstopError
 from tailstop.ledger import LedgerUnreachable, NotAllowed, UnknownRun
-from tailstop_collector import api
-from tailstop_collector.api import health, runs
-from tailstop_collector.api.plumbing import SCHEMAS, NotFound, TooLarge, answer
+from tailstop_collector.api import charts, config, control, data, health, ledger, rules, runs
+from tailstop_collector.api import otlp as otlp
+from tailstop_collector.api.plumbing import SCHEMAS, BodyTooLarge, NotFound, answer
 from tailstop_collector.collector import Collector
-from tailstop_collector.ingest import Overloaded
-from tailstop_collector.otlp import http as otlp
+from tailstop_collector.store import Overloaded
 
 ASSETS = "/docs-assets"
 OPEN_PATHS = ("/healthz", "/docs", "/openapi.json")
@@ -31,7 +28,7 @@ STATUSES = {
     NotFound: 404,
     UnknownRun: 404,
     EditConflict: 409,
-    TooLarge: 413,
+    BodyTooLarge: 413,
     LedgerUnreachable: 503,
     Overloaded: 503,
 }
@@ -42,19 +39,17 @@ def build_app(collector: Collector, access: Access) -> FastAPI:
     app.state.collector = collector
     app.include_router(otlp.router)
     app.include_router(health.router)
-    modules = [importlib.import_module(f"{api.__name__}.{found.name}") for found in pkgutil.iter_modules(api.__path__)]
-    # A run's id may hold slashes, so the route for one run would swallow any that came after it.
-    for module in sorted(modules, key=lambda module: module is runs):
-        if module is not health and hasattr(module, "router"):
-            app.include_router(module.router, prefix="/api/v1")
+    # A run's id may hold slashes, so `runs` goes last: its route for one run would swallow any after it.
+    for module in (charts, config, control, data, ledger, rules, runs):
+        app.include_router(module.router, prefix="/api/v1")
     for kind in (TailstopError, RequestValidationError, HTTPException):
         app.add_exception_handler(kind, _explain)
-    app.add_middleware(Gate, access=access)
+    app.add_middleware(AccessCheck, access=access)
     _describe(app)
     return app
 
 
-class Gate:
+class AccessCheck:
     """Lets a request through if its caller may use the path, and notes the caller's role."""
 
     def __init__(self, app: ASGIApp, access: Access) -> None:

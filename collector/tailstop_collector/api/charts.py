@@ -5,7 +5,7 @@ from typing import Annotated
 
 from fastapi import APIRouter, Query, Response
 
-from tailstop_collector.analytics import breakdowns, distributions
+from tailstop_collector.analytics import charts
 from tailstop_collector.api.plumbing import Parts, Selected, answer
 from tailstop_collector.api.runs import find
 
@@ -18,7 +18,7 @@ Ordinal = Annotated[int | None, Query(ge=1, le=10**9)]
 @router.get("/choices")
 def choices(parts: Parts) -> Response:
     """The commonest tasks, models and labels."""
-    return answer(breakdowns.choices(parts.store))
+    return answer(charts.choices(parts.store))
 
 
 @router.get("/period-before")
@@ -32,45 +32,45 @@ def period_before(selection: Selected) -> Response:
 
 
 @router.get("/distribution")
-def distribution(parts: Parts, selection: Selected, of: distributions.Measure = "steps") -> Response:
+def distribution(parts: Parts, selection: Selected, of: charts.Measure = "steps") -> Response:
     """Runs in ten bins a decade."""
-    return answer(distributions.distribution(parts.store, selection, of))
+    return answer(charts.distribution(parts.store, selection, of))
 
 
 @router.get("/trend")
 def trend(parts: Parts, selection: Selected) -> Response:
     """p50, p95 and p99 of steps and cost, by the time at which runs started."""
-    return answer({"buckets": distributions.trend(parts.store, selection)})
+    return answer({"buckets": charts.trend(parts.store, selection)})
 
 
 @router.get("/spend")
 def spend(parts: Parts, selection: Selected) -> Response:
     """What the costliest 1%, 5%, 50% and 100% of runs spent."""
-    return answer({"shares": distributions.spend(parts.store, selection)})
+    return answer({"shares": charts.spend(parts.store, selection)})
 
 
 @router.get("/models")
 def models(parts: Parts, selection: Selected) -> Response:
     """The 50 models that cost most."""
-    return answer({"models": breakdowns.by_model(parts.store, selection)})
+    return answer({"models": charts.by_model(parts.store, selection)})
 
 
 @router.get("/tools")
 def tools(parts: Parts, selection: Selected) -> Response:
     """The 50 tools called most."""
-    return answer({"tools": breakdowns.by_tool(parts.store, selection)})
+    return answer({"tools": charts.by_tool(parts.store, selection)})
 
 
 @router.get("/rules")
 def rules(parts: Parts, selection: Selected) -> Response:
     """The rules that killed or flagged these runs, the latest first."""
-    return answer({"rules": breakdowns.by_rule(parts.store, selection)})
+    return answer({"rules": charts.by_rule(parts.store, selection)})
 
 
 @router.get("/yardstick")
 def yardstick(parts: Parts, run_id: RunId) -> Response:
     """Percentiles of the recent ended runs of this run's task, or null when there are too few."""
-    return answer(distributions.yardstick(parts.store, find(parts, run_id)))
+    return answer(charts.yardstick(parts.store, find(parts, run_id)))
 
 
 @router.get("/run")
@@ -89,19 +89,19 @@ def run(
     Without `page`, the page is the one that holds `step`.
     """
     # Polars takes a quarter of a second and 50 MB to load, which a collector that nobody looks at can spare.
-    from tailstop_collector.analytics.trajectory import folds, frame, pictures
+    from tailstop_collector.analytics import run_charts
 
-    spans = frame.load(parts.store, find(parts, run_id).id)
-    last = min(last or 10**9, pictures.last_step(spans))
+    spans = run_charts.load(parts.store, find(parts, run_id).id)
+    last = min(last or 10**9, run_charts.last_step(spans))
     first = min(first or 1, last)
     return answer(
         {
             "first": first,
             "last": last,
-            "strip": pictures.strip(spans, first, last),
-            "series": pictures.series(spans),
-            "waterfall": pictures.waterfall(spans),
-            "moves": pictures.moves(spans),
-            "steps": folds.page(spans, fold=fold, size=limit, number=page, step=step),
+            "strip": run_charts.strip(spans, first, last),
+            "series": run_charts.series(spans),
+            "waterfall": run_charts.waterfall(spans),
+            "moves": run_charts.moves(spans),
+            "steps": run_charts.page(spans, fold=fold, size=limit, number=page, step=step),
         }
     )

@@ -1,3 +1,5 @@
+"""Reading, checking and saving the configuration."""
+
 from typing import Annotated, Any, Literal
 
 from fastapi import APIRouter, Response
@@ -28,7 +30,7 @@ class NewText(Draft):
     version: str
 
 
-class Edit(Draft):
+class ConfigEdit(Draft):
     section: Literal["rules", "budgets", "webhooks"]
     entries: list[dict[str, Any]] = []
     remove: list[str] = []
@@ -50,8 +52,8 @@ def save_config(parts: Parts, body: Annotated[NewText, body_of(NewText)]) -> Res
     return get_config(parts)
 
 
-@router.post("/config/edit", openapi_extra=returns(Draft, takes=Edit))
-def edit_text(body: Annotated[Edit, body_of(Edit)]) -> Response:
+@router.post("/config/edit", openapi_extra=returns(Draft, takes=ConfigEdit))
+def edit_text(body: Annotated[ConfigEdit, body_of(ConfigEdit)]) -> Response:
     """The text with entries added, replaced or removed by name, and its comments kept. Nothing is saved."""
     if not all(isinstance(entry.get("name"), str) for entry in body.entries):
         raise TailstopError("each entry needs a name")

@@ -17,9 +17,9 @@ from tailstop_collector.analytics.selection import moment
 from tailstop_collector.api.plumbing import Parts, Selected, answer, body_of, returns
 from tailstop_collector.backup import write_backup
 from tailstop_collector.collector import Collector
-from tailstop_collector.ingest.erasure import Erased, Erasure
+from tailstop_collector.ingest.erase import Erased, Erasure
 from tailstop_collector.store import exports
-from tailstop_collector.store.files import MEDIA_TYPES, Format
+from tailstop_collector.store.exports import MEDIA_TYPES, Format
 
 router = APIRouter(tags=["data"])
 
@@ -67,7 +67,7 @@ def export(
     parts: Parts, selection: Selected, of: Literal["runs", "steps"] = "runs", format: Format = "parquet"
 ) -> Response:
     """The matching runs, or their trajectories, as a file."""
-    parts.ingest.sync_ledger()
+    parts.writer.sync_ledger()
     write = exports.export_runs if of == "runs" else exports.export_steps
     where, params = selection.where()
     return _download(
@@ -78,7 +78,7 @@ def export(
 @router.post("/sql", openapi_extra=returns(dict[str, list[Any]], takes=Question))
 def ask(parts: Parts, body: Annotated[Question, body_of(Question)]) -> Response:
     """Answer one SELECT over `runs`, `run_models`, `run_tools` and `spans`."""
-    parts.ingest.sync_ledger()
+    parts.writer.sync_ledger()
     return _download(
         parts,
         f"answer.{body.format}",
@@ -95,7 +95,7 @@ def delete(parts: Parts, body: Annotated[Deletion, body_of(Deletion)]) -> Respon
     before_ns = min(max(0, int(moment(body.before).timestamp() * NS_PER_SECOND)), 2**63 - 1) if body.before else None
     erasure = Erasure(ids=body.runs, session=body.session, labels=body.labels, before_ns=before_ns)
     parts.take_spooled()
-    return answer(erasure.extent(parts.store) if body.dry_run else parts.ingest.erase(erasure))
+    return answer(erasure.extent(parts.store) if body.dry_run else parts.eraser.erase(erasure))
 
 
 @router.post("/backup")
@@ -107,4 +107,4 @@ def backup(parts: Parts) -> Response:
 @router.post("/rebuild", openapi_extra=returns(dict[str, int]))
 def rebuild(parts: Parts) -> Response:
     """Work out every run's figures again from its spans."""
-    return answer({"runs": parts.ingest.rebuild()})
+    return answer({"runs": parts.writer.rebuild()})

@@ -1,3 +1,5 @@
+"""The health check and Prometheus metrics."""
+
 from collections.abc import Iterator
 
 import prometheus_client
@@ -23,20 +25,22 @@ async def health(parts: Parts) -> Response:
 def metrics(parts: Parts) -> Response:
     """Prometheus text."""
     return Response(
-        prometheus_client.generate_latest(Snapshot(parts)), media_type=prometheus_client.CONTENT_TYPE_LATEST
+        prometheus_client.generate_latest(CollectorMetrics(parts)), media_type=prometheus_client.CONTENT_TYPE_LATEST
     )
 
 
-class Snapshot(Metrics):
+class CollectorMetrics(Metrics):
     def __init__(self, parts: Collector) -> None:
         self.parts = parts
 
     def collect(self) -> Iterator[Metric]:
-        counts, ledger = self.parts.ingest.counts, self.parts.ledger.do(Figures())
-        yield CounterMetricFamily("tailstop_spans", "Spans that this collector stored.", counts.spans)
-        yield CounterMetricFamily("tailstop_spans_resent", "Spans dropped as already stored.", counts.resent)
-        yield CounterMetricFamily("tailstop_ingest_refusals", "Requests answered with 503.", counts.refused)
-        yield GaugeMetricFamily("tailstop_queued_spans", "Spans waiting to be stored.", counts.queued_spans)
+        writer, ledger = self.parts.writer, self.parts.ledger.do(Figures())
+        yield CounterMetricFamily("tailstop_spans", "Spans that this collector stored.", writer.stored_spans)
+        yield CounterMetricFamily("tailstop_spans_resent", "Spans dropped as already stored.", writer.resent_spans)
+        yield CounterMetricFamily(
+            "tailstop_ingest_refusals", "Requests answered with 503.", self.parts.ingest.refused_requests
+        )
+        yield GaugeMetricFamily("tailstop_queued_spans", "Spans waiting to be stored.", writer.queue.queued_spans)
         yield CounterMetricFamily("tailstop_kills", "Runs killed.", ledger.kills)
         yield CounterMetricFamily("tailstop_refusals", "Calls that guards refused.", ledger.refusals)
         yield GaugeMetricFamily("tailstop_outbox_pending", "Webhooks not yet delivered.", ledger.outbox_pending)

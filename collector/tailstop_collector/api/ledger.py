@@ -1,15 +1,53 @@
-from fastapi import APIRouter, Request, Response
-from fastapi.concurrency import run_in_threadpool
+"""The ledger, for guards on other machines, and its alerts, budgets and webhook log."""
 
-from tailstop.ledger import serve
-from tailstop_collector.api.plumbing import read_body
+from typing import Annotated
 
-router = APIRouter()
+from fastapi import APIRouter, Query, Request, Response
+
+from tailstop.ledger import Alerts, BudgetUse, Deliveries, Ledger, Redeliver, SendTest, serve
+from tailstop_collector.api.plumbing import Parts, answer, on_ledger_threads, read_body
+
+router = APIRouter(tags=["alerts"])
 
 
 @router.post("/ledger", include_in_schema=False)
 async def operate(request: Request) -> Response:
     """The ledger of guards on other machines. Each of their calls waits here, so it takes no dependencies."""
     ledger, admin = request.app.state.collector.ledger, request.scope["role"] == "admin"
-    result = await run_in_threadpool(serve, ledger, await read_body(request), admin)
-    return Response(result, media_type="application/msgpack")
+    return await _serve(ledger, await read_body(request), admin)
+
+
+@on_ledger_threads
+def _serve(ledger: Ledger, body: bytes, admin: bool) -> Response:
+    return Response(serve(ledger, body, admin), media_type="application/msgpack")
+
+
+@router.get("/alerts")
+def list_alerts(parts: Parts) -> Response:
+    """What has fired, and what has resolved since."""
+    return answer({"alerts": parts.ledger.do(Alerts())})
+
+
+@router.get("/budgets")
+def list_budget_use(parts: Parts) -> Response:
+    """How much of each shared budget is gone."""
+    return answer({"budgets": parts.ledger.do(BudgetUse())})
+
+
+@router.get("/deliveries")
+def list_deliveries(parts: Parts, limit: Annotated[int, Query(ge=1, le=1000)] = 100) -> Response:
+    """The webhook log, newest first."""
+    return answer({"deliveries": parts.ledger.do(Deliveries(limit))})
+
+
+@router.post("/deliveries/{delivery_id}/retry")
+def retry_delivery(parts: Parts, delivery_id: str) -> Response:
+    parts.ledger.do(Redeliver(delivery_id))
+    return answer({"id": delivery_id})
+
+
+@router.post("/webhooks/{name:path}/test")
+def send_test(parts: Parts, name: str) -> Response:
+    """Send a test event. The answer names its entry in the webhook log."""
+    parts.publish()
+    return answer({"id": parts.ledger.do(SendTest(name))})

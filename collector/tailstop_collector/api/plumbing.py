@@ -1,27 +1,32 @@
 """What every route needs: the collector's parts, the runs asked about, and Structs in and out."""
 
-from typing import TYPE_CHECKING, Annotated, Any, TypeVar
+import asyncio
+from collections.abc import Awaitable, Callable
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial, wraps
+from typing import Annotated, Any, ParamSpec, TypeVar
 
 import msgspec
-from fastapi import Depends, Request, Response
+from fastapi import Depends, Query, Request, Response
 
+from tailstop.core.runs import Status
 from tailstop.errors import TailstopError
 from tailstop_collector.analytics.selection import Selection
-
-if TYPE_CHECKING:
-    from tailstop_collector.collector import Collector
+from tailstop_collector.collector import Collector
 
 Shape = TypeVar("Shape")
+Arguments = ParamSpec("Arguments")
 
 MAX_BODY_BYTES = 8 * 1024 * 1024
 SCHEMAS: dict[str, Any] = {}
+_ledger_threads = ThreadPoolExecutor(40, "ledger")
 
 
 class NotFound(TailstopError):
     pass
 
 
-class TooLarge(TailstopError):
+class BodyTooLarge(TailstopError):
     pass
 
 
@@ -34,15 +39,48 @@ async def read_body(request: Request) -> bytes:
     async for chunk in request.stream():
         body += chunk
         if len(body) > MAX_BODY_BYTES:
-            raise TooLarge(f"the body is larger than the limit of {MAX_BODY_BYTES >> 20} MiB")
+            raise BodyTooLarge(f"the body is larger than the limit of {MAX_BODY_BYTES >> 20} MiB")
     return bytes(body)
 
 
-if TYPE_CHECKING:
-    Parts = Collector
-else:
-    Parts = Annotated[Any, Depends(_collector)]
-Selected = Annotated[Selection, Depends()]
+async def _selection(
+    task: str | None = None,
+    status: Status | None = None,
+    model: str | None = None,
+    session: str | None = None,
+    rule: Annotated[str | None, Query(description="Killed or flagged by this rule")] = None,
+    label: Annotated[list[str] | None, Query(description="name=value; may be repeated")] = None,
+    since: Annotated[str | None, Query(description="Started at or after: an ISO time, or an age such as 24h")] = None,
+    until: Annotated[str | None, Query(description="Started before")] = None,
+    search: Annotated[str | None, Query(description="Part of an id, task, session or story")] = None,
+    where: Annotated[str | None, Query(description="In the rules' language")] = None,
+) -> Selection:
+    return Selection(
+        task=task,
+        status=status,
+        model=model,
+        session=session,
+        rule=rule,
+        label=label,
+        since=since,
+        until=until,
+        search=search,
+        condition=where,
+    )
+
+
+def on_ledger_threads(route: Callable[Arguments, Response]) -> Callable[Arguments, Awaitable[Response]]:
+    """For a route that must answer while the store hangs, when its readers may hold all of FastAPI's threads."""
+
+    @wraps(route)
+    async def run(*args: Arguments.args, **kwargs: Arguments.kwargs) -> Response:
+        return await asyncio.get_running_loop().run_in_executor(_ledger_threads, partial(route, *args, **kwargs))
+
+    return run
+
+
+Parts = Annotated[Collector, Depends(_collector)]
+Selected = Annotated[Selection, Depends(_selection)]
 RawBody = Annotated[bytes, Depends(read_body)]
 
 

@@ -1,3 +1,5 @@
+"""The rules' language, backtests and suggestions."""
+
 from typing import Annotated, Literal
 
 from fastapi import APIRouter, Response

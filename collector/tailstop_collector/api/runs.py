@@ -1,3 +1,5 @@
+"""Runs, their steps and spans, and their tail figures."""
+
 from typing import Annotated
 
 from fastapi import APIRouter, Query, Response
@@ -5,6 +7,7 @@ from msgspec import Struct
 
 from tailstop.core.runs import Entry, Outcome, Run, SpanDetail
 from tailstop.errors import TailstopError
+from tailstop_collector.analytics.tail import Tail, tail, tails_by_task
 from tailstop_collector.api.plumbing import NotFound, Parts, Selected, answer, body_of, returns
 from tailstop_collector.collector import Collector
 
@@ -48,7 +51,7 @@ def list_runs(
     parts: Parts, selection: Selected, order: str = "-started_at", limit: Limit = 100, offset: Offset = 0
 ) -> Response:
     """A page of the matching runs. `order` is a field of Run, with `-` before it for the largest first."""
-    parts.ingest.sync_ledger()
+    parts.writer.sync_ledger()
     where, parameters = selection.where()
     runs = parts.store.runs(where, parameters, _order_by(order, ORDERS), limit, offset)
     return answer(RunPage(parts.store.count(where, parameters), runs))
@@ -85,11 +88,23 @@ def get_span(parts: Parts, run_id: str, span_id: str) -> Response:
 
 @router.post("/runs/{run_id:path}/outcome", openapi_extra=returns(Run, takes=NewOutcome))
 def set_outcome(parts: Parts, run_id: str, body: Annotated[NewOutcome, body_of(NewOutcome)]) -> Response:
-    parts.ingest.set_outcome(find(parts, run_id).id, body.outcome)
+    parts.writer.set_outcome(find(parts, run_id).id, body.outcome)
     return answer(find(parts, run_id))
 
 
 @router.get("/runs/{run_id:path}", openapi_extra=returns(Run))
 def get_run(parts: Parts, run_id: str) -> Response:
-    parts.ingest.sync_ledger()
+    parts.writer.sync_ledger()
     return answer(find(parts, run_id))
+
+
+@router.get("/tail", openapi_extra=returns(Tail))
+def get_tail(parts: Parts, selection: Selected) -> Response:
+    """Percentiles, cost variance and rates over all matching runs."""
+    return answer(tail(parts.store, selection))
+
+
+@router.get("/tasks")
+def list_tasks(parts: Parts, selection: Selected, limit: Annotated[int, Query(ge=1, le=1000)] = 200) -> Response:
+    """The tail figures of each task, costliest first."""
+    return answer({"tasks": tails_by_task(parts.store, selection, limit)})

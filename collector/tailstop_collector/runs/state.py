@@ -1,24 +1,31 @@
 """A run that ingest holds in memory, and the row that stands for it in the store."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from datetime import UTC, datetime
+from typing import Any, Protocol
 
 import msgspec
-from msgspec import Struct, field
+from msgspec import Struct, field, structs
 
 from tailstop.core.budgets import LARGEST, NO_CEILINGS, Amount, Ceilings
 from tailstop.core.config import Config
 from tailstop.core.events import NANOS_PER_USD, NS_PER_SECOND, Mark, Step
 from tailstop.core.runs import Flag, Kill, Outcome, Run, Status
 from tailstop.core.story import story
+from tailstop.ledger import Kill as KillOperation
 from tailstop.ledger import Refusal, RunInfo, RunState
 from tailstop_collector.normalize.record import Record
 from tailstop_collector.runs.assemble import Assembly
 from tailstop_collector.runs.fold import MOST, Fold, figures_of
-from tailstop_collector.store.tables import Filing, RunRow, run_row
 
 UNNAMED_SILENCE_SECONDS = 600  # finishes a run that was inferred from a session or a transcript
 _OUTCOMES: dict[str, Outcome] = {"success": "success", "failure": "failure"}
+
+
+class LedgerPort(Protocol):
+    """The ledger as ingest reaches it. During an outage its answers are provisional."""
+
+    def do(self, operation: Any) -> Any: ...
 
 
 class Memo(Struct, array_like=True):
@@ -36,6 +43,7 @@ class Memo(Struct, array_like=True):
     looped: bool = False
     hit_ceiling: bool = False
     outcome: Outcome | None = None  # a person's, which overrides the application's
+    expects_end: bool = True  # false when no span will ever say that the run is over
 
     def flag(self, flag: Flag) -> bool:
         """False when the rule has flagged the run before."""
@@ -45,7 +53,7 @@ class Memo(Struct, array_like=True):
         return True
 
     def heed(self, state: RunState) -> None:
-        """Take over what the ledger knows."""
+        """Copies the kills, resumes and flags that the ledger has recorded."""
         for resumed in state.resumes[self.resumes :]:
             if resumed.rule:  # else only its ceilings were changed
                 self.fold.restart(resumed.rule, max(0, resumed.at_ns - self.killed_ns) if self.killed_ns else 0)
@@ -64,8 +72,35 @@ pack_memo = msgspec.msgpack.Encoder().encode
 unpack_memo = msgspec.msgpack.Decoder(Memo).decode
 
 
+Uses = list[tuple[object, ...]]  # for each model or tool, its name and then its figures
+
+
+class Bookkeeping(Struct):
+    """What the store keeps of a run beside the Run itself."""
+
+    first_seq: int  # its spans lie between this and `revision`
+    revision: int  # drawn from the same counter as `seq`, anew for each version of the row
+    start_ns: int
+    end_ns: int
+    heard_ns: int  # when its latest span arrived, by the collector's clock
+    ended: bool
+    unnamed: bool  # inferred from a session or a transcript
+    by_session: bool
+    cost_nanos: int
+    tokens: int
+    memo: bytes  # what ingest needs to go on with the run
+
+
+class RunRow(Struct):
+    run: Run
+    peaks: Sequence[int]
+    models: Uses
+    tools: Uses
+    bookkeeping: Bookkeeping
+
+
 class Tracked:
-    """Also a trace with no model, tool or agent span yet, which has no row."""
+    """A run in memory. It can also be a trace with no model, tool or agent span yet, which has no row."""
 
     def __init__(self, run_id: str, first_seq: int, revision: int = 0, heard_ns: int = 0, memo: bytes = b"") -> None:
         self.id, self.first_seq, self.heard_ns = run_id, first_seq, heard_ns
@@ -120,8 +155,19 @@ class Tracked:
         tokens = summary.input_tokens + summary.output_tokens
         return amount_of(summary.cost_nanos, tokens, summary.steps, summary.tool_calls)
 
+    def describe(self, kill: KillOperation) -> KillOperation:
+        """Adds what the ledger needs to kill a run that no guard has reported to it."""
+        if self.guarded:
+            return structs.replace(kill, run=self.info())
+        facts = self.memo.fold.now.facts
+        time_ns = int(facts.seconds * NS_PER_SECOND)
+        spent = amount_of(facts.cost_nanos, facts.tokens, facts.steps, facts.tool_calls, time_ns)
+        failed_tool = facts.last_failed_tool or None
+        return structs.replace(kill, run=self.info(), step=facts.steps, spent=spent, last_failed_tool=failed_tool)
+
     def row(self, config: Config, now_ns: int) -> RunRow:
         summary, memo, now = self.summary, self.memo, self.memo.fold.now
+        memo.expects_end = self._started_by_guard or bool(self._traces_with_children - self._traces_with_root)
         steps_after, nanos_after = self._after(memo.kill) if memo.kill else (0, 0)
         run = Run(
             id=self.id,
@@ -156,7 +202,7 @@ class Tracked:
             cost_usd_after_kill=nanos_after / NANOS_PER_USD,
             flags=memo.flags,
         )
-        filing = Filing(
+        bookkeeping = Bookkeeping(
             first_seq=self.first_seq,
             revision=self.revision,
             start_ns=summary.start_ns,
@@ -169,13 +215,16 @@ class Tracked:
             tokens=summary.input_tokens + summary.output_tokens,
             memo=pack_memo(memo),
         )
-        return run_row(run, now.facts.peaks(), _uses(self._models), _uses(now.tools), filing)
+        return RunRow(run, now.facts.peaks(), _uses(self._models), _uses(now.tools), bookkeeping)
 
     def _start_over(self) -> None:
         self.assembly = Assembly()
         self.summary = self.assembly.summary()
         self.records: list[Record] = []
         self._models: dict[str, list[int]] = {}
+        self._started_by_guard = False
+        self._traces_with_children: set[str] = set()
+        self._traces_with_root: set[str] = set()
 
     def _assemble(self, records: list[Record]) -> tuple[int, list[Record]]:
         change = self.assembly.add(records)
@@ -183,7 +232,21 @@ class Tracked:
         self.records += records
         self._count_models(record for record in records if record.counted)
         self._count_models(change.recounted)
+        self._note_boundaries(records)
         return change.keep, change.recounted
+
+    def _note_boundaries(self, records: list[Record]) -> None:
+        """A run's end is announced by the guard that announced its start, or by a root span that is still open.
+
+        A guard's span says nothing about a root: its parent may be in a caller that sends no spans.
+        """
+        for record in records:
+            if record.boundary:
+                self._started_by_guard = True
+            elif not record.parent_id:
+                self._traces_with_root.add(record.trace_id)
+            elif not record.guard:
+                self._traces_with_children.add(record.trace_id)
 
     def _count_models(self, records: Iterable[Record]) -> None:
         """One that is not `counted` was until now, and is taken off."""
@@ -203,8 +266,9 @@ class Tracked:
             return "killed"
         if self.summary.ended:
             return "failed" if self.summary.failed else "finished"
-        status, seconds = silent_ending(self.summary.unnamed, config)
-        return status if now_ns - self.heard_ns >= seconds * NS_PER_SECOND else "running"
+        if now_ns - self.heard_ns < silence_limit_ns(self.summary.unnamed, config):
+            return "running"
+        return status_after_silence(self.summary.unnamed, self.memo)
 
     def _after(self, kill: Kill) -> tuple[int, int]:
         """The steps that followed the kill, and what was spent from the first of them on."""
@@ -225,12 +289,17 @@ def amount_of(nanos: int, tokens: int, steps: int, tool_calls: int, time_ns: int
     return Amount(min(nanos, LARGEST), min(tokens, LARGEST), steps, tool_calls, time_ns)
 
 
-def silent_ending(unnamed: bool, config: Config) -> tuple[Status, float]:
-    """What becomes of a run that never ends, and after how many seconds of silence."""
-    return ("finished", UNNAMED_SILENCE_SECONDS) if unnamed else ("abandoned", config.abandon_after_seconds)
+def silence_limit_ns(unnamed: bool, config: Config) -> int:
+    """How long a run that has not ended stays `running` with no new span."""
+    return int((UNNAMED_SILENCE_SECONDS if unnamed else config.abandon_after_seconds) * NS_PER_SECOND)
 
 
-def _uses(by_name: dict[str, list[int]]) -> list[tuple[object, ...]]:
+def status_after_silence(unnamed: bool, memo: Memo) -> Status:
+    """A run is abandoned only if its end was to be announced. Any other run can end only by falling silent."""
+    return "abandoned" if memo.expects_end and not unnamed else "finished"
+
+
+def _uses(by_name: dict[str, list[int]]) -> Uses:
     return [
         (name, *(use if max(use) <= MOST else (min(figure, MOST) for figure in use)))
         for name, use in sorted(by_name.items())

@@ -1,4 +1,4 @@
-"""The columns of `spans` and `runs`, and the way between their rows and the structs that they hold."""
+"""The columns of `spans` and `runs`, and the conversions between their rows and structs."""
 
 from collections.abc import Mapping, Sequence
 from datetime import datetime
@@ -14,6 +14,7 @@ from tailstop.core.facts import PEAK_COLUMNS
 from tailstop.core.runs import Flag, Kill, Run
 from tailstop.errors import TailstopError
 from tailstop_collector.normalize.record import Record
+from tailstop_collector.runs.state import Bookkeeping, RunRow
 
 FORMAT_VERSION = 1
 
@@ -70,7 +71,7 @@ def span_rows(records: Sequence[Record], first_seq: int) -> pa.RecordBatch:
 
 
 def placed(rows: list[pa.RecordBatch], records: Sequence[Record], first_seq: int) -> pa.RecordBatch:
-    """Rows that were made on arrival, with what has been settled about their records since."""
+    """Fills in the run, `counted` and `seq` of rows that were built before the writer decided those."""
     settled = {
         "run_id": pa.array([record.run_id for record in records], pa.string()),
         "counted": pa.array([record.counted for record in records], pa.bool_()),
@@ -87,23 +88,7 @@ def records_in(rows: pa.Table | pa.RecordBatch) -> list[Record]:
     return records
 
 
-class Filing(Struct):
-    """What the store keeps of a run beside the Run itself."""
-
-    first_seq: int  # its spans lie between this and `revision`
-    revision: int  # drawn from the same counter as `seq`, anew for each version of the row
-    start_ns: int
-    end_ns: int
-    heard_ns: int  # when its latest span arrived, by the collector's clock
-    ended: bool
-    unnamed: bool
-    by_session: bool
-    cost_nanos: int
-    tokens: int
-    memo: bytes  # what ingest needs to go on with the run
-
-
-Uses = list[tuple[object, ...]]  # for each model or tool, its name and then these figures
+# For each model or tool, a row has its name and then these figures.
 _MODEL_USE = ["steps", "errors", "input_tokens", "output_tokens", "cost_nanos", "busy_ns"]
 _TOOL_USE = ["uses", "errors", "busy_ns"]
 
@@ -127,13 +112,11 @@ RUNS = pa.schema(
         ("id_key", pa.int64()),
         ("model_use", _use(_MODEL_USE)),
         ("tool_use", _use(_TOOL_USE)),
-        *_columns(Filing, Filing.__struct_fields__),
+        *_columns(Bookkeeping, Bookkeeping.__struct_fields__),
     ]
 )
 _RUN_ROW = pa.struct(RUNS)
 RUN_COLUMNS = ", ".join(f'"{name}"' for name in RUNS.names if name in Run.__struct_fields__ or name.startswith("kill_"))
-
-RunRow = tuple[Any, ...]
 
 
 def key_of(run_id: str) -> int:
@@ -141,22 +124,23 @@ def key_of(run_id: str) -> int:
     return xxhash.xxh3_64_intdigest(run_id.encode(errors="replace")) >> 1
 
 
-def run_row(run: Run, peaks: Sequence[int], models: Uses, tools: Uses, filing: Filing) -> RunRow:
+def _run_values(row: RunRow) -> tuple[Any, ...]:
+    run = row.run
     return (
         *_plain_values(run),
         *(structs.astuple(run.kill) if run.kill else _NO_KILL),
         msgspec.json.encode(run.flags),
         [flag.rule for flag in run.flags],
-        *peaks,
+        *row.peaks,
         key_of(run.id),
-        models,
-        tools,
-        *structs.astuple(filing),
+        row.models,
+        row.tools,
+        *structs.astuple(row.bookkeeping),
     )
 
 
 def run_rows(rows: list[RunRow]) -> pa.RecordBatch:
-    return pa.RecordBatch.from_struct_array(pa.array(rows, _RUN_ROW))
+    return pa.RecordBatch.from_struct_array(pa.array(list(map(_run_values, rows)), _RUN_ROW))
 
 
 def runs_in(rows: pa.Table | pa.RecordBatch) -> list[Run]:
@@ -170,3 +154,34 @@ def _run(row: dict[str, Any]) -> Run:
     if row["kill_rule"] is not None:
         row["kill"] = Kill(*(row[f"kill_{name}"] for name in Kill.__struct_fields__))
     return msgspec.convert(row, Run)
+
+
+FRAME_BYTES = 1 << 20  # unpacked; reading one span costs a whole frame
+_codec = pa.Codec("zstd", 1)
+_parse = msgspec.msgpack.Decoder(list[bytes]).decode
+
+
+class DetailFrame(Struct, gc=False):
+    """The attributes of consecutive spans, compressed together."""
+
+    spans: int
+    size: int  # unpacked
+    data: bytes
+
+    @classmethod
+    def of(cls, details: Sequence[bytes]) -> "DetailFrame":
+        plain = msgspec.msgpack.encode(details)
+        return cls(len(details), len(plain), _codec.compress(plain, asbytes=True))
+
+    def details(self) -> list[bytes]:
+        return _parse(_codec.decompress(self.data, self.size))
+
+
+def frames_of(details: Sequence[bytes]) -> list[DetailFrame]:
+    frames, first, size = [], 0, 0
+    for end, length in enumerate(map(len, details), 1):
+        size += length
+        if size >= FRAME_BYTES or end == len(details):
+            frames.append(DetailFrame.of(details[first:end]))
+            first, size = end, 0
+    return frames

@@ -1,0 +1,154 @@
+"""One commit in the making: the runs that it touches, and what will be written."""
+
+import time
+from collections import defaultdict
+from collections.abc import Collection, Iterable
+from itertools import chain, compress
+
+from tailstop_collector.ingest.cache import RunCache
+from tailstop_collector.ingest.write_queue import QueuedRequest
+from tailstop_collector.normalize.record import Record
+from tailstop_collector.runs.assign import Move
+from tailstop_collector.runs.judging import Judging
+from tailstop_collector.runs.state import Tracked
+from tailstop_collector.store import Store
+from tailstop_collector.store.base import Commit, MovedSpans
+from tailstop_collector.store.tables import frames_of
+
+
+class Changeset:
+    def __init__(self, store: Store, cache: RunCache, judging: Judging, *, decisive: bool) -> None:
+        self._store, self._cache, self.judging = store, cache, judging
+        self.taken: dict[str, Tracked] = {}
+        self._changed: dict[str, Tracked] = {}
+        self._now_ns = time.time_ns()
+        self.commit = Commit(first_seq=store.next_seq, recounted_from_seq=store.next_seq, decisive=decisive)
+
+    def stored(self, ids: Collection[str]) -> list[Tracked]:
+        """Those of the runs that exist."""
+        ids = [id for id in ids if self._store.may_hold(id)]
+        self._take(ids)
+        return [run for id in ids if (run := self.taken[id]).records]
+
+    def touch(self, run: Tracked) -> None:
+        self._changed[run.id] = run
+
+    def add(self, group: list[QueuedRequest], moves: list[Move]) -> None:
+        """Makes the moves, and adds the requests' spans to their runs."""
+        moves = self._take_with(moves, [record.run_id for request in group for record in request.records])
+        for move in moves:
+            self._move(move)
+        fresh: dict[str, list[Record]] = defaultdict(list)
+        seen: set[tuple[str, str]] = set()
+        live_ids: set[str] = set()
+        for request in group:
+            records = self._accept(request, seen)
+            for record in records:
+                fresh[record.run_id].append(record)
+            if request.live:
+                live_ids.update([record.run_id for record in records])
+        self._store.take_seqs(len(self.commit.records))
+        for id, records in fresh.items():
+            run = self._changed[id] = self.taken[id]
+            self._recount(run, run.add(records))
+            self._hear(run, id in live_ids)
+
+    def redo(self, ids: list[str], moves: list[Move], live_ids: set[str]) -> None:
+        """Writes these runs again from all of their stored spans, and makes the moves."""
+        moves = self._take_with(moves, ids)
+        for id in ids:
+            run = self._changed[id] = self.taken[id]
+            self._recount(run, run.records)
+            self._hear(run, id in live_ids)
+        for move in moves:
+            self._move(move)
+
+    def rebuild(self, ids: list[str]) -> None:
+        """Today's rules may flag a run for what it did long ago, but they do not kill it for that."""
+        self._cache.forget(ids)
+        self._take(ids)
+        for run in map(self.taken.__getitem__, ids):
+            live, run.memo.live = run.memo.live, False
+            run.forget_fold()
+            self.judging.catch_up(run)
+            run.memo.live = live
+            if not (run.summary.ended or run.memo.kill):
+                run.memo.fold.restart()
+            run.heard_ns = run.heard_ns or min(run.summary.end_ns, self._now_ns)
+            self.touch(run)
+
+    def finish(self) -> None:
+        commit, runs = self.commit, self._changed.values()
+        for run in runs:
+            self.judging.catch_up(run)
+        self.judging.charge(run for run in runs if run.summary.is_run or run.revision)
+        for run in runs:
+            if run.summary.is_run:
+                if run.revision:
+                    commit.replaced.append(run.revision)
+                run.revision = self._store.take_seqs()
+                commit.runs.append(run.row(self.judging.config, self._now_ns))
+            elif run.revision:
+                commit.dropped.append(run.id)
+                run.revision = 0
+        if runs or commit.ledger_cursor is not None:
+            self._store.commit(commit)
+        self._cache.put(self.taken.values())
+
+    def _take(self, ids: Iterable[str]) -> None:
+        if new := [id for id in dict.fromkeys(ids) if id not in self.taken]:
+            self.taken |= self._cache.take(new)
+
+    def _take_with(self, moves: list[Move], ids: list[str]) -> list[Move]:
+        """Takes these runs and those of the moves in one load. Returns the moves that may have spans to move."""
+        possible, targets = [], set()
+        for move in moves:
+            if move.source in targets or self._store.may_hold(move.source):
+                possible.append(move)
+                targets.add(move.target)
+        self._take([*ids, *(move.source for move in possible), *targets])
+        return possible
+
+    def _accept(self, request: QueuedRequest, seen: set[tuple[str, str]]) -> list[Record]:
+        """Leaves out the spans that are stored already, or that came earlier in this group."""
+        records, rows, frames, runs = request.records, request.rows, request.frames, self.taken
+        new = []
+        for record in records:
+            key = record.trace_id, record.span_id
+            run = runs[record.run_id]
+            new.append(key not in seen and not (run.records and key in run.assembly))
+            seen.add(key)
+        if not all(new):
+            records, rows = list(compress(records, new)), rows.filter(new)
+            details = chain.from_iterable(frame.details() for frame in frames) if records else ()
+            frames = frames_of(list(compress(details, new)))
+        self.commit.records += records
+        self.commit.rows.append(rows)
+        self.commit.frames += frames
+        return records
+
+    def _move(self, move: Move) -> None:
+        source, target = self.taken[move.source], self.taken[move.target]
+        if not (removed := source.remove(move.span_id)):
+            return
+        moving, copies = list[Record](), list[Record]()
+        for record in removed:
+            record.run_id = target.id
+            (copies if (record.trace_id, record.span_id) in target.assembly else moving).append(record)
+        self.commit.moves.append(MovedSpans(move, source.first_seq, copies))
+        target.first_seq = min(target.first_seq, source.first_seq)
+        target.heard_ns = max(target.heard_ns, source.heard_ns)
+        target.memo.live |= source.memo.live
+        self._recount(source, source.records)
+        self._recount(target, target.add(moving) + moving)
+        self.touch(source)
+        self.touch(target)
+
+    def _hear(self, run: Tracked, live: bool) -> None:
+        run.memo.live |= live
+        run.heard_ns = self._now_ns if live else max(run.heard_ns, min(run.summary.end_ns, self._now_ns))
+
+    def _recount(self, run: Tracked, records: list[Record]) -> None:
+        if records:
+            self.commit.recounted += records
+            self.commit.recounted_from_seq = min(self.commit.recounted_from_seq, run.first_seq)

@@ -1,0 +1,174 @@
+"""The one thread that writes, and the bounded queue in front of it."""
+
+import threading
+from collections import deque
+from collections.abc import Callable
+from concurrent.futures import Future
+from typing import Any, TypeVar
+
+import pyarrow as pa
+from msgspec import Struct
+
+from tailstop.errors import TailstopError, log
+from tailstop_collector.normalize.record import Record
+from tailstop_collector.store.errors import STORE_FAULTS, Overloaded
+from tailstop_collector.store.tables import DetailFrame
+
+Result = TypeVar("Result")
+
+# One request may always wait, whatever its size.
+MAX_QUEUED_SPANS = 50_000
+MAX_QUEUED_BYTES = 128 << 20
+GROUP_SPANS = 4096  # a larger group would save little, and make a kill wait
+
+
+class QueuedRequest(Struct):
+    """The spans of one request."""
+
+    records: list[Record]
+    rows: pa.RecordBatch
+    frames: list[DetailFrame]
+    live: bool
+    done: Future[None]
+
+    @property
+    def size(self) -> int:
+        return sum(len(frame.data) for frame in self.frames)
+
+
+class _Job(Struct):
+    work: Callable[[], Any]
+    done: Future[Any]
+
+
+def promise() -> Future[Any]:
+    """It cannot be cancelled by a caller that stops waiting."""
+    future: Future[Any] = Future()
+    future.set_running_or_notify_cancel()
+    return future
+
+
+class WriteQueue:
+    """Requests that are waiting are stored together, since a commit costs as much as hundreds of spans."""
+
+    def __init__(self, write: Callable[[list[QueuedRequest]], None], recover: Callable[[], None]) -> None:
+        self._write_group, self._recover_store = write, recover
+        self._requests: deque[QueuedRequest] = deque()
+        self._jobs: deque[_Job] = deque()
+        self._changed = threading.Condition()
+        self._closing = False
+        self._last_fault = ""
+        self.queued_spans = self._queued_bytes = 0
+        self.healthy = True
+        self._thread = threading.Thread(target=self._work, name="tailstop-writer", daemon=True)
+        self._thread.start()
+
+    def check_room(self, spans: int, size: int = 0) -> None:
+        if self._closing:
+            raise Overloaded("the collector is stopping")
+        if self.queued_spans and (
+            self.queued_spans + spans > MAX_QUEUED_SPANS or self._queued_bytes + size > MAX_QUEUED_BYTES
+        ):
+            raise Overloaded(f"{self.queued_spans:,} spans are waiting to be stored; send these again shortly")
+
+    def put(self, request: QueuedRequest) -> None:
+        with self._changed:
+            self.check_room(len(request.records), request.size)
+            self.queued_spans += len(request.records)
+            self._queued_bytes += request.size
+            self._requests.append(request)
+            self._changed.notify()
+
+    def call(self, work: Callable[[], Result]) -> Result:
+        """Runs `work` on the writer's thread. Jobs and groups of spans take turns."""
+        done: Future[Result] = promise()
+        with self._changed:
+            if self._closing:
+                raise Overloaded("the collector is stopping")
+            self._jobs.append(_Job(work, done))
+            self._changed.notify()
+        return done.result()
+
+    def close(self) -> None:
+        """Returns when all that was accepted has been written."""
+        with self._changed:
+            self._closing = True
+            self._changed.notify()
+        self._thread.join()
+
+    def recover(self) -> None:
+        """Recovers the store, and sets `healthy`. Only for the writer's thread."""
+        try:
+            self._recover_store()
+        except Exception as error:
+            self.healthy = False
+            self._report(error)
+        else:
+            self.healthy = True
+
+    def _work(self) -> None:
+        while self._wait():
+            if self._jobs:
+                self._run(self._jobs.popleft())
+            if group := self._next_group():
+                self._write(group)
+
+    def _wait(self) -> bool:
+        with self._changed:
+            self._changed.wait_for(lambda: self._requests or self._jobs or self._closing)
+            return bool(self._requests or self._jobs)
+
+    def _next_group(self) -> list[QueuedRequest]:
+        group, spans = [], 0
+        while self._requests and spans < GROUP_SPANS:
+            group.append(self._requests.popleft())
+            spans += len(group[-1].records)
+        return group
+
+    def _run(self, job: _Job) -> None:
+        try:
+            job.done.set_result(job.work())
+        except STORE_FAULTS as error:
+            self.recover()
+            if not isinstance(error, Overloaded):
+                self._report(error)
+                error = Overloaded(f"the store could not be changed: {error}")
+            job.done.set_exception(error)
+        except Exception as error:
+            job.done.set_exception(error)
+
+    def _write(self, group: list[QueuedRequest]) -> None:
+        if not self.healthy:
+            self.recover()
+        if not self.healthy:
+            self._answer(group, Overloaded(f"the store cannot be written: {self._last_fault}"))
+            return
+        try:
+            self._write_group(group)
+        except Exception as error:
+            self._report(error)
+            self.recover()
+            if len(group) > 1 and self.healthy:  # one request's fault must not cost the others
+                for request in group:
+                    self._write([request])
+            else:
+                self._answer(group, Overloaded(f"the spans could not be stored: {error}"))
+        else:
+            self._last_fault = ""
+            self._answer(group, None)
+
+    def _answer(self, group: list[QueuedRequest], refusal: Overloaded | None) -> None:
+        with self._changed:
+            self.queued_spans -= sum(len(request.records) for request in group)
+            self._queued_bytes -= sum(request.size for request in group)
+        for request in group:
+            if refusal:
+                request.done.set_exception(refusal)
+            else:
+                request.done.set_result(None)
+
+    def _report(self, error: Exception) -> None:
+        """An outage is logged once, not for each request."""
+        if str(error) != self._last_fault:
+            log.error("cannot write to the store: %s", error, exc_info=not isinstance(error, TailstopError))
+        self._last_fault = str(error)

@@ -1,0 +1,1 @@
+"""The store of a fleet: a ClickHouse server that any number of collectors write."""

@@ -1,0 +1,155 @@
+"""A ClickHouse server that answers DuckDB's SQL, with the columns and types that DuckDB would give."""
+
+import re
+import threading
+from collections.abc import Iterator
+from contextlib import closing, contextmanager
+from io import IOBase
+from typing import Any, cast
+from urllib.parse import unquote, urlsplit
+
+import clickhouse_connect
+import duckdb
+import pyarrow as pa
+import urllib3
+from clickhouse_connect.driver.exceptions import ClickHouseError, OperationalError
+
+from tailstop.core.lru import LruCache
+from tailstop.errors import TailstopError
+from tailstop_collector.store.clickhouse.schema import SCHEMA
+from tailstop_collector.store.clickhouse.sql import bind, translate, translate_question
+from tailstop_collector.store.duckdb.sandbox import check_question
+from tailstop_collector.store.duckdb.schema import empty_store
+from tailstop_collector.store.errors import Overloaded
+from tailstop_collector.store.tables import Parameters, check_format
+
+SETTINGS = {
+    # As in standard SQL.
+    "join_use_nulls": 1,
+    "prefer_column_name_to_alias": 1,
+    "joined_subquery_requires_alias": 0,
+    "use_variant_as_common_type": 0,
+    "session_timezone": "UTC",
+    "async_insert": 0,
+    "max_query_size": 256 << 20,  # lists of ids are written into the query
+    "output_format_arrow_compression_method": "none",
+    "wait_end_of_query": 1,  # so that a fault is an error and never a short answer
+}
+ANSWER_SECONDS = 300
+MOST_SHAPES = 512
+_FAULTS = (ClickHouseError, urllib3.exceptions.HTTPError)
+
+
+class ClickHouse:
+    """Any thread may read, and any number of processes may write."""
+
+    def __init__(self, address: str) -> None:
+        options, name = _parse(address)
+        self.place = f"ClickHouse at {options['host']}"
+        self._empty, self._shaping = empty_store(), threading.Lock()
+        self._shapes = LruCache[str, pa.Schema](MOST_SHAPES)
+        with self._reaching():
+            self._client = clickhouse_connect.get_client(
+                **options,
+                autogenerate_session_id=False,  # a session serves one thread at a time
+                connect_timeout=5,
+                send_receive_timeout=ANSWER_SECONDS,
+            )
+        if not self.read("SELECT name FROM system.databases WHERE name = $name", {"name": name}):
+            self.execute(f'CREATE DATABASE IF NOT EXISTS "{name}"')
+        self._client.database = name
+        if not self.read("SELECT name FROM system.tables WHERE database = $name AND name = 'meta'", {"name": name}):
+            for statement in SCHEMA:
+                self.execute(statement)
+        check_format(self.read("SELECT format FROM meta")[0][0].as_py(), f"the store in {self.place}")
+
+    def query(self, sql: str, parameters: Parameters = None) -> pa.Table:
+        return _shaped(self.read(translate(sql), parameters), self._shape(sql, parameters))
+
+    @contextmanager
+    def stream(self, sql: str, parameters: Parameters = None) -> Iterator[pa.RecordBatchReader]:
+        with self._reaching(), self._stream(bind(translate(sql), parameters), self._shape(sql, parameters)) as rows:
+            yield rows
+
+    @contextmanager
+    def ask(self, sql: str, seconds: float) -> Iterator[pa.RecordBatchReader]:
+        try:
+            with self._shaping:
+                check_question(self._empty, sql)
+            question = translate_question(sql)
+            with self._stream(question, self._shape(sql, None), max_execution_time=seconds, readonly=2) as rows:
+                yield rows
+        except (OperationalError, urllib3.exceptions.HTTPError) as error:
+            raise self._outage(error) from error
+        except (ClickHouseError, duckdb.Error, pa.ArrowException) as error:
+            late = "TIMEOUT_EXCEEDED" in str(error)
+            raise TailstopError(f"the query was stopped after {seconds:g} s" if late else str(error)) from error
+
+    def read(self, sql: str, parameters: Parameters = None) -> pa.Table:
+        """This and `execute` take ClickHouse's own SQL."""
+        with self._reaching():
+            answer = self._client.raw_query(bind(sql, parameters), settings=SETTINGS, fmt="ArrowStream")
+        return pa.ipc.open_stream(answer).read_all()
+
+    def execute(self, sql: str, parameters: Parameters = None) -> None:
+        with self._reaching():
+            self._client.raw_query(bind(sql, parameters), settings=SETTINGS | {"mutations_sync": 2})
+
+    def insert(self, table: str, rows: pa.Table) -> None:
+        sink = pa.BufferOutputStream()
+        with pa.ipc.new_stream(sink, rows.schema) as writer:
+            writer.write_table(rows.combine_chunks())  # one block, which is stored whole or not at all
+        with self._reaching():
+            self._client.raw_insert(table, rows.schema.names, sink.getvalue().to_pybytes(), SETTINGS, "ArrowStream")
+
+    def close(self) -> None:
+        self._client.close()
+        self._empty.close()
+
+    def _shape(self, sql: str, parameters: Parameters) -> pa.Schema:
+        """The names and types of the answer, from the same query on empty DuckDB tables."""
+        with self._shaping:
+            if (shape := self._shapes.get(sql)) is None:
+                empty = self._empty.sql(sql, params=parameters or None).limit(0).to_arrow_table()
+                shape = self._shapes.put(sql, empty.schema)
+            return shape
+
+    @contextmanager
+    def _stream(self, sql: str, shape: pa.Schema, **settings: float) -> Iterator[pa.RecordBatchReader]:
+        answer = cast(IOBase, self._client.raw_stream(sql, settings=SETTINGS | settings, fmt="ArrowStream"))
+        with closing(answer):
+            batches = pa.ipc.open_stream(answer)
+            yield pa.RecordBatchReader.from_batches(shape, (_shaped(batch, shape) for batch in batches))
+
+    @contextmanager
+    def _reaching(self) -> Iterator[None]:
+        try:
+            yield
+        except _FAULTS as error:
+            raise self._outage(error) from error
+
+    def _outage(self, error: Exception) -> Overloaded:
+        return Overloaded(f"the store in {self.place} cannot answer: {str(error)[:500]}")
+
+
+def _shaped(rows: Any, shape: pa.Schema) -> Any:
+    """A table or a batch."""
+    return rows.rename_columns(shape.names).cast(shape)
+
+
+def _parse(address: str) -> tuple[dict[str, Any], str]:
+    """The client's options, and the database's name."""
+    try:
+        parts = urlsplit(address)
+        name, port = parts.path.strip("/") or "tailstop", parts.port
+        if parts.scheme not in ("clickhouse", "clickhouses") or not parts.hostname or not re.fullmatch(r"[\w-]+", name):
+            raise ValueError
+    except ValueError:
+        raise TailstopError("TAILSTOP_STORE must look like clickhouse://user:password@host:8123/database") from None
+    return {
+        "host": f"[{parts.hostname}]" if ":" in parts.hostname else parts.hostname,
+        "port": port,
+        "interface": "https" if parts.scheme == "clickhouses" else "http",
+        "username": unquote(parts.username or "default"),
+        "password": unquote(parts.password or ""),
+    }, name

@@ -1,0 +1,1 @@
+"""The default store: files in the home, which one collector owns."""
