@@ -10,7 +10,7 @@ import streamlit as st
 from tailstop.client import ApiError, Client, run_path
 from tailstop.core.runs import Run
 from tailstop.errors import TailstopError
-from tailstop_dashboard import blocks
+from tailstop_dashboard import widgets
 
 Json = dict[str, Any]
 
@@ -46,4 +46,4 @@ def errors_shown() -> Iterator[None]:
         if isinstance(error, ApiError) and error.status in (401, 403):
             st.session_state["turned_away"] = True
             st.rerun()
-        blocks.notice("red", blocks.sentence(str(error)))
+        widgets.notice("red", widgets.sentence(str(error)))

@@ -3,14 +3,14 @@
 import streamlit as st
 
 from tailstop.access import Access, Denied
-from tailstop_dashboard import api, blocks
+from tailstop_dashboard import api, widgets
 from tailstop_dashboard.pages import alerts, rules, run, runs, tail
 
 
 def main(access: Access) -> None:
-    st.set_page_config(page_icon=blocks.asset("icon.svg"), layout="wide")
-    st.logo(blocks.asset("logo.svg"))
-    st.html(f"<style>{blocks.asset('page.css')}</style>")
+    st.set_page_config(page_icon=widgets.asset("icon.svg"), layout="wide")
+    st.logo(widgets.asset("logo.svg"))
+    st.html(f"<style>{widgets.asset('page.css')}</style>")
     pages = st.session_state["pages"] = {
         ".": st.Page(tail.show, title="Tail", icon=":material/bar_chart:", default=True),
         "runs": st.Page(runs.show, title="Runs", icon=":material/list:", url_path="runs"),
@@ -41,8 +41,8 @@ def _sign_in() -> None:
         st.session_state.update(token=token, turned_away=not (token.isascii() and token.isprintable()))
 
     with st.container(horizontal_alignment="center"), st.form("sign-in", width=440, clear_on_submit=True):
-        blocks.heading("Sign in", "The token is kept until you close or reload this tab.")
+        widgets.heading("Sign in", "The token is kept until you close or reload this tab.")
         st.text_input("Admin token", type="password", key="typed_token", autocomplete="off")
         if st.session_state.get("token"):
-            blocks.notice("red", "That is not the admin token.")
+            widgets.notice("red", "That is not the admin token.")
         st.form_submit_button("Sign in", type="primary", on_click=keep)

@@ -5,7 +5,7 @@ from datetime import UTC, datetime, timedelta
 
 import streamlit as st
 
-from tailstop_dashboard import api, blocks, clock, links
+from tailstop_dashboard import api, clock, links, widgets
 from tailstop_dashboard.links import Query
 
 ALL_TIME = "all"
@@ -43,7 +43,7 @@ def store_is_empty() -> bool:
     """If so, the page now shows how to send the first trace, and reloads when it comes."""
     if choices()["newest"]:
         return False
-    blocks.heading("No runs yet", "This page fills as soon as the first one arrives.")
+    widgets.heading("No runs yet", "This page fills as soon as the first one arrives.")
     st.code(FIRST_TRACE.format(url=api.client().url), language="bash")
     _await_first_run()
     return True

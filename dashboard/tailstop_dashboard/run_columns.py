@@ -5,9 +5,9 @@ from urllib.parse import urlencode
 from tailstop.core.format import cost_of, count, duration, short, status_of
 from tailstop.core.runs import Run
 from tailstop_dashboard import clock, links
-from tailstop_dashboard.blocks import Tone
 from tailstop_dashboard.links import Query
 from tailstop_dashboard.table import Cell, Column
+from tailstop_dashboard.widgets import Tone
 
 TONES: dict[str, Tone] = {"running": "blue", "failed": "violet", "killed": "red"}
 

@@ -7,7 +7,7 @@ import msgspec
 import streamlit as st
 
 from tailstop_dashboard import links
-from tailstop_dashboard.blocks import Tone, asset
+from tailstop_dashboard.widgets import Tone, asset
 
 Row = TypeVar("Row")
 

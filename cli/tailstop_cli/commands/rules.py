@@ -8,6 +8,7 @@ import click
 
 from tailstop.client import ApiError, Client, CollectorDown
 from tailstop.config.file import ConfigFile
+from tailstop.core.config import needed_labels
 from tailstop.core.format import count, money, percent, plural
 from tailstop_cli.options import config_option, json_option, selection_options
 from tailstop_cli.terminal import print_json, print_table, printable
@@ -24,17 +25,24 @@ def rules() -> None:
 @file_argument
 @config_option
 def check(file: str | None) -> None:
-    """Report every fault in the configuration, with its file and line."""
+    """Report every fault in the configuration, with its file and line, and labels that runs do not carry."""
     found = ConfigFile(file)
     config = found.current()
     if not found.path.exists():
         click.echo("There is no tailstop.yaml, so only the built-in rules and budget apply.")
         return
     click.echo(f"{found.path} is valid: {plural(len(config.rules), 'rule')}, {plural(len(config.budgets), 'budget')}.")
-    if any(rule.statistics and not rule.over for rule in config.rules):
-        with suppress(CollectorDown, ApiError):  # the file is valid whether or not a collector knows its history
-            for name, why in Client().post("rules/status", {"text": found.read()[0]})["silent"].items():
+    draft = {"text": found.read()[0]}
+    with suppress(CollectorDown, ApiError):  # the file is valid whether or not a collector knows its history
+        if any(rule.statistics and not rule.over for rule in config.rules):
+            for name, why in Client().post("rules/status", draft)["silent"].items():
                 click.echo(printable(f"{name} is {why}."))
+    if any(map(needed_labels, config.rules)) or any(map(needed_labels, config.budgets)):
+        try:
+            for missing in Client().post("rules/missing-labels", draft)["missing"]:
+                click.echo(printable(f"Warning: {missing['message']}"))
+        except (CollectorDown, ApiError) as error:
+            click.echo(printable(f"Its labels were not compared with those of real runs: {error}"), err=True)
 
 
 @rules.command()

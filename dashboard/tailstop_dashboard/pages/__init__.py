@@ -1,1 +1,1 @@
-"""One file, or folder, for each page. Its `show` draws it."""
+"""The pages. Each one's `show` draws it."""

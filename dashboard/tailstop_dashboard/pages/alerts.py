@@ -7,10 +7,10 @@ import streamlit as st
 
 from tailstop.core.format import count, percent
 from tailstop.core.runs import Run
-from tailstop_dashboard import api, approvals, blocks, clock, decisions, links
+from tailstop_dashboard import api, ceilings, clock, controls, links, widgets
 from tailstop_dashboard import run_columns as columns
-from tailstop_dashboard.blocks import Tone
 from tailstop_dashboard.table import Cell, Column, paged, table
+from tailstop_dashboard.widgets import Tone
 
 REFRESH_SECONDS = 5
 ROWS = 8
@@ -21,7 +21,7 @@ Columns = list[Column[api.Json]]
 
 def show() -> None:
     if run_id := st.session_state.pop("to_resume", None):
-        decisions.resume(api.run(run_id))
+        controls.resume(api.run(run_id))
     _live()
 
 
@@ -29,7 +29,7 @@ def show() -> None:
 @api.errors_shown()
 def _live() -> None:
     with st.container():
-        approvals.show()
+        controls.approvals()
     left, right = st.columns([3, 2])
     with left.card("Alerts"):
         _alerts()
@@ -58,7 +58,7 @@ def _alerts() -> None:
     if alerts := api.get("alerts")["alerts"]:
         paged("alerts", alerts, shown, ROWS)
     else:
-        blocks.quiet("None has fired. A rule over a window of time, or a shared budget, fires here.")
+        widgets.quiet("None has fired. A rule over a window of time, or a shared budget, fires here.")
 
 
 def _trips() -> None:
@@ -71,7 +71,7 @@ def _trips() -> None:
     if trips := api.get("charts/rules", since=TRIPS_SINCE)["rules"]:
         paged("trips", trips, shown, ROWS, link=lambda row: links.link("runs", rule=row["rule"], since=TRIPS_SINCE))
     else:
-        blocks.quiet("No rule or ceiling tripped on a run.")
+        widgets.quiet("No rule or ceiling tripped on a run.")
 
 
 def _waiting() -> None:
@@ -79,7 +79,7 @@ def _waiting() -> None:
     total, runs = api.runs(**listed, limit=5)
     with st.card("Waiting for a person", caption="A killed run stays killed until someone resumes it.") as card:
         if not runs:
-            blocks.quiet("Nothing is waiting.")
+            widgets.quiet("Nothing is waiting.")
             return
         with card.header_extras:
             links.button(f"See all {total:,}", links.link("runs", listed))
@@ -95,10 +95,8 @@ def _budgets() -> None:
         return Cell(percent(use["used"]), bar=use["used"], tone="orange" if use["used"] >= 0.8 else "blue")
 
     def spent(use: api.Json) -> str:
-        amounts = {
-            name: use["cost_usd" if name == "max_usd" else name.removeprefix("max_")] for name in decisions.CEILINGS
-        }
-        return ", ".join(map(str, decisions.against(amounts, use["ceilings"])))
+        amounts = {name: use["cost_usd" if name == "max_usd" else name.removeprefix("max_")] for name in ceilings.KINDS}
+        return ", ".join(map(str, ceilings.uses(amounts, use["ceilings"])))
 
     shown: Columns = [
         Column("Budget", lambda use: str(use["budget"]), 220),
@@ -111,7 +109,7 @@ def _budgets() -> None:
     if uses := api.get("budgets")["budgets"]:
         paged("budgets", uses, shown, ROWS, link=lambda use: links.link("rules", tab="budgets", edit=use["budget"]))
     else:
-        blocks.quiet("Nothing has been charged to a budget that runs share, such as a team's daily one.")
+        widgets.quiet("Nothing has been charged to a budget that runs share, such as a team's daily one.")
 
 
 def _deliveries() -> None:
@@ -138,11 +136,13 @@ def _deliveries() -> None:
         with card.header_extras:
             if not names:
                 links.button("Add a webhook", links.link("rules", tab="webhooks", new=1), ":material/add:")
-            elif name := st.menu_button("Send a test", names, format_func=blocks.literal):
+            elif name := st.menu_button("Send a test", names, format_func=widgets.literal):
                 api.post(f"webhooks/{quote(name, safe='')}/test")
         deliveries = api.get("deliveries", limit=200)["deliveries"]
         if not deliveries:
-            blocks.quiet("Nothing has been sent yet." if names else "There is no webhook, so nobody is told of a kill.")
+            widgets.quiet(
+                "Nothing has been sent yet." if names else "There is no webhook, so nobody is told of a kill."
+            )
         elif delivery_id := paged("deliveries", deliveries, shown, ROWS):
             api.post(f"deliveries/{quote(delivery_id, safe='')}/retry")
             st.toast("It will be sent again now.")

@@ -8,7 +8,7 @@ import streamlit as st
 
 from tailstop.core.format import count, money, plural
 from tailstop.core.runs import Run, Status
-from tailstop_dashboard import api, blocks, clock, decisions, filters, links
+from tailstop_dashboard import api, ceilings, clock, controls, filters, links, widgets
 from tailstop_dashboard import run_columns as columns
 from tailstop_dashboard.links import Query
 from tailstop_dashboard.table import Cell, Column, pager, table
@@ -44,10 +44,10 @@ def show() -> None:
     for name in ("session", "rule"):  # set by links from other views
         if value := st.query_params.get(name):
             query[name] = value
-            label = f"{name.capitalize()} {blocks.literal(value)}"
+            label = f"{name.capitalize()} {widgets.literal(value)}"
             st.button(label, icon=":material/close:", on_click=links.change, kwargs={name: None, "page": None})
     if run_id := st.session_state.pop("to_kill", None):
-        decisions.kill(api.run(run_id))
+        controls.kill(api.run(run_id))
     (_sessions if by_session else _runs)(query)
 
 
@@ -66,12 +66,12 @@ def _runs(query: Query) -> None:
     total, runs = api.runs(**listed, limit=PAGE_SIZE, offset=offset)
     shown = [columns.RUN, columns.STATUS, columns.STORY, columns.STEPS, columns.COST, columns.TIME, columns.STARTED]
     if live := [run for run in runs if run.status == "running"]:
-        states = decisions.states_of(*live)
+        used = ceilings.uses_of(*live)
         shown += [
-            Column("Budget gone", lambda run: _budget(run, states.get(run.id, {})), 150),
+            Column("Budget gone", lambda run: _budget(run, used.get(run.id, [])), 150),
             Column("", _kill_button, 65),
         ]
-    blocks.quiet(plural(total, "run") if total else "No run matches these filters.")
+    widgets.quiet(plural(total, "run") if total else "No run matches these filters.")
     if runs and (
         run_id := table(
             "runs",
@@ -90,9 +90,9 @@ def _sessions(query: Query) -> None:
     order = st.query_params.get("order", "-updated_at")
     answer = api.get("sessions", **query, order=order, limit=PAGE_SIZE, offset=(links.number("page") - 1) * PAGE_SIZE)
     if not answer["total"]:
-        blocks.quiet("None of these runs belongs to a session. Name one with tailstop.run(session=...) or session.id.")
+        widgets.quiet("None of these runs belongs to a session. Name one with tailstop.run(session=...) or session.id.")
         return
-    blocks.quiet(plural(answer["total"], "session"))
+    widgets.quiet(plural(answer["total"], "session"))
     shown: list[Column[api.Json]] = [
         Column("Session", lambda row: str(row["session"])),
         Column("Runs", lambda row: count(row["runs"]), 110, numeric=True),
@@ -119,12 +119,13 @@ def _sortable(shown: list[Column[Any]], fields: dict[str, str], order: str) -> l
     return [with_link(column, fields[column.title]) if column.title in fields else column for column in shown]
 
 
-def _budget(run: Run, state: api.Json) -> Cell:
+def _budget(run: Run, used: list[ceilings.CeilingUse]) -> Cell:
     if run.status != "running":
         return Cell("")
-    for use in decisions.uses(run, state):
-        return Cell(str(use), bar=use.share, tone="orange" if use.share >= 0.8 else "blue")
-    return Cell("no ceiling set", tone="gray")
+    if not used:
+        return Cell("no ceiling set", tone="gray")
+    fullest = used[0]
+    return Cell(str(fullest), bar=fullest.share, tone="orange" if fullest.share >= 0.8 else "blue")
 
 
 def _kill_button(run: Run) -> Cell:

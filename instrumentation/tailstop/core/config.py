@@ -42,3 +42,10 @@ class Config(Struct, kw_only=True, forbid_unknown_fields=True, omit_defaults=Tru
             rules=list({entry.name: entry for entry in BUILT_IN_RULES + self.rules}.values()),
             upstreams=list({entry.name: entry for entry in BUILT_IN_UPSTREAMS + self.upstreams}.values()),
         )
+
+
+def needed_labels(entry: Rule | Budget) -> list[str]:
+    """The labels without which the entry does not cover a run: those that it selects by, and the one in `per`."""
+    within_a_run = ("run", "agent", "tool") if isinstance(entry, Budget) else ()
+    per_label = [entry.per] if entry.per and entry.per not in ("session", "task", "all", *within_a_run) else []
+    return list(dict.fromkeys([*entry.labels, *per_label]))

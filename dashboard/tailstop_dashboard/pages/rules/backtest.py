@@ -5,9 +5,9 @@ import glob
 import streamlit as st
 
 from tailstop.core.format import count, money, percent, plural, short
-from tailstop_dashboard import api, blocks, filters, run_columns
-from tailstop_dashboard.blocks import Figure
+from tailstop_dashboard import api, filters, run_columns, widgets
 from tailstop_dashboard.table import Cell, Column, paged
+from tailstop_dashboard.widgets import Figure
 
 ROWS = 8
 DONE = {"kill": "killed", "nudge": "nudged", "alert": "alerted on"}
@@ -49,7 +49,7 @@ def show(report: api.Json, name: str | None = None) -> None:
         replayed += f" {count(assumed)} finished with no outcome, and count as successes."
     with st.card("Backtest", caption=replayed):
         if entry and entry["note"]:
-            blocks.notice("orange", blocks.sentence(entry["note"]))
+            widgets.notice("orange", widgets.sentence(entry["note"]))
         _figures(report, entry)
         if not entry:
             _entries(report["entries"])
@@ -83,7 +83,7 @@ def _figures(report: api.Json, entry: api.Json | None) -> None:
         added = entry["added"]
         note = f"{plural(added['runs'], 'more run')}, {count(added['successes'])} successful"
         tiles.append(Figure("Beyond the other rules", money(added["saved_usd"]), note))
-    blocks.tiles(tiles)
+    widgets.tiles(tiles)
 
 
 def _entries(entries: list[api.Json]) -> None:
@@ -116,4 +116,4 @@ def _hits(report: api.Json, *, named: bool) -> None:
         "hits", report["hits"], columns, ROWS, link=lambda hit: run_columns.link_to(hit["id"], step=hit["step"] or None)
     )
     if report["hits_total"] > len(report["hits"]):
-        blocks.quiet(f"These are {len(report['hits']):,} of {report['hits_total']:,}.")
+        widgets.quiet(f"These are {len(report['hits']):,} of {report['hits_total']:,}.")

@@ -7,9 +7,9 @@ import streamlit as st
 
 from tailstop.core.budgets import BUILT_IN_BUDGETS, Budget
 from tailstop.core.format import plural
-from tailstop_dashboard import api, blocks, decisions, filters
+from tailstop_dashboard import api, ceilings, filters, widgets
 from tailstop_dashboard.pages.rules import backtest
-from tailstop_dashboard.pages.rules.editing import Section, save, scope_fields, scope_of
+from tailstop_dashboard.pages.rules.section import Section, save, scope_fields, scope_of
 from tailstop_dashboard.table import Cell, Column, table
 
 SCOPES = ["run", "agent", "tool", "session"]
@@ -29,15 +29,15 @@ OTHER_LIMITS = {
 }
 
 
-def ceilings(budget: Budget) -> str:
-    limits = [decisions.amount(name, most) for name, most in budget.ceilings.given().items()]
+def _limits_text(budget: Budget) -> str:
+    limits = [ceilings.amount(name, most) for name, most in budget.ceilings.given().items()]
     limits += [f"{most:,} {label.lower()}" for name, label in OTHER_LIMITS.items() if (most := getattr(budget, name))]
     return ", ".join(limits)
 
 
 COLUMNS: list[Column[Budget]] = [
     Column("Name", lambda budget: Cell(budget.name, "built in" * (budget in BUILT_IN_BUDGETS)), 200),
-    Column("At most", ceilings),
+    Column("At most", _limits_text),
     Column("For each", lambda budget: budget.per + (f", every {budget.every}" if budget.every else ""), 200),
     Column("Then", lambda budget: Cell(budget.then, badge="red" if budget.then == "stop" else "blue"), 90),
     Column(
@@ -66,7 +66,7 @@ def show(state: api.Json) -> None:
 def _editor(section: Section[Budget]) -> None:
     with st.card("Edit the budget" if section.editing else "New budget", width=980):
         fields = _fields(section, section.opened())
-        filled = fields["name"] and any(fields[name] is not None for name in [*decisions.CEILINGS, *OTHER_LIMITS])
+        filled = fields["name"] and any(fields[name] is not None for name in [*ceilings.KINDS, *OTHER_LIMITS])
         budget = section.checked(fields) if filled else None
         actions = st.container(horizontal=True, vertical_alignment="center")
     of_one_run = fields["per"] == "run" and not fields["every"]
@@ -82,9 +82,9 @@ def _editor(section: Section[Budget]) -> None:
 def _fields(section: Section[Budget], start: api.Json) -> api.Json:
     key, known = section.key, filters.choices()
     fields = section.name_and(start, "then", ACTIONS)
-    for column, name in zip(st.columns(len(decisions.CEILINGS)), decisions.CEILINGS, strict=True):
+    for column, name in zip(st.columns(len(ceilings.KINDS)), ceilings.KINDS, strict=True):
         with column:
-            fields[name] = decisions.ceiling_input(name, start.get(name), "No limit", key(name))
+            fields[name] = ceilings.number_input(name, start.get(name), "No limit", key(name))
     left, middle, right = st.columns(3)
     per = start.get("per", "run")
     scopes = list(dict.fromkeys([*SCOPES, per, *(label.partition("=")[0] for label in known["labels"])]))
@@ -128,7 +128,7 @@ def _sheet(section: Section[Budget]) -> None:
     )
     table("sheet", msgspec.convert(read[:SHEET_ROWS_SHOWN], list[Budget]), COLUMNS)
     replaced = sum(budget["name"] in section.entries for budget in read)
-    blocks.quiet(f"{plural(len(read), 'budget')} in the sheet. {replaced:,} would replace one of the same name.")
+    widgets.quiet(f"{plural(len(read), 'budget')} in the sheet. {replaced:,} would replace one of the same name.")
     if st.button("Save these budgets", type="primary", disabled=not read):
         text = api.post("config/edit", {"text": section.state["text"], "section": "budgets", "entries": read})["text"]
         save(text, section.state["version"], f"Saved {plural(len(read), 'budget')}.", "budgets")

@@ -8,11 +8,11 @@ import streamlit as st
 from tailstop.core.format import NOTHING, plural
 from tailstop.core.rules import BUILT_IN_RULES, Rule
 from tailstop.core.runs import Run
-from tailstop_dashboard import api, blocks, filters, links
-from tailstop_dashboard.blocks import Tone
+from tailstop_dashboard import api, filters, links, widgets
 from tailstop_dashboard.pages.rules import backtest
-from tailstop_dashboard.pages.rules.editing import Section, parse_labels, scope_fields, scope_of
+from tailstop_dashboard.pages.rules.section import Section, parse_labels, scope_fields, scope_of
 from tailstop_dashboard.table import Cell, Column, table
+from tailstop_dashboard.widgets import Tone
 
 ACTIONS: dict[str, Tone] = {"kill": "red", "nudge": "orange", "alert": "blue"}
 FACT_KINDS = {"run": "A run", "loop": "Loops", "window": "A window"}
@@ -139,6 +139,6 @@ def _facts() -> None:
                 Column("Meaning", lambda fact: str(fact["meaning"]), wrap=True, code=True),
             ]
             table("facts", [fact for fact in api.get("facts")["facts"] if fact["kind"] == kind], columns)
-        blocks.quiet(
+        widgets.quiet(
             "Use arithmetic, comparisons, `and`, `or` and `not`. `p99(steps)` comes from the task's recent runs."
         )

@@ -3,12 +3,12 @@
 import streamlit as st
 
 from tailstop.core.format import NOTHING, count, money, percent, plural
-from tailstop_dashboard import api, blocks
-from tailstop_dashboard.blocks import Figure
+from tailstop_dashboard import api, widgets
 from tailstop_dashboard.pages.rules import backtest
-from tailstop_dashboard.pages.rules.editing import save
-from tailstop_dashboard.pages.rules.text import changes
+from tailstop_dashboard.pages.rules.section import save
+from tailstop_dashboard.pages.rules.yaml_editor import changes
 from tailstop_dashboard.table import Column, paged
+from tailstop_dashboard.widgets import Figure
 
 FALSE_KILL_RATES = [0.001, 0.005, 0.01, 0.02, 0.05]
 
@@ -43,7 +43,7 @@ def show(state: api.Json) -> None:
 
 def _scores(suggestion: api.Json) -> None:
     score = suggestion["overall"]
-    blocks.tiles(
+    widgets.tiles(
         [
             Figure(
                 "Learned from",
@@ -73,7 +73,7 @@ def _scores(suggestion: api.Json) -> None:
     if suggestion["tasks"]:
         paged("tasks", suggestion["tasks"], columns, 15)
     for note in suggestion["notes"]:
-        blocks.quiet(note)
+        widgets.quiet(note)
 
 
 def _apply(suggestion: api.Json, state: api.Json) -> None:

@@ -7,7 +7,7 @@ import streamlit as st
 
 from tailstop.core.webhooks import EventType, Webhook
 from tailstop_dashboard import api
-from tailstop_dashboard.pages.rules.editing import Section
+from tailstop_dashboard.pages.rules.section import Section
 from tailstop_dashboard.table import Column
 
 FORMATS = ["standard", "slack"]

@@ -1,20 +1,22 @@
-"""The steps, with repeats folded, and the text and attributes of the one that is open."""
+"""The Run page's charts, its table of steps with repeats folded, and the step that is open."""
 
 import json
 from contextlib import suppress
 from urllib.parse import quote
 
+import altair as alt
+import polars as pl
 import streamlit as st
 
 from tailstop.client import run_path
 from tailstop.core.format import duration, money, short
-from tailstop.core.runs import Run
-from tailstop_dashboard import api, blocks, links
-from tailstop_dashboard.charts.steps import step_range
+from tailstop.core.runs import Flag, Run
+from tailstop_dashboard import api, ceilings, links, widgets
+from tailstop_dashboard.charts import run as charts
 from tailstop_dashboard.charts.style import TIMES
-from tailstop_dashboard.pages.run.pictures import marks
 from tailstop_dashboard.table import Cell, Column, pager, table
 
+FARTHEST_LIMIT = 4  # a line more than this many times above the run would flatten it
 PAGE_SIZE = 20
 MAX_CHARACTERS = 20_000
 # The step's number makes it run again for each step, and not at each refresh.
@@ -22,9 +24,91 @@ SCROLL_TO_STEP = """<script data-step="%d">
 document.querySelector(".st-key-open-step").scrollIntoView({block: "nearest", behavior: "smooth"})</script>"""
 
 
+def strip(run: Run, drawn: api.Json) -> None:
+    cells = pl.DataFrame(drawn["strip"])
+    binned = any(cell["first"] < cell["last"] for cell in drawn["strip"])
+    hint = "A colour is one call with one result, and a cross a failure. Click to "
+    hint += "zoom in." if binned else "open a step."
+    with st.card("Calls by step") as card:
+        card.header_extras.caption(hint, width="content")
+        if "first" in st.query_params:
+            card.header_extras.button("Whole run", on_click=links.change, kwargs={"first": None, "last": None})
+        chart = charts.strip(cells, _marks(run), drawn["first"], drawn["last"], links.number("step", 0))
+        _clickable(f"strip-{run.id}-{drawn['first']}", chart, "The calls of each step, by tool")
+
+
+def growth(run: Run, series: list[api.Json], used: list[ceilings.CeilingUse], task: api.Json) -> None:
+    if not run.steps:
+        return
+    points = pl.DataFrame(series)
+    ceiling = next((use.most for use in used if use.ceiling == "max_usd"), None)
+    panels = [
+        ("Cost so far", "cost_usd", money, {"task p99": task.get("p99_cost_usd"), "ceiling": ceiling}),
+        ("Context size, in tokens", "context_tokens", short, {"task p99": task.get("p99_context_tokens")}),
+    ]
+    for column, (title, field, word, known) in zip(st.columns(2), panels, strict=True):
+        reach = FARTHEST_LIMIT * max(point[field] for point in series)
+        limits = {name: value for name, value in known.items() if value}
+        notes = [f"{name} {word(value)} is far above" for name, value in limits.items() if value > reach]
+        notes += ["▲ estimated"] * (field == "cost_usd" and run.cost_estimated)
+        with column.card(title) as card:
+            if notes:
+                card.header_extras.caption(" · ".join(notes).replace("$", r"\$"), width="content")
+            near = {name: value for name, value in limits.items() if value <= reach}
+            st.altair_chart(charts.growth(points, field, near, _marks(run)), width="stretch", alt=title)
+
+
+def structure(run: Run, drawn: api.Json) -> None:
+    left, right = st.columns(2)
+    with left.card("Waterfall by agent"):
+        _clickable(
+            f"waterfall-{run.id}", charts.waterfall(pl.DataFrame(drawn["waterfall"])), "Calls over time, by agent"
+        )
+    kinds = [kind for kind in ("agents", "states", "tools") if drawn["moves"][kind]]
+    kind = links.choice("moves", kinds or ["tools"])
+    with right.card(f"Moves between {kind}") as card:
+        if len(kinds) > 1:
+            with card.header_extras:
+                links.switch("moves", kinds)
+        if kinds:
+            st.altair_chart(
+                charts.move_graph(pl.DataFrame(drawn["moves"][kind])), width="stretch", alt=f"Moves between {kind}"
+            )
+        else:
+            widgets.quiet("No agent of this run made more than one tool call.")
+
+
+def _marks(run: Run) -> pl.DataFrame:
+    rows = [(flag.step, flag_name(run, flag), flag.rule) for flag in run.flags]
+    if run.kill:
+        rows.append((run.kill.step, "killed" if run.kill.enforced else "kill requested", run.kill.rule))
+    return pl.DataFrame(rows, schema={"step": pl.Int64, "label": pl.String, "rule": pl.String}, orient="row")
+
+
+def flag_name(run: Run, flag: Flag) -> str:
+    """Only a guard can deliver a nudge, and a kill is a mere flag on a run that had ended."""
+    done = {"alert": "alerted", "nudge": "nudged", "kill": "killed"}[flag.action]
+    happened = not flag.shadow and (flag.action == "alert" or (flag.action == "nudge" and run.guarded))
+    return done if happened else f"would have {done}"
+
+
+def _clickable(key: str, chart: alt.LayerChart, description: str) -> None:
+    """A click opens the step, and zooms in on a bin of several."""
+
+    def open_step() -> None:
+        for point in st.session_state[key].selection.get("click") or []:
+            step = point.get("step") or point["first"]
+            links.change(step=step, page=None)
+            if point.get("last", step) > step:
+                margin = max(0, 20 - (point["last"] - step) // 2)
+                links.change(first=max(1, step - margin), last=point["last"] + margin)
+
+    st.altair_chart(chart, key=key, on_select=open_step, width="stretch", alt=description)
+
+
 def folded(run: Run, page: api.Json) -> None:
     step = links.number("step", 0)
-    tripped = marks(run).rows()
+    tripped = _marks(run).rows()
 
     def happened(row: api.Json) -> Cell:
         labels = [f"{rule}: {label}" for at, label, rule in tripped if row["first"] <= at <= row["last"]]
@@ -32,7 +116,7 @@ def folded(run: Run, page: api.Json) -> None:
         return Cell(", ".join(labels), "; ".join(row["actions"]), tone="red" if killed else "orange")
 
     columns: list[Column[api.Json]] = [
-        Column("Step", lambda row: step_range(row["first"], row["last"]), 135),
+        Column("Step", lambda row: charts.step_range(row["first"], row["last"]), 135),
         Column("Calls", _calls, wrap=True),
         Column("Rules and guard", happened, 300, wrap=True),
         Column("Agent", lambda row: ", ".join(row["agents"]), 150),
@@ -103,18 +187,18 @@ def _call(call: api.Json) -> str:
 def _span_name(span: api.Json) -> str:
     kind = {"step": "Model", "tool": "Tool"}.get(span["kind"], span["kind"].capitalize())
     name = {"step": span["model"], "tool": span["tool"]}.get(span["kind"]) or span["name"]
-    return f"{kind} {blocks.literal(name[:60])}" + " failed" * bool(span["failed"])
+    return f"{kind} {widgets.literal(name[:60])}" + " failed" * bool(span["failed"])
 
 
 def _span(detail: api.Json) -> None:
     if detail["status_message"]:
-        blocks.notice("red", detail["status_message"][:2000])
+        widgets.notice("red", detail["status_message"][:2000])
     texts = {name.capitalize(): detail[name] for name in ("input", "output") if detail[name]}
     if texts:
         with st.grid(2, min_column_width=380) as grid:
             for name, value in texts.items():
                 with grid.cell():
-                    blocks.quiet(name)
+                    widgets.quiet(name)
                     _code(value)
     else:
         st.caption(

@@ -11,7 +11,7 @@ from tailstop.core.budgets import Budget
 from tailstop.core.rules import Rule
 from tailstop.core.webhooks import Webhook
 from tailstop.errors import TailstopError
-from tailstop_dashboard import api, blocks, links
+from tailstop_dashboard import api, links, widgets
 from tailstop_dashboard.table import Column, table
 
 Entry = TypeVar("Entry", Rule, Budget, Webhook)
@@ -42,7 +42,7 @@ class Section(Generic[Entry]):
                     self.name, entries, columns, link=lambda entry: links.link("rules", tab=self.name, edit=entry.name)
                 )
             else:
-                blocks.quiet(f"There is no {self.noun} yet.")
+                widgets.quiet(f"There is no {self.noun} yet.")
 
     def key(self, field: str) -> str:
         """A widget's key. Each form has its own, so it never shows what was typed into another."""
@@ -81,7 +81,7 @@ class Section(Generic[Entry]):
         try:
             return msgspec.convert(merged, self.shape)
         except msgspec.ValidationError as error:
-            blocks.notice("orange", blocks.sentence(str(error).replace("`$.", "`")))
+            widgets.notice("orange", widgets.sentence(str(error).replace("`$.", "`")))
             return None
 
     def text_with(self, entry: Entry | None) -> str:

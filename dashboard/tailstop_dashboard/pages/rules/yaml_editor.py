@@ -4,9 +4,9 @@ import difflib
 
 import streamlit as st
 
-from tailstop_dashboard import api, blocks
+from tailstop_dashboard import api, widgets
 from tailstop_dashboard.pages.rules import backtest
-from tailstop_dashboard.pages.rules.editing import save
+from tailstop_dashboard.pages.rules.section import save
 
 EXAMPLE = """\
 rules:
@@ -24,10 +24,10 @@ def show(state: api.Json) -> None:
     )
     faults = api.post("config/check", {"text": text})["faults"]
     if faults and text != state["text"]:
-        blocks.notice("orange", "This cannot be saved yet.", "\n".join(faults))
+        widgets.notice("orange", "This cannot be saved yet.", "\n".join(faults))
     overtaken = state["version"] != opened["version"]
     if overtaken:
-        blocks.notice(
+        widgets.notice(
             "orange",
             "Someone else has changed the file since you opened it, so yours cannot be saved over it.",
             "Copy your changes, and load theirs. This is what they changed:",
