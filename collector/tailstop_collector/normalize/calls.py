@@ -7,11 +7,12 @@ from typing import Any
 from tailstop.core import fingerprints
 from tailstop.core.events import Usage
 from tailstop.core.prices import Prices, estimate_tokens
-from tailstop_collector.normalize import messages, usage
-from tailstop_collector.normalize.dialect import Names
+from tailstop.core.usage import read_usage, reconcile
+from tailstop.core.values import first_count, first_name, name_of, parsed
+from tailstop_collector.normalize import messages
+from tailstop_collector.normalize.dialect import Keys, Names
 from tailstop_collector.normalize.plans import Numbered, Plan
 from tailstop_collector.normalize.record import MAX_NANOS, Record
-from tailstop_collector.normalize.values import first_count, first_name, name_of, parsed
 from tailstop_collector.otlp.spans import STATUS_MESSAGE, Attributes
 
 # What a call is taken to have used when its span has neither counts nor text.
@@ -50,14 +51,14 @@ def read_cost(record: Record, attributes: Attributes, plan: Plan, prices: Prices
     if plan.plain_usage:
         used = Usage(first_count(attributes, keys.input), first_count(attributes, keys.output))
     else:
-        used = usage.counted(attributes, keys, answered or requested)
+        used = counted_usage(attributes, keys)
     record.context_tokens = used.input_tokens
     if whole or keys.usage:
         objects = [attributes[key] for key in keys.usage]
         if whole:
             objects.append(whole.get("usage") or whole.get("usage_metadata") or whole.get("usageMetadata"))
             tier, answered = tier or name_of(whole.get("service_tier")), answered or name_of(whole.get("model"))
-        for found in filter(None, map(usage.reported, objects)):
+        for found in (read_usage(sent) for sent in map(parsed, objects) if isinstance(sent, dict)):
             tier, speed = tier or found.service_tier, speed or found.speed
             if _detail(found.usage) > _detail(used):
                 used, record.context_tokens, record.compaction = found.usage, found.context_tokens, found.compaction
@@ -72,6 +73,21 @@ def read_cost(record: Record, attributes: Attributes, plan: Plan, prices: Prices
         tariff = prices.tariff(record.model, provider, record.start_ns, tier, speed)
         record.cost_nanos = min(tariff.cost(used), MAX_NANOS)
         record.estimated = (record.estimated or plan.partial_usage or not tariff.known) and not tariff.free
+
+
+def counted_usage(attributes: Attributes, keys: Keys) -> Usage:
+    """From one attribute for each count."""
+    cache_apart = bool(keys.fresh_input) and attributes[keys.fresh_input[0]] is not None
+    usage = Usage(
+        input_tokens=first_count(attributes, keys.fresh_input if cache_apart else keys.input),
+        output_tokens=first_count(attributes, keys.output),
+        cache_read_tokens=first_count(attributes, keys.cache_read),
+        cache_write_tokens=first_count(attributes, keys.cache_write),
+        cache_write_1h_tokens=first_count(attributes, keys.cache_write_1h),
+        reasoning_tokens=first_count(attributes, keys.reasoning),
+        web_searches=first_count(attributes, keys.web_searches),
+    )
+    return reconcile(usage, first_count(attributes, keys.total), cache_apart=cache_apart)
 
 
 def read_tool(record: Record, attributes: Attributes, plan: Plan, prices: Prices) -> None:

@@ -3,11 +3,11 @@
 from typing import Any
 
 from tailstop.core import attributes as own
-from tailstop_collector.normalize import usage
+from tailstop.core.values import count_of, first_name, name_of
+from tailstop_collector.normalize.calls import counted_usage
 from tailstop_collector.normalize.conventions.genai import OPERATION
 from tailstop_collector.normalize.plans import Plan
 from tailstop_collector.normalize.record import MAX_NANOS, Record
-from tailstop_collector.normalize.values import count_of, first_name, name_of
 from tailstop_collector.otlp.spans import Attributes
 
 _MARKS = ("agent", "handoff", "state", "progress")
@@ -50,7 +50,7 @@ def read_guarded(record: Record, attributes: Attributes, plan: Plan) -> None:
 
 def _read_step(record: Record, attributes: Attributes, plan: Plan) -> None:
     get, keys = attributes.get, plan.keys
-    used = usage.counted(attributes, keys)
+    used = counted_usage(attributes, keys)
     record.kind, record.metered = "step", not record.failed or used.input_tokens > 0
     record.model = first_name(attributes, keys.model + keys.requested_model)
     record.response_id = first_name(attributes, keys.response_id)

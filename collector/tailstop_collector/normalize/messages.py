@@ -6,8 +6,8 @@ from typing import Any
 import msgspec
 from msgspec import Raw, Struct
 
+from tailstop.core.values import parsed
 from tailstop_collector.normalize.plans import Numbered
-from tailstop_collector.normalize.values import parsed
 from tailstop_collector.otlp.spans import Attributes
 
 _MAX_DEPTH = 16

@@ -3,20 +3,11 @@
 import msgspec
 from msgspec import Struct
 
-from tailstop.core import attributes as own
-from tailstop.core.config import Config
-from tailstop.core.redact import REDACTED, is_secret_name, scrub, scrub_text
-from tailstop_collector.normalize.conventions import genai
-from tailstop_collector.normalize.dialect import Names
-from tailstop_collector.normalize.values import first_name, name_of
+from tailstop.core.identity import Naming
+from tailstop.core.redact import scrub, scrub_text
+from tailstop.core.values import name_of
 from tailstop_collector.otlp.spans import Attributes, Source
 
-DEFAULT_LABELS = {
-    "environment": ("deployment.environment.name", "deployment.environment", "langfuse.environment"),
-    "release": ("service.version", "langfuse.release"),
-    "team": ("team",),
-}
-MAX_LABELS = 32
 _MAX_RESOURCE_CHARS = 2000
 _LOCATING = ("service.", "host.", "process.pid", "container.", "k8s.", "cloud.", "deployment.")
 _COMMAND = ("process.command_args", "process.command_line")  # may hold a key that no name gives away
@@ -31,43 +22,18 @@ class Origin(Struct):
     run_id: str
 
 
-def origin_of(source: Source, config: Config, label_names: dict[str, str]) -> Origin:
+def origin_of(source: Source, naming: Naming) -> Origin:
     resource = source.resource
-    task, rank = name_of(resource.get("service.name")) or "unknown", 0
-    for key, key_rank in task_keys_of(config):
-        if named := name_of(resource.get(key)):
-            task, rank = named, key_rank
-    own_keys = tuple(key for key in resource if key.startswith(own.LABEL))
+    task, rank = naming.task(resource, name_of(resource.get("service.name")) or "unknown")
+    said = naming.describe([resource])
     return Origin(
         resource=_described(source),
         task=scrub_text(task),
         task_rank=rank,
-        labels={name: scrub_text(value) for name, value in labels_in(resource, own_keys, label_names, {}).items()},
-        session=first_name(resource, genai.DIALECT.keys.session),
-        run_id=name_of(resource.get(own.RUN_ID)),
+        labels=said.labels,
+        session=said.session,
+        run_id=said.run_id,
     )
-
-
-def task_keys_of(config: Config) -> list[tuple[str, int]]:
-    """With their ranks, lowest first."""
-    return [(config.task_attribute, 1), (own.TASK, 2)] if config.task_attribute else [(own.TASK, 2)]
-
-
-def label_names_of(config: Config) -> dict[str, str]:
-    """The label that each attribute gives. Of two attributes for one label, the later wins."""
-    defaults = {key: name for name, keys in DEFAULT_LABELS.items() for key in reversed(keys)}
-    kept = {key: name for key, name in defaults.items() if name not in config.label_attributes}
-    return kept | {key: name for name, key in config.label_attributes.items()}
-
-
-def labels_in(
-    attributes: Attributes, own_keys: Names, label_names: dict[str, str], inherited: dict[str, str]
-) -> dict[str, str]:
-    labels = dict(inherited)
-    for key, name in [*label_names.items(), *((key, key.removeprefix(own.LABEL)) for key in own_keys)]:
-        if key in attributes and len(labels) < MAX_LABELS and (value := name_of(attributes[key])):
-            labels[name_of(name)] = REDACTED if is_secret_name(key) else value
-    return labels
 
 
 def _described(source: Source) -> str:

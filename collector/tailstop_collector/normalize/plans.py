@@ -12,6 +12,10 @@ from tailstop_collector.otlp.spans import Attributes, Span
 _MAX_PLANS = 1024
 _MAX_CACHED_KEYS = 300
 _NAME_PREFIXES = tuple(dialect.name_prefix for dialect in DIALECTS if dialect.name_prefix)
+_METADATA_PREFIXES = (
+    *("langsmith.metadata.", "traceloop.association.properties.", "ai.telemetry.metadata."),
+    *("langfuse.trace.metadata.", "langfuse.observation.metadata."),
+)
 _RUN_KEYS = (own.RUN_ID, own.OUTCOME, own.ESCALATED, own.BOUNDARY, own.UNNAMED, own.GUARD)
 
 Numbered = list[list[tuple[str, list[str]]]]  # for each message, its keys with their paths inside it
@@ -25,6 +29,7 @@ class Plan(Struct):
     numbered_prompt: Numbered
     numbered_reply: Numbered
     label_keys: Names
+    metadata_keys: tuple[tuple[str, str], ...]  # each attribute that holds a framework's metadata, and its bare name
     library: str
     speaks_of_run: bool
     plain_usage: bool  # it has no count but input and output
@@ -64,6 +69,12 @@ def _plan(span: Span, operation: str) -> Plan:
         numbered_prompt=prompt,
         numbered_reply=reply,
         label_keys=tuple(key for key in attributes if key.startswith(own.LABEL)),
+        metadata_keys=tuple(
+            (key, key.removeprefix(prefix))
+            for key in attributes
+            for prefix in _METADATA_PREFIXES
+            if key.startswith(prefix)
+        ),
         library=f"{spoken[0].name} {span.source.scope[:100]}".strip(),
         speaks_of_run=any(key in attributes for key in _RUN_KEYS),
         plain_usage=not (any(details) or keys.web_searches or keys.usage),

@@ -7,20 +7,23 @@ import msgspec
 from msgspec import structs
 
 from tailstop.core import fingerprints
+from tailstop.core.attributes import LABEL
 from tailstop.core.config import Config
 from tailstop.core.events import NS_PER_SECOND
+from tailstop.core.identity import Naming, add_labels
 from tailstop.core.prices import Prices
 from tailstop.core.redact import scrub_text
+from tailstop.core.values import MAX_NAME_CHARS, first_name, parsed
 from tailstop.errors import report_own_fault
 from tailstop_collector.normalize import calls, details, guards, messages, origins
 from tailstop_collector.normalize.dialect import Names
 from tailstop_collector.normalize.origins import Origin
 from tailstop_collector.normalize.plans import Numbered, Plan, plan_of
 from tailstop_collector.normalize.record import LOG, Record
-from tailstop_collector.normalize.values import MAX_NAME_CHARS, first_name
 from tailstop_collector.otlp.spans import Attributes, Batch, Source, Span
 
 MAX_CLOCK_LEAD_NS = 300 * NS_PER_SECOND
+METADATA = "metadata"  # OpenInference puts all of a framework's metadata here, as JSON
 _LAST_NS = 1 << 62  # in the year 2116
 _NAME_FIELDS = ("name", "task", "session", "agent", "worker", "state", "model", "tool", "mark_name", "response_id")
 
@@ -56,10 +59,8 @@ def texts(attributes: Attributes) -> tuple[str, str]:
 
 class _Reader:
     def __init__(self, config: Config, prices: Prices, logs: bool) -> None:
-        self.config, self.prices, self.logs = config, prices, logs
-        self.label_names = origins.label_names_of(config)
-        self.task_keys = origins.task_keys_of(config)
-        self.label_keys = frozenset(self.label_names)
+        self.prices, self.logs = prices, logs
+        self.naming = Naming(config.task_attribute, config.label_attributes)
         self.origins: dict[Source, Origin] = {}
         self.latest_ns = time.time_ns() + MAX_CLOCK_LEAD_NS
 
@@ -72,20 +73,30 @@ class _Reader:
             return None
         attributes, keys = span.attributes, plan.keys
         if (origin := self.origins.get(span.source)) is None:
-            origin = self.origins[span.source] = origins.origin_of(span.source, self.config, self.label_names)
-        task, rank = origin.task, origin.task_rank
-        for key, key_rank in self.task_keys:
-            if key in attributes and key_rank >= rank and (named := first_name(attributes, (key,))):
-                task, rank = named, key_rank
+            origin = self.origins[span.source] = origins.origin_of(span.source, self.naming)
         record = Record(
-            span.trace_id, span.span_id, span.parent_id, span.name[:MAX_NAME_CHARS], span.start_ns, span.end_ns,
-            span.failed or "error.type" in attributes, role or "other", span.trace_id, task, origin.labels,
-            origin.resource, plan.library, "trace", rank, origin.session,
-        )  # fmt: skip
+            trace_id=span.trace_id,
+            span_id=span.span_id,
+            parent_id=span.parent_id,
+            name=span.name[:MAX_NAME_CHARS],
+            start_ns=span.start_ns,
+            end_ns=span.end_ns,
+            failed=span.failed or "error.type" in attributes,
+            kind=role or "other",
+            run_id=span.trace_id,
+            task=origin.task,
+            labels=origin.labels,
+            resource=origin.resource,
+            library=plan.library,
+            task_rank=origin.task_rank,
+            session=origin.session,
+        )
         if not 0 < span.start_ns <= span.end_ns <= self.latest_ns:
             self._mend_times(record)
-        if plan.label_keys or not self.label_keys.isdisjoint(attributes):
-            record.labels = origins.labels_in(attributes, plan.label_keys, self.label_names, origin.labels)
+        if plan.label_keys or not self.naming.keys.isdisjoint(attributes):
+            self._name(record, attributes, plan.label_keys)
+        if plan.metadata_keys or METADATA in attributes:
+            self._name_from_metadata(record, attributes, plan)
         if keys.session:
             record.session = first_name(attributes, keys.session) or origin.session
         if keys.agent:
@@ -99,6 +110,20 @@ class _Reader:
         else:
             self._read_unguarded(record, attributes, plan)
         return record
+
+    def _name(self, record: Record, attributes: Attributes, label_keys: Names | None) -> None:
+        """Sets the task and labels that a span gives, over those of its resource."""
+        record.task, record.task_rank = self.naming.task(attributes, record.task, record.task_rank)
+        if labels := self.naming.labels(attributes, label_keys):
+            record.labels = add_labels(labels, record.labels)
+            record.span_labels += tuple(labels)
+
+    def _name_from_metadata(self, record: Record, attributes: Attributes, plan: Plan) -> None:
+        metadata = {name: attributes[key] for key, name in plan.metadata_keys}
+        if isinstance(whole := parsed(attributes.get(METADATA)), dict):
+            metadata |= whole
+        if not self.naming.keys.isdisjoint(metadata) or LABEL in "".join(metadata):
+            self._name(record, metadata, None)
 
     def _read_unguarded(self, record: Record, attributes: Attributes, plan: Plan) -> None:
         kind = record.kind

@@ -8,7 +8,7 @@ LOG = " log"  # ends the `library` of a log event
 MAX_NANOS = 10**15  # of one call, so that sums fit in 64 bits
 
 Kind = Literal["step", "tool", "agent", "mark", "other"]
-Naming = Literal["trace", "session", "named", "inferred"]
+RunSource = Literal["trace", "session", "named", "inferred"]
 
 
 class Record(Struct, gc=False, omit_defaults=True):
@@ -28,8 +28,9 @@ class Record(Struct, gc=False, omit_defaults=True):
     resource: str  # JSON, with the library's name as `otel.scope.name`
 
     library: str = ""  # who wrote it; one library does not report a call twice side by side
-    naming: Naming = "trace"  # where the run comes from; `inferred` is a guard's own guess
+    naming: RunSource = "trace"  # where the run comes from; `inferred` is a guard's own guess
     task_rank: int = 0  # 2 for `tailstop.task`, 1 for the configured attribute, 0 for the service's name
+    span_labels: tuple[str, ...] = ()  # the labels that the span itself gives; the rest are its resource's
     session: str = ""
     counted: bool = False  # a step or tool call that is in its run's figures, and no copy of another
     guard: str = ""  # sdk, gateway or mcp

@@ -7,10 +7,10 @@ from typing import Generic, TypeVar
 from msgspec import Struct
 
 from tailstop.core.events import NS_PER_SECOND
+from tailstop.core.identity import SILENCE_NS, session_run_id
 from tailstop_collector.normalize.record import Record
 from tailstop_collector.runs.dedupe import ids_differ
 
-SILENCE_NS = 600 * NS_PER_SECOND
 REMEMBERED = 50_000  # traces, calls and sessions, of each at least so many
 
 _SLACK_NS = NS_PER_SECOND // 20
@@ -98,7 +98,8 @@ class _Calls:
     def _keys(step: Record, *shifts: int) -> Iterator[object]:
         if step.response_id:
             yield step.response_id
-        if step.metered and step.input_tokens:
+        names_own_run = step.naming == "named" and not step.guard  # so equal counts elsewhere are a coincidence
+        if step.metered and step.input_tokens and not names_own_run:
             yield from ((step.input_tokens, step.output_tokens, step.end_ns // _BUCKET_NS + by) for by in shifts)
 
 
@@ -235,7 +236,7 @@ class Router:
             if record.start_ns <= stretch.end_ns + SILENCE_NS and stretch.start_ns <= record.end_ns + SILENCE_NS
         ]
         if not near:
-            run_id = f"{record.session}-{record.start_ns // NS_PER_SECOND}" if stretches else record.session
+            run_id = session_run_id(record.session, record.start_ns, first=not stretches)
             stretches.append(_Stretch(run_id, record.start_ns, record.end_ns))
             return stretches[-1]
         kept, *bridged = sorted(near, key=lambda stretch: (stretch.run_id != record.session, stretch.start_ns))

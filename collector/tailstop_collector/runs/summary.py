@@ -3,7 +3,7 @@
 from msgspec import Struct
 
 from tailstop.core.events import NS_PER_SECOND
-from tailstop_collector.normalize.origins import MAX_LABELS
+from tailstop.core.identity import MAX_LABELS
 from tailstop_collector.normalize.record import Record
 
 MAX_LEAD_NS = 60 * NS_PER_SECOND  # a span that starts longer than this before its root is on a slow clock
@@ -45,14 +45,17 @@ class Summary(Totals, kw_only=True):
 
 
 class Heading:
-    """Where spans disagree the earliest wins, except for the outcome."""
+    """A run's task, session, labels and ending. Where spans disagree the earliest wins, except for the outcome.
+
+    A guard's label outranks another span's, since it is the one that was enforced, and a span's outranks a resource's.
+    """
 
     def __init__(self) -> None:
         self.start_ns, self.end_ns = _NEVER, 0
         self.namer: Record | None = None  # gives the task and the resource
         self.naming: tuple[int, int, str] = (1, 0, "")
         self.session = (_NEVER, "")
-        self.labels: dict[str, tuple[int, str]] = {}
+        self.labels: dict[str, tuple[int, int, str]] = {}  # the rank of its source, the time and the value
         self.outcome = (0, "")
         self.namings: set[str] = set()
         self.escalated = self.guarded = self.skewed = self.bounded = False
@@ -89,21 +92,30 @@ class Heading:
             summary.task, summary.resource = self.namer.task, self.namer.resource
             summary.start_ns, summary.end_ns = self.start_ns, self.end_ns
         summary.session, summary.outcome = self.session[1], self.outcome[1]
-        summary.labels = {name: self.labels[name][1] for name in sorted(self.labels)[:MAX_LABELS]}
+        summary.labels = {name: self.labels[name][2] for name in sorted(self.labels)[:MAX_LABELS]}
         summary.escalated, summary.guarded = self.escalated, self.guarded
         summary.by_session = self.namings - {"trace"} == {"session"} and not self.is_trace
         summary.unnamed = summary.by_session or ("inferred" in self.namings and not self.bounded)
-        last = self.closing if self.bounded or summary.unnamed else self.root
+        last = self._last_span(summary.unnamed)
         summary.skewed = self.skewed
         if last and last.end_ns >= self.active_ns:
             summary.ended, summary.failed = True, last.failed
         if self.root and not self.namings - {"trace"} and self.start_ns < self.root.start_ns - MAX_LEAD_NS:
             summary.skewed, summary.start_ns = True, self.root.start_ns
 
+    def _last_span(self, unnamed: bool) -> Record | None:
+        """The span that ends the run. One that a guard inferred has none, unless it is the application's own trace."""
+        if self.bounded:
+            return self.closing
+        if not unnamed:
+            return self.root
+        return self.root if self.is_trace and self.root and self.root.kind != "step" else None
+
     def _add_labels(self, record: Record) -> None:
         for name, value in record.labels.items():
-            if (record.start_ns, value) < self.labels.get(name, (_NEVER, "")):
-                self.labels[name] = record.start_ns, value
+            rank = (0 if record.guard else 1) if name in record.span_labels else 2
+            if name not in self.labels or (rank, record.start_ns, value) < self.labels[name]:
+                self.labels[name] = rank, record.start_ns, value
 
     def _add_rarer(self, record: Record) -> None:
         self.namings.add(record.naming)

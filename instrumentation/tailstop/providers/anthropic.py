@@ -6,7 +6,6 @@ from typing import Any
 
 from msgspec import Raw, Struct, structs
 
-from tailstop.core.events import Usage
 from tailstop.providers.json_body import Json, reader, with_inner_field, with_text
 from tailstop.providers.tools import offer_listed
 from tailstop.providers.types import ABSENT, Format, Message, Reply, Request, RequestedCall, Result, Rewrite
@@ -47,43 +46,13 @@ class Block(Struct):
     is_error: bool | None = None
 
 
-class Lifetimes(Struct):
-    ephemeral_1h_input_tokens: int | None = None
-
-
-class ServerToolUse(Struct):
-    web_search_requests: int | None = None
-
-
-class OutputDetails(Struct):
-    thinking_tokens: int | None = None
-
-
-class WireUsage(Struct):
-    type: str = ""  # of an iteration
-    input_tokens: int | None = None
-    output_tokens: int | None = None
-    cache_read_input_tokens: int | None = None
-    cache_creation_input_tokens: int | None = None
-    cache_creation: Lifetimes | None = None
-    output_tokens_details: OutputDetails | None = None
-    server_tool_use: ServerToolUse | None = None
-    iterations: "list[WireUsage] | None" = None
-    service_tier: str | None = None
-    speed: str | None = None
-
-    @property
-    def whole_input(self) -> int:
-        return (self.input_tokens or 0) + (self.cache_read_input_tokens or 0) + (self.cache_creation_input_tokens or 0)
-
-
 class WireMessage(Struct):
     role: str = ""
     content: str | list[Block] | None = None
     id: str | None = None
     model: str | None = None
     stop_reason: str | None = None
-    usage: WireUsage | None = None
+    usage: Json | None = None
 
     def blocks(self) -> list[Block]:
         return [Block("text", self.content)] if isinstance(self.content, str) else self.content or []
@@ -100,7 +69,7 @@ class Event(Struct):
     message: WireMessage | None = None
     content_block: Block | None = None
     delta: Delta | None = None
-    usage: WireUsage | None = None
+    usage: Json | None = None
 
 
 _body, _message, _event = reader(Body), reader(WireMessage), reader(Event)
@@ -218,27 +187,7 @@ def _fold_stop(reply: Reply, reason: str | None) -> None:
         reply.finish_reason, reply.at_limit = reason, reason == "max_tokens"
 
 
-def _fold_usage(reply: Reply, wire: WireUsage) -> None:
+def _fold_usage(reply: Reply, sent: Json) -> None:
     """A stream's figures are running totals, and a later report leaves out those that have not changed."""
-    before = reply.usage or Usage()
-    fresh_before = before.input_tokens - before.cache_read_tokens - before.cache_write_tokens
-    iterations = wire.iterations or []
-    apart = [iteration for iteration in iterations if iteration.type in ("compaction", "advisor_message")]
-    passes = [wire, *apart]
-    read = max(before.cache_read_tokens, sum(one.cache_read_input_tokens or 0 for one in passes))
-    written = max(before.cache_write_tokens, sum(one.cache_creation_input_tokens or 0 for one in passes))
-    for_an_hour = sum((one.cache_creation and one.cache_creation.ephemeral_1h_input_tokens) or 0 for one in passes)
-    reply.usage = Usage(
-        input_tokens=(sum(one.input_tokens or 0 for one in passes) or fresh_before) + read + written,
-        output_tokens=max(before.output_tokens, sum(one.output_tokens or 0 for one in passes)),
-        cache_read_tokens=read,
-        cache_write_tokens=written,
-        cache_write_1h_tokens=max(before.cache_write_1h_tokens, for_an_hour),
-        reasoning_tokens=(wire.output_tokens_details and wire.output_tokens_details.thinking_tokens) or 0,
-        web_searches=(wire.server_tool_use and wire.server_tool_use.web_search_requests) or before.web_searches,
-    )
-    if iterations:
-        samplings = [iteration for iteration in iterations if iteration.type == "message"]
-        reply.context_tokens = (samplings or [wire])[-1].whole_input
-    reply.compaction |= any(iteration.type == "compaction" for iteration in iterations)
-    reply.service_tier, reply.speed = wire.service_tier or reply.service_tier, wire.speed or reply.speed
+    reply.usage_so_far |= {name: value for name, value in sent.items() if value}
+    reply.take_usage(reply.usage_so_far, cache_apart=True)

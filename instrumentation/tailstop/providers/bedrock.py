@@ -5,7 +5,6 @@ from typing import Any
 
 from msgspec import Raw, Struct
 
-from tailstop.core.events import Usage
 from tailstop.providers.json_body import Json, encode, read_object, reader, with_inner_field
 from tailstop.providers.types import ABSENT, Format, Message, Reply, Request, RequestedCall, Result, Rewrite
 
@@ -61,19 +60,6 @@ class WireMessage(Struct):
         ]
 
 
-class CacheDetail(Struct, rename="camel"):
-    ttl: str = ""
-    input_tokens: int = 0
-
-
-class WireUsage(Struct, rename="camel"):
-    input_tokens: int = 0
-    output_tokens: int = 0
-    cache_read_input_tokens: int = 0
-    cache_write_input_tokens: int = 0
-    cache_details: list[CacheDetail] = []
-
-
 class Output(Struct):
     message: WireMessage | None = None
 
@@ -85,7 +71,7 @@ class Response(Struct, rename="camel"):
     start: Block | None = None
     delta: Block | None = None
     stop_reason: str = ""
-    usage: WireUsage | None = None
+    usage: Json | None = None
     service_tier: Tier | None = None
 
 
@@ -134,13 +120,7 @@ class Converse(Format):
             reply.finish_reason, reply.at_limit = response.stop_reason, response.stop_reason == "max_tokens"
         if usage := response.usage:
             reply.ended, reply.service_tier = True, (response.service_tier or Tier()).type
-            reply.usage = Usage(
-                input_tokens=usage.input_tokens + usage.cache_read_input_tokens + usage.cache_write_input_tokens,
-                output_tokens=usage.output_tokens,
-                cache_read_tokens=usage.cache_read_input_tokens,
-                cache_write_tokens=usage.cache_write_input_tokens,
-                cache_write_1h_tokens=sum(detail.input_tokens for detail in usage.cache_details if detail.ttl == "1h"),
-            )
+            reply.take_usage(usage, cache_apart=True)
         return False
 
     def with_limit(self, request: Request, body: bytes, tokens: int) -> bytes:

@@ -6,7 +6,6 @@ from typing import Any
 
 from msgspec import Raw, Struct, field
 
-from tailstop.core.events import Usage
 from tailstop.providers.json_body import Json, encode, reader, result_text, with_inner_field
 from tailstop.providers.types import ABSENT, Format, Message, Reply, Request, RequestedCall, Result, Rewrite
 
@@ -70,15 +69,6 @@ class Candidate(Struct, rename="camel"):
     grounding_metadata: Grounding | None = None
 
 
-class WireUsage(Struct, rename="camel"):
-    prompt_token_count: int = 0
-    tool_use_prompt_token_count: int = 0
-    cached_content_token_count: int = 0
-    candidates_token_count: int = 0
-    thoughts_token_count: int = 0
-    traffic_type: str = ""
-
-
 class Feedback(Struct, rename="camel"):
     block_reason: str = ""
 
@@ -87,7 +77,7 @@ class Response(Struct, rename="camel"):
     response_id: str = ""
     model_version: str = ""
     candidates: list[Candidate] = []
-    usage_metadata: WireUsage | None = None
+    usage_metadata: Json | None = None
     prompt_feedback: Feedback | None = None
     error: Any = None
 
@@ -202,14 +192,6 @@ def _fold(reply: Reply, response: Response) -> None:
         reply.finish_reason = response.prompt_feedback.block_reason or reply.finish_reason
     if response.error:
         reply.error = "provider_error"
-    if (usage := response.usage_metadata) and usage.prompt_token_count:
-        reply.context_tokens = usage.prompt_token_count
-        reply.service_tier = {"ON_DEMAND_PRIORITY": "priority", "ON_DEMAND_FLEX": "flex"}.get(usage.traffic_type, "")
-        reply.usage = Usage(
-            input_tokens=usage.prompt_token_count + usage.tool_use_prompt_token_count,
-            output_tokens=usage.candidates_token_count + usage.thoughts_token_count,
-            cache_read_tokens=usage.cached_content_token_count,
-            reasoning_tokens=usage.thoughts_token_count,
-            web_searches=searches,
-        )
+    if (usage := response.usage_metadata) and usage.get("promptTokenCount"):
+        reply.take_usage(usage, web_searches=searches)
         reply.ended = bool(reply.finish_reason)

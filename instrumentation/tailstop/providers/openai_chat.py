@@ -5,7 +5,6 @@ from typing import Any
 
 from msgspec import Raw, Struct
 
-from tailstop.core.events import Usage
 from tailstop.providers.json_body import Json, reader, text_of, with_inner_field, with_text
 from tailstop.providers.tools import offer_listed
 from tailstop.providers.types import ABSENT, Format, Message, Reply, Request, RequestedCall, Result, Rewrite
@@ -59,35 +58,6 @@ class WireMessage(Struct):
         return self.tool_calls or ([WireCall(function=self.function_call)] if self.function_call else [])
 
 
-class Details(Struct):
-    cached_tokens: int | None = None
-    cache_write_tokens: int | None = None
-    reasoning_tokens: int | None = None
-
-
-NO_DETAILS = Details()
-
-
-class WireUsage(Struct):
-    prompt_tokens: int | None = None
-    completion_tokens: int | None = None
-    total_tokens: int | None = None
-    prompt_tokens_details: Details | None = None
-    completion_tokens_details: Details | None = None
-    prompt_cache_hit_tokens: int | None = None
-
-    def usage(self) -> Usage:
-        """Some compatible servers count reasoning in the total alone."""
-        read, details = self.prompt_tokens or 0, self.prompt_tokens_details or NO_DETAILS
-        return Usage(
-            input_tokens=read,
-            output_tokens=max(self.completion_tokens or 0, (self.total_tokens or 0) - read),
-            cache_read_tokens=details.cached_tokens or self.prompt_cache_hit_tokens or 0,
-            cache_write_tokens=details.cache_write_tokens or 0,
-            reasoning_tokens=(self.completion_tokens_details or NO_DETAILS).reasoning_tokens or 0,
-        )
-
-
 class Choice(Struct):
     index: int | None = None
     message: WireMessage | None = None
@@ -99,7 +69,7 @@ class Completion(Struct):
     id: str | None = None
     model: str | None = None
     choices: list[Choice] | None = None
-    usage: WireUsage | None = None
+    usage: Json | None = None
     service_tier: str | None = None
     error: Any = None
 
@@ -163,7 +133,7 @@ def _fold(reply: Reply, completion: Completion) -> None:
     reply.model = completion.model or reply.model
     reply.service_tier = completion.service_tier or reply.service_tier
     if completion.usage:
-        reply.usage = completion.usage.usage()
+        reply.take_usage(completion.usage)
     if completion.error:
         reply.error = "provider_error"
     for choice in completion.choices or ():

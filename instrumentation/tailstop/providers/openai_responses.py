@@ -6,9 +6,7 @@ from typing import Any
 
 from msgspec import Raw, Struct
 
-from tailstop.core.events import Usage
 from tailstop.providers.json_body import Json, encode, reader, text_of
-from tailstop.providers.openai_chat import NO_DETAILS, Details
 from tailstop.providers.tools import offer_listed
 from tailstop.providers.types import ABSENT, Format, Message, Reply, Request, RequestedCall, Result, Rewrite
 
@@ -54,13 +52,6 @@ class Item(Struct):
         return RequestedCall(self.call_id or "", self.name or (self.type or "").removesuffix("_call"), arguments)
 
 
-class WireUsage(Struct):
-    input_tokens: int = 0
-    output_tokens: int = 0
-    input_tokens_details: Details | None = None
-    output_tokens_details: Details | None = None
-
-
 class Incomplete(Struct):
     reason: str | None = None
 
@@ -70,7 +61,7 @@ class Response(Struct):
     model: str | None = None
     status: str | None = None
     output: list[Item] | None = None
-    usage: WireUsage | None = None
+    usage: Json | None = None
     incomplete_details: Incomplete | None = None
     service_tier: str | None = None
 
@@ -172,13 +163,5 @@ def _fold(reply: Reply, response: Response) -> None:
     if items:
         reply.texts = [text_of(item.content) for item in items if item.type == "message" and item.role != "user"]
         reply.asked = [item.asked() for item in items if item.type in _CLIENT_CALLS]
-    if usage := response.usage:
-        details = usage.input_tokens_details or NO_DETAILS
-        reply.usage = Usage(
-            input_tokens=usage.input_tokens,
-            output_tokens=usage.output_tokens,
-            cache_read_tokens=details.cached_tokens or 0,
-            cache_write_tokens=details.cache_write_tokens or 0,
-            reasoning_tokens=(usage.output_tokens_details or NO_DETAILS).reasoning_tokens or 0,
-            web_searches=sum(item.type == "web_search_call" for item in items),
-        )
+    if response.usage:
+        reply.take_usage(response.usage, web_searches=sum(item.type == "web_search_call" for item in items))

@@ -5,6 +5,7 @@ from typing import Any
 from msgspec import Raw, Struct
 
 from tailstop.core.events import Usage
+from tailstop.core.values import count_of
 from tailstop.providers.json_body import reader
 from tailstop.providers.types import Format, Reply, Request
 
@@ -33,8 +34,6 @@ class Response(Struct):
 
 
 _body, _response = reader(Body), reader(Response)
-_INPUT = ("prompt_tokens", "input_tokens", "total_input_tokens", "promptTokenCount", "total_tokens")
-_OUTPUT = ("completion_tokens", "output_tokens", "total_output_tokens", "total_thought_tokens")
 
 
 class Plain(Format):
@@ -71,9 +70,11 @@ class Plain(Format):
             reply.texts.append(choice.text or "")
             reply.at_limit |= choice.finish_reason == "length"
         usage = response.usage or response.usageMetadata or {}
-        counts = {name: count for name, count in usage.items() if isinstance(count, int)}
-        if read := next((counts[name] for name in _INPUT if name in counts), response.inputTextTokenCount):
-            reply.usage = Usage(read, sum(counts.get(name, 0) for name in _OUTPUT))
+        if usage:
+            reply.take_usage(usage)
+        if not (reply.usage and reply.usage.input_tokens):  # some embedding servers give only one figure
+            tokens = count_of(usage.get("total_tokens")) or response.inputTextTokenCount
+            reply.usage = Usage(tokens) if tokens else None
         return False
 
 

@@ -7,6 +7,7 @@ from typing import Any, ClassVar, Literal
 from msgspec import Raw, Struct
 
 from tailstop.core.events import Usage
+from tailstop.core.usage import read_usage
 from tailstop.providers.json_body import Json, encode, is_text, result_text, with_field
 
 Role = Literal["system", "user", "assistant", "tool"]
@@ -84,10 +85,19 @@ class Reply(Struct):
     error: str = ""
     service_tier: str = ""
     speed: str = ""
+    usage_so_far: Json = {}  # for a stream that reports its usage in parts
 
     @property
     def text(self) -> str:
         return "".join(self.texts)
+
+    def take_usage(self, sent: Json, *, cache_apart: bool = False, web_searches: int = 0) -> None:
+        """Reads the provider's usage object. One with an impossible count leaves the reply without usage."""
+        report = read_usage(sent, cache_apart=cache_apart)
+        report.usage.web_searches = report.usage.web_searches or web_searches
+        self.usage, self.context_tokens = (report.usage, report.context_tokens) if report.valid else (None, 0)
+        self.service_tier, self.speed = report.service_tier or self.service_tier, report.speed or self.speed
+        self.compaction |= report.compaction
 
 
 Rewrite = Callable[[Result], str | None]

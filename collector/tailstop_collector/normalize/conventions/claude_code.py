@@ -1,7 +1,7 @@
 """Claude Code's log events, and the spans of its enhanced telemetry."""
 
+from tailstop.core.values import name_of
 from tailstop_collector.normalize.dialect import Dialect, Keys, Role
-from tailstop_collector.normalize.values import name_of
 from tailstop_collector.otlp.spans import Attributes, Span
 
 _PREFIX = "claude_code."

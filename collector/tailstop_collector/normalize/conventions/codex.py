@@ -1,7 +1,7 @@
 """The Codex CLI's log events. Its `tool_token_count` holds the total, and its spans repeat the logs' counts."""
 
+from tailstop.core.values import count_of, name_of
 from tailstop_collector.normalize.dialect import Dialect, Keys, Role
-from tailstop_collector.normalize.values import count_of, name_of
 from tailstop_collector.otlp.spans import Span
 
 _PREFIX = "codex."

@@ -1,7 +1,7 @@
 """The Gemini CLI's log events, and its spans, whose output count leaves out the thoughts."""
 
+from tailstop.core.values import count_of, name_of
 from tailstop_collector.normalize.dialect import Dialect, Keys, Role
-from tailstop_collector.normalize.values import count_of, name_of
 from tailstop_collector.otlp.spans import Attributes, Span
 
 _PREFIX = "gemini_cli."

@@ -1,5 +1,6 @@
 """OpenTelemetry's GenAI conventions, with the spellings of earlier versions. Every span is read by them last."""
 
+from tailstop.core.identity import SESSION_KEYS
 from tailstop_collector.normalize.dialect import Dialect, Keys, Role
 
 OPERATION = "gen_ai.operation.name"
@@ -33,7 +34,7 @@ DIALECT = Dialect(
     name="genai",
     speaks=lambda span: True,
     keys=Keys(
-        session=("gen_ai.conversation.id", "session.id", "gen_ai.session.id"),
+        session=SESSION_KEYS,
         agent=("gen_ai.agent.name", "agent_name"),
         worker=("gen_ai.agent.call.id", "gen_ai.agent.id"),
         model=("gen_ai.response.model",),

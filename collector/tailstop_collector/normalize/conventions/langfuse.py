@@ -1,7 +1,7 @@
 """Langfuse's SDK."""
 
+from tailstop.core.values import name_of
 from tailstop_collector.normalize.dialect import SESSION_NAMES, Dialect, Keys, Role
-from tailstop_collector.normalize.values import name_of
 from tailstop_collector.otlp.spans import Span
 
 _PREFIX = "langfuse.observation."

@@ -1,7 +1,7 @@
 """LangSmith's OpenTelemetry export. Its `session_name` is a project, not a session."""
 
+from tailstop.core.values import name_of
 from tailstop_collector.normalize.dialect import SESSION_NAMES, Dialect, Keys, Role, has
-from tailstop_collector.normalize.values import name_of
 from tailstop_collector.otlp.spans import Span
 
 _KIND = "langsmith.span.kind"

@@ -1,7 +1,7 @@
 """MLflow Tracing, in which every value is JSON text."""
 
+from tailstop.core.values import name_of
 from tailstop_collector.normalize.dialect import Dialect, Keys, Role, has
-from tailstop_collector.normalize.values import name_of
 from tailstop_collector.otlp.spans import Span
 
 _KIND = "mlflow.spanType"

@@ -1,7 +1,7 @@
 """OpenInference, which Arize's instrumentors write."""
 
+from tailstop.core.values import name_of
 from tailstop_collector.normalize.dialect import Dialect, Keys, Role
-from tailstop_collector.normalize.values import name_of
 from tailstop_collector.otlp.spans import Span
 
 KIND = "openinference.span.kind"

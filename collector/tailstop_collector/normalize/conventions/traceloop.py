@@ -1,7 +1,7 @@
 """Traceloop's OpenLLMetry. Its model calls follow the GenAI conventions."""
 
+from tailstop.core.values import name_of
 from tailstop_collector.normalize.dialect import SESSION_NAMES, Dialect, Keys, Role
-from tailstop_collector.normalize.values import name_of
 from tailstop_collector.otlp.spans import Span
 
 _KIND = "traceloop.span.kind"

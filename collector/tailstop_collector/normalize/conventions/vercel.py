@@ -1,7 +1,7 @@
 """The Vercel AI SDK up to version 6. Later versions follow the GenAI conventions."""
 
+from tailstop.core.values import name_of, parsed
 from tailstop_collector.normalize.dialect import SESSION_NAMES, Dialect, Keys, Role, has
-from tailstop_collector.normalize.values import name_of, parsed
 from tailstop_collector.otlp.spans import Attributes, Span
 
 _OPERATION = "ai.operationId"

@@ -1,11 +1,12 @@
 """Attribute values of whatever type a library chose, as the bounded type that is wanted."""
 
+from collections.abc import Mapping
 from typing import Any
 
 import msgspec
 
-from tailstop_collector.normalize.dialect import Names
-from tailstop_collector.otlp.spans import Attributes
+Attributes = Mapping[str, Any]
+Names = tuple[str, ...]
 
 MAX_NAME_CHARS = 256
 MAX_COUNT = 1_000_000_000
@@ -24,6 +25,8 @@ def name_of(value: object) -> str:
 
 def count_of(value: Any) -> int:
     """0 for what cannot be a count."""
+    if type(value) is int:
+        return value if 0 <= value <= MAX_COUNT else 0
     try:
         count = int(float(value))
     except (TypeError, ValueError, OverflowError):
@@ -46,7 +49,7 @@ def first_count(attributes: Attributes, keys: Names) -> int:
         value = attributes.get(key)
         if type(value) is int and 0 < value <= MAX_COUNT:
             return value
-        if count := count_of(value):
+        if value and (count := count_of(value)):
             return count
     return 0
 
