@@ -3,7 +3,7 @@
 import msgspec
 from msgspec import Struct
 
-from tailstop.core.identity import Naming
+from tailstop.core.identity import Naming, run_and_session
 from tailstop.core.redact import scrub, scrub_text
 from tailstop.core.values import name_of
 from tailstop_collector.otlp.spans import Attributes, Source
@@ -25,14 +25,14 @@ class Origin(Struct):
 def origin_of(source: Source, naming: Naming) -> Origin:
     resource = source.resource
     task, rank = naming.task(resource, name_of(resource.get("service.name")) or "unknown")
-    said = naming.describe([resource])
+    run_id, session = run_and_session([resource])
     return Origin(
         resource=_described(source),
         task=scrub_text(task),
         task_rank=rank,
-        labels=said.labels,
-        session=said.session,
-        run_id=said.run_id,
+        labels=naming.describe([resource])[1],
+        session=session,
+        run_id=run_id,
     )
 
 

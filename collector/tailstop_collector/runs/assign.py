@@ -7,10 +7,11 @@ from typing import Generic, TypeVar
 from msgspec import Struct
 
 from tailstop.core.events import NS_PER_SECOND
-from tailstop.core.identity import SILENCE_NS, session_run_id
+from tailstop.core import identity
 from tailstop_collector.normalize.record import Record
 from tailstop_collector.runs.dedupe import ids_differ
 
+SILENCE_NS = identity.SILENCE_NS
 REMEMBERED = 50_000  # traces, calls and sessions, of each at least so many
 
 _SLACK_NS = NS_PER_SECOND // 20
@@ -236,7 +237,7 @@ class Router:
             if record.start_ns <= stretch.end_ns + SILENCE_NS and stretch.start_ns <= record.end_ns + SILENCE_NS
         ]
         if not near:
-            run_id = session_run_id(record.session, record.start_ns, first=not stretches)
+            run_id = identity.session_run_id(record.session, record.start_ns, first=not stretches)
             stretches.append(_Stretch(run_id, record.start_ns, record.end_ns))
             return stretches[-1]
         kept, *bridged = sorted(near, key=lambda stretch: (stretch.run_id != record.session, stretch.start_ns))

@@ -50,15 +50,6 @@ _CALL_MARKS = {
 }
 
 
-class Description(Struct):
-    """What attributes say of a run. Empty where they say nothing."""
-
-    run_id: str = ""
-    task: str = ""
-    session: str = ""
-    labels: dict[str, str] = {}
-
-
 class Naming:
     """Reads a task and labels from attributes, by the settings `task_attribute` and `label_attributes`."""
 
@@ -88,19 +79,23 @@ class Naming:
                 labels[name_of(name)] = REDACTED if is_secret_name(key) else value
         return labels
 
-    def describe(self, sources: Iterable[Attributes]) -> Description:
-        """Where sources disagree, the later wins. Credentials in the task and labels are redacted."""
-        found, rank = Description(), 0
-        for attributes in filter(None, sources):
-            found.run_id = name_of(attributes.get(RUN_ID)) or found.run_id
-            found.session = first_name(attributes, SESSION_KEYS) or found.session
-            found.task, rank = self.task(attributes, found.task, rank)
-            found.labels |= self.labels(attributes)
-        found.task = found.task and scrub_text(found.task)
-        found.labels = {
-            name: scrub_text(value) for name, value in found.labels.items() if not name.startswith(RESERVED_LABELS)
-        }
-        return found
+    def describe(self, sources: Iterable[Attributes]) -> tuple[str, dict[str, str]]:
+        """The task, or else "", and the labels, without credentials. Where sources disagree, the later wins."""
+        task, rank, labels = "", 0, dict[str, str]()
+        for attributes in sources:
+            task, rank = self.task(attributes, task, rank)
+            labels |= self.labels(attributes)
+        kept = {name: scrub_text(value) for name, value in labels.items() if not name.startswith(RESERVED_LABELS)}
+        return task and scrub_text(task), kept
+
+
+def run_and_session(sources: Iterable[Attributes]) -> tuple[str, str]:
+    """The ids that attributes give, or else "". Where sources disagree, the later wins."""
+    run_id = session = ""
+    for attributes in sources:
+        run_id = name_of(attributes.get(RUN_ID)) or run_id
+        session = first_name(attributes, SESSION_KEYS) or session
+    return run_id, session
 
 
 def add_labels(known: dict[str, str], more: Mapping[str, str]) -> dict[str, str]:
