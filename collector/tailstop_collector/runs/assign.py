@@ -6,8 +6,8 @@ from typing import Generic, TypeVar
 
 from msgspec import Struct
 
-from tailstop.core.events import NS_PER_SECOND
 from tailstop.core import identity
+from tailstop.core.events import NS_PER_SECOND
 from tailstop_collector.normalize.record import Record
 from tailstop_collector.runs.dedupe import ids_differ
 

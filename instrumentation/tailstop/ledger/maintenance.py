@@ -52,6 +52,8 @@ class ForGuards(Operation[Config | None]):
             policies=config.policies,
             capture_content=config.capture_content,
             snapshots=config.snapshots,
+            task_attribute=config.task_attribute,
+            label_attributes=config.label_attributes,
         )
 
 
