@@ -19,10 +19,11 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any, BinaryIO
 
+import msgspec
 import xxhash
 
 from tailstop import process
-from tailstop.errors import log
+from tailstop.errors import TailstopError, log
 from tailstop.home import create_locked, home
 from tailstop.ledger.errors import UNAVAILABLE, LedgerUnreachable
 from tailstop.ledger.transaction import Operation, decode_operation, encode
@@ -30,6 +31,8 @@ from tailstop.ledger.transaction import Operation, decode_operation, encode
 NUMBER = struct.Struct("<Q")  # an offset or a length
 MOST_IN_MEMORY = 100_000  # records, when the disk refuses them too
 SUFFIX = ".backlog"
+
+Apply = Callable[[Operation[Any], bytes | None], object]  # with the limits of another process, or None
 
 
 class BacklogFile:
@@ -85,10 +88,10 @@ class BacklogFile:
 
 
 class Backlog:
-    def __init__(self, address: str, apply: Callable[..., object], own_limits: Callable[[], bytes]) -> None:
+    def __init__(self, address: str, own_limits: Callable[[], bytes]) -> None:
         """What was meant for the ledger at one `address` never goes to another."""
         self._folder = home() / "backlog" / xxhash.xxh64_hexdigest(os.fsencode(address))
-        self._apply, self._own_limits = apply, own_limits
+        self._own_limits = own_limits
         self._reset()
         self.has_orphans = bool(self._files())  # when the ledger was opened
         process.after_fork(self._leave_to_parent)
@@ -119,7 +122,7 @@ class Backlog:
                 self.waiting -= 1
                 log.error("A record for the ledger is lost: neither the ledger nor the disk takes it")
 
-    def send(self) -> None:
+    def send(self, apply: Apply) -> None:
         """Returns once this process's records are all in the ledger, also if another thread is sending them."""
         if self._sender == threading.get_ident():  # a signal handler or a finaliser interrupted the sending
             raise LedgerUnreachable("earlier records are still on their way to the ledger")
@@ -129,7 +132,7 @@ class Backlog:
                 raise self._failure
             try:
                 self._sender = threading.get_ident()
-                while self._send_next():
+                while self._send_next(apply):
                     pass
             except UNAVAILABLE as error:
                 self._failure = error
@@ -137,21 +140,20 @@ class Backlog:
             finally:
                 self._sender = None
 
-    def send_orphans(self) -> None:
+    def send_orphans(self, apply: Apply) -> None:
         """Sends what processes that have ended left behind, oldest first. What fails stays for the next try."""
         self.has_orphans = False
         with suppress(*UNAVAILABLE):
             for path in self._files():
                 with suppress(OSError), path.open("r+b", buffering=0) as file:
                     if os.fstat(file.fileno()).st_size:  # else its writer has yet to lock it
-                        self._send_orphan(BacklogFile(path, file))
+                        _send_orphan(BacklogFile(path, file), apply)
 
     def close(self) -> None:
         """Leaves the file to other processes."""
         with self._adding:
-            if self._file:
+            if self._file and self._sender is None:  # else the thread that is sending keeps it until the process ends
                 fcntl.flock(self._file.file, fcntl.LOCK_UN)
-            if self._file and self._sender is None:
                 self._file.file.close()
                 self._file, self.waiting = None, len(self._in_memory)
 
@@ -172,7 +174,7 @@ class Backlog:
             return sorted(path for path in self._folder.iterdir() if path.suffix == SUFFIX)
         return []
 
-    def _send_next(self) -> bool:
+    def _send_next(self, apply: Apply) -> bool:
         """False when there is none."""
         with self._adding:
             file = self._file
@@ -185,7 +187,7 @@ class Backlog:
                     self.waiting = 0
                     return False
                 record = self._in_memory[0]
-        self._deliver(record)
+        _deliver(apply, record)
         with self._adding:
             self.waiting = max(1, self.waiting - 1)  # it is 0 only once the file is gone
             if file:
@@ -194,21 +196,25 @@ class Backlog:
                 self._in_memory.popleft()
         return True
 
-    def _send_orphan(self, orphan: BacklogFile) -> None:
-        fcntl.flock(orphan.file, fcntl.LOCK_EX | fcntl.LOCK_NB)  # raises while its writer lives
-        try:
-            limits = orphan.limits()
-            while (record := orphan.first_unsent()) is not None:
-                self._deliver(record, limits)
-                orphan.mark_sent(record)
-            orphan.path.unlink()
-        finally:
-            fcntl.flock(orphan.file, fcntl.LOCK_UN)  # closing is not enough while a forked child has the descriptor
 
-    def _deliver(self, record: bytes, limits: bytes | None = None) -> None:
-        try:
-            self._apply(decode_operation(record), limits)
-        except UNAVAILABLE:
-            raise
-        except Exception as error:  # it would fail again, and hold up all that follow it
-            log.error("the ledger refused a record that had been held back: %s", error)
+def _send_orphan(orphan: BacklogFile, apply: Apply) -> None:
+    fcntl.flock(orphan.file, fcntl.LOCK_EX | fcntl.LOCK_NB)  # raises while its writer lives
+    try:
+        limits = orphan.limits()
+        while (record := orphan.first_unsent()) is not None:
+            _deliver(apply, record, limits)
+            orphan.mark_sent(record)
+        orphan.path.unlink()
+    finally:
+        fcntl.flock(orphan.file, fcntl.LOCK_UN)  # closing is not enough while a forked child has the descriptor
+
+
+def _deliver(apply: Apply, record: bytes, limits: bytes | None = None) -> None:
+    try:
+        apply(decode_operation(record), limits)
+    except UNAVAILABLE:
+        raise
+    except (TailstopError, msgspec.DecodeError) as error:  # it would fail again, and hold up all that follow it
+        log.error("the ledger refused a record that had been held back: %s", error)
+    except Exception as error:  # such as a table that is missing during a restore; the record is kept
+        raise LedgerUnreachable(f"the ledger failed on a record that had been held back: {error!r}") from error

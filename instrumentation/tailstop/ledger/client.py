@@ -119,7 +119,7 @@ class Ledger:
     def __init__(self, backend: Engine | remote.Remote, config_file: ConfigFile | None = None) -> None:
         self.backend, self.local = backend, backend.local
         self._outage = Outage(config_file)
-        self._backlog = Backlog(backend.address, backend.apply, remote.OwnLimits(config_file).encoded)
+        self._backlog = Backlog(backend.address, remote.OwnLimits(config_file).encoded)
         self._forget_calls()
         process.after_fork(self._forget_calls)
         process.at_exit(process.ExitStage.FLUSH_LEDGER, self._flush_at_exit)
@@ -266,13 +266,13 @@ class Ledger:
 
     def _send_backlog(self) -> None:
         if self._backlog.has_orphans:
-            self._backlog.send_orphans()
+            self._backlog.send_orphans(self.backend.apply)
         if self._backlog.waiting:
-            self._backlog.send()
+            self._backlog.send(self.backend.apply)
 
     def _try_backlog(self) -> None:
         with suppress(*UNAVAILABLE):
-            self._backlog.send()
+            self._backlog.send(self.backend.apply)
 
     def _start_thread(self) -> None:
         if self._unstarted.acquire(blocking=False):
@@ -282,7 +282,7 @@ class Ledger:
 
     def _each_second(self) -> None:
         """With no collector, nobody else would expire holds, prune or retry webhooks."""
-        self._backlog.send_orphans()
+        self._backlog.send_orphans(self.backend.apply)
         self._send_backlog()
         if time.monotonic() >= self._renew_at:
             self._renew()
