@@ -11,7 +11,7 @@ from tailstop.core.usage import read_usage, reconcile
 from tailstop.core.values import first_count, first_name, name_of, parsed
 from tailstop_collector.normalize import messages
 from tailstop_collector.normalize.dialect import Keys, Names
-from tailstop_collector.normalize.plans import Numbered, Plan
+from tailstop_collector.normalize.plans import Numbered, ReadPlan
 from tailstop_collector.normalize.record import MAX_NANOS, Record
 from tailstop_collector.otlp.spans import STATUS_MESSAGE, Attributes
 
@@ -27,7 +27,7 @@ _RESPONSE_ID = re.compile(r'"id": ?"((?:chatcmpl-|msg_|resp_)[\w-]{4,100})"')
 _of_short_arguments = lru_cache(1024)(fingerprints.of_arguments)
 
 
-def read_step(record: Record, attributes: Attributes, plan: Plan, prices: Prices) -> None:
+def read_step(record: Record, attributes: Attributes, plan: ReadPlan, prices: Prices) -> None:
     keys = plan.keys
     if keys.response_id:
         record.response_id = first_name(attributes, keys.response_id)
@@ -39,7 +39,7 @@ def read_step(record: Record, attributes: Attributes, plan: Plan, prices: Prices
     read_cost(record, attributes, plan, prices, whole)
 
 
-def read_cost(record: Record, attributes: Attributes, plan: Plan, prices: Prices, whole: Any = None) -> None:
+def read_cost(record: Record, attributes: Attributes, plan: ReadPlan, prices: Prices, whole: Any = None) -> None:
     """`whole` is the provider's own reply where the span has it, which knows more than the library's counts."""
     keys = plan.keys
     tier = first_name(attributes, keys.service_tier) if keys.service_tier else ""
@@ -90,7 +90,7 @@ def counted_usage(attributes: Attributes, keys: Keys) -> Usage:
     return reconcile(usage, first_count(attributes, keys.total), cache_apart=cache_apart)
 
 
-def read_tool(record: Record, attributes: Attributes, plan: Plan, prices: Prices) -> None:
+def read_tool(record: Record, attributes: Attributes, plan: ReadPlan, prices: Prices) -> None:
     keys = plan.keys
     record.tool = first_name(attributes, keys.tool) or record.name.removeprefix("execute_tool ")
     arguments = messages.bare_arguments(attributes[keys.arguments[0]]) if keys.arguments else None
@@ -110,7 +110,7 @@ def _detail(used: Usage) -> tuple[int, ...]:
     return used.input_tokens, cached, used.cache_write_1h_tokens, used.web_searches, used.output_tokens
 
 
-def _read_reply(record: Record, attributes: Attributes, plan: Plan) -> Any:
+def _read_reply(record: Record, attributes: Attributes, plan: ReadPlan) -> Any:
     """Gives the provider's whole reply, if the span has it."""
     whole, readings = None, []
     if plan.numbered_reply:
@@ -142,7 +142,7 @@ def _of_arguments(arguments: Any) -> int:
     return fingerprints.of_arguments(arguments)
 
 
-def _read_prompt(record: Record, attributes: Attributes, plan: Plan) -> None:
+def _read_prompt(record: Record, attributes: Attributes, plan: ReadPlan) -> None:
     if plan.numbered_prompt:
         latest_first = messages.numbered_from_last(attributes, plan.numbered_prompt)
     else:
@@ -156,7 +156,7 @@ def _read_prompt(record: Record, attributes: Attributes, plan: Plan) -> None:
     record.answers = tuple(map(fingerprints.of_result, tail.results[-_MAX_CALLS:]))
 
 
-def _estimate(record: Record, used: Usage, attributes: Attributes, plan: Plan) -> None:
+def _estimate(record: Record, used: Usage, attributes: Attributes, plan: ReadPlan) -> None:
     """A call that failed is free, unless it shows signs of having been cut off after the provider took it."""
     if record.failed and not (used.output_tokens or record.reply or record.tools_asked):
         cause = name_of(attributes.get("error.type")) + name_of(attributes.get(STATUS_MESSAGE))

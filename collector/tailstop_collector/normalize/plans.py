@@ -21,7 +21,7 @@ _RUN_KEYS = (own.RUN_ID, own.OUTCOME, own.ESCALATED, own.BOUNDARY, own.UNNAMED, 
 Numbered = list[list[tuple[str, list[str]]]]  # for each message, its keys with their paths inside it
 
 
-class Plan(Struct):
+class ReadPlan(Struct):
     keys: Keys  # only those that such a span has
     roles: tuple[Callable[[Span], Role | None], ...]
     default_role: Role | None
@@ -37,10 +37,10 @@ class Plan(Struct):
     partial_usage: bool
 
 
-_plans: dict[tuple[object, ...], Plan] = {}
+_plans: dict[tuple[object, ...], ReadPlan] = {}
 
 
-def plan_of(span: Span) -> Plan:
+def plan_of(span: Span) -> ReadPlan:
     attributes, name = span.attributes, span.name
     operation = attributes.get(genai.OPERATION)
     prefix = name.partition(".")[0] if name.startswith(_NAME_PREFIXES) else None
@@ -54,14 +54,14 @@ def plan_of(span: Span) -> Plan:
     return plan
 
 
-def _plan(span: Span, operation: str) -> Plan:
+def _plan(span: Span, operation: str) -> ReadPlan:
     attributes = span.attributes
     spoken = [dialect for dialect in DIALECTS if dialect.speaks(span)]
     keys = _present(spoken, attributes)
     prompt = _numbered([dialect.numbered_prompt for dialect in spoken], attributes)
     reply = _numbered([dialect.numbered_reply for dialect in spoken], attributes)
     details = (keys.fresh_input, keys.cache_read, keys.cache_write, keys.cache_write_1h, keys.reasoning, keys.total)
-    return Plan(
+    return ReadPlan(
         keys=keys,
         roles=tuple(dialect.role for dialect in spoken if dialect.role),
         default_role=genai.ROLES.get(operation) or _implied_role(keys, bool(prompt or reply), attributes),

@@ -1,31 +1,51 @@
-"""Turns spans into records. Each span is read on its own, so the result cannot depend on how they were batched."""
+"""Turns spans into records. Each span is read on its own, so the result cannot depend on how they were batched.
+
+A span's resource gives it a task and labels, which the span may override. A guard's span already holds its figures.
+Any other is read by the plan for its shape (`plans.py`), with `calls.py` for a model call or a tool call.
+"""
 
 import time
 from typing import Any
 
 import msgspec
-from msgspec import structs
+from msgspec import Struct, structs
 
+from tailstop.core import attributes as own
 from tailstop.core import fingerprints
-from tailstop.core.attributes import LABEL
 from tailstop.core.config import Config
 from tailstop.core.events import NS_PER_SECOND
-from tailstop.core.identity import Naming, add_labels
+from tailstop.core.identity import Naming, add_labels, run_and_session
 from tailstop.core.prices import Prices
-from tailstop.core.redact import scrub_text
-from tailstop.core.values import MAX_NAME_CHARS, first_name, parsed
+from tailstop.core.redact import scrub, scrub_text
+from tailstop.core.values import MAX_NAME_CHARS, count_of, first_name, name_of, parsed
 from tailstop.errors import report_own_fault
-from tailstop_collector.normalize import calls, details, guards, messages, origins
+from tailstop_collector.normalize import calls, details, messages
+from tailstop_collector.normalize.conventions.genai import OPERATION
 from tailstop_collector.normalize.dialect import Names
-from tailstop_collector.normalize.origins import Origin
-from tailstop_collector.normalize.plans import Numbered, Plan, plan_of
-from tailstop_collector.normalize.record import LOG, Record
+from tailstop_collector.normalize.plans import Numbered, ReadPlan, plan_of
+from tailstop_collector.normalize.record import LOG, MAX_NANOS, Record
 from tailstop_collector.otlp.spans import Attributes, Batch, Source, Span
 
 MAX_CLOCK_LEAD_NS = 300 * NS_PER_SECOND
 METADATA = "metadata"  # OpenInference puts all of a framework's metadata here, as JSON
 _LAST_NS = 1 << 62  # in the year 2116
 _NAME_FIELDS = ("name", "task", "session", "agent", "worker", "state", "model", "tool", "mark_name", "response_id")
+_MAX_RESOURCE_CHARS = 2000
+_LOCATING = ("service.", "host.", "process.pid", "container.", "k8s.", "cloud.", "deployment.")
+_COMMAND = ("process.command_args", "process.command_line")  # may hold a key that no name gives away
+_MARKS = ("agent", "handoff", "state", "progress")
+_MAX_ACTIONS = 8
+
+
+class Origin(Struct):
+    """What a resource gives to all its spans."""
+
+    resource: str
+    task: str
+    task_rank: int
+    labels: dict[str, str]
+    session: str
+    run_id: str
 
 
 def read(batch: Batch, config: Config, prices: Prices) -> tuple[list[Record], list[bytes]]:
@@ -73,7 +93,7 @@ class _Reader:
             return None
         attributes, keys = span.attributes, plan.keys
         if (origin := self.origins.get(span.source)) is None:
-            origin = self.origins[span.source] = origins.origin_of(span.source, self.naming)
+            origin = self.origins[span.source] = _origin_of(span.source, self.naming)
         record = Record(
             trace_id=span.trace_id,
             span_id=span.span_id,
@@ -104,9 +124,9 @@ class _Reader:
         if origin.run_id:
             record.run_id, record.naming = origin.run_id, "named"
         if plan.speaks_of_run:
-            guards.read_run(record, attributes)
+            _read_run(record, attributes)
         if record.guard:
-            guards.read_guarded(record, attributes, plan)
+            _read_guarded(record, attributes, plan)
         else:
             self._read_unguarded(record, attributes, plan)
         return record
@@ -118,14 +138,14 @@ class _Reader:
             record.labels = add_labels(labels, record.labels)
             record.span_labels += tuple(labels)
 
-    def _name_from_metadata(self, record: Record, attributes: Attributes, plan: Plan) -> None:
+    def _name_from_metadata(self, record: Record, attributes: Attributes, plan: ReadPlan) -> None:
         metadata = {name: attributes[key] for key, name in plan.metadata_keys}
         if isinstance(whole := parsed(attributes.get(METADATA)), dict):
             metadata |= whole
-        if not self.naming.keys.isdisjoint(metadata) or LABEL in "".join(metadata):
+        if not self.naming.keys.isdisjoint(metadata) or own.LABEL in "".join(metadata):
             self._name(record, metadata, None)
 
-    def _read_unguarded(self, record: Record, attributes: Attributes, plan: Plan) -> None:
+    def _read_unguarded(self, record: Record, attributes: Attributes, plan: ReadPlan) -> None:
         kind = record.kind
         if kind == "step":
             calls.read_step(record, attributes, plan, self.prices)
@@ -152,7 +172,7 @@ class _Reader:
         record.skewed = True
 
 
-def _restated(span: Span) -> tuple[Span, Plan]:
+def _restated(span: Span) -> tuple[Span, ReadPlan]:
     plan = plan_of(span)
     more: Attributes = {}
     for restate in plan.restaters:
@@ -163,7 +183,7 @@ def _restated(span: Span) -> tuple[Span, Plan]:
     return span, plan_of(span)
 
 
-def _role(span: Span, plan: Plan) -> Any:
+def _role(span: Span, plan: ReadPlan) -> Any:
     for role_of in plan.roles:
         if role := role_of(span):
             return role
@@ -184,3 +204,79 @@ def _shown(attributes: Attributes, keys: Names, numbered: Numbered) -> str:
         values.insert(0, list(messages.numbered_from_last(attributes, numbered))[::-1])
     value = next(filter(None, values), "")
     return value if isinstance(value, str) else msgspec.json.encode(value, enc_hook=repr).decode()
+
+
+def _origin_of(source: Source, naming: Naming) -> Origin:
+    resource = source.resource
+    task, rank = naming.task(resource, name_of(resource.get("service.name")) or "unknown")
+    run_id, session = run_and_session([resource])
+    return Origin(
+        resource=_described(source),
+        task=scrub_text(task),
+        task_rank=rank,
+        labels=naming.describe([resource])[1],
+        session=session,
+        run_id=run_id,
+    )
+
+
+def _described(source: Source) -> str:
+    """What says where the process runs comes first, since a long resource is cut short."""
+    kept: Attributes = {"otel.scope.name": source.scope[:100]} if source.scope else {}
+    room = _MAX_RESOURCE_CHARS
+    for key, value in sorted(source.resource.items(), key=lambda item: not item[0].startswith(_LOCATING)):
+        if key not in _COMMAND and (size := len(key) + len(str(value)) + 6) <= room:
+            kept[key], room = value, room - size
+    return msgspec.json.encode(scrub(kept)).decode()
+
+
+def _read_run(record: Record, attributes: Attributes) -> None:
+    get = attributes.get
+    if run_id := name_of(get(own.RUN_ID)):
+        record.run_id, record.naming = run_id, "inferred" if get(own.UNNAMED) else "named"
+    if (outcome := name_of(get(own.OUTCOME))) in ("success", "failure"):
+        record.outcome = outcome
+    if (boundary := name_of(get(own.BOUNDARY))) in ("start", "end"):
+        record.boundary = boundary
+    record.escalated = bool(get(own.ESCALATED))
+    record.guard = name_of(get(own.GUARD))
+
+
+def _read_guarded(record: Record, attributes: Attributes, plan: ReadPlan) -> None:
+    get = attributes.get
+    record.library = "tailstop"
+    record.worker, record.state = name_of(get(own.WORKER)), name_of(get(own.STATE))
+    record.depth = count_of(get(own.DEPTH))
+    record.cost_nanos, record.estimated = min(_number(get(own.COST_NANOS)), MAX_NANOS), bool(get(own.ESTIMATED))
+    if isinstance(actions := get(own.ACTIONS), list):
+        record.actions = tuple(map(name_of, actions[:_MAX_ACTIONS]))
+    if (mark := get(own.MARK)) in _MARKS and mark:
+        record.kind, record.mark = "mark", mark
+        record.mark_name, record.mark_value = name_of(get(own.MARK_NAME)), _number(get(own.MARK_VALUE))
+    elif get(OPERATION) == "execute_tool":
+        record.kind, record.tool = "tool", first_name(attributes, plan.keys.tool)
+        record.arguments, record.result = _number(get(own.ARGUMENTS)), _number(get(own.RESULT))
+    elif record.boundary or get(OPERATION) == "invoke_agent":
+        record.kind, record.cost_nanos = "agent", 0
+    elif own.COST_NANOS in attributes:
+        _read_guarded_step(record, attributes, plan)
+    else:
+        record.kind = "other"
+
+
+def _read_guarded_step(record: Record, attributes: Attributes, plan: ReadPlan) -> None:
+    get, keys = attributes.get, plan.keys
+    used = calls.counted_usage(attributes, keys)
+    record.kind, record.metered = "step", not record.failed or used.input_tokens > 0
+    record.model = first_name(attributes, keys.model + keys.requested_model)
+    record.response_id = first_name(attributes, keys.response_id)
+    record.input_tokens, record.output_tokens = used.input_tokens, used.output_tokens
+    record.cache_read_tokens, record.cache_write_tokens = used.cache_read_tokens, used.cache_write_tokens
+    record.context_tokens = count_of(get(own.CONTEXT_TOKENS, used.input_tokens))
+    record.user_message, record.reply = _number(get(own.USER_MESSAGE)), _number(get(own.REPLY))
+    record.blank, record.compaction = bool(get(own.BLANK)), bool(get(own.COMPACTION))
+    record.tools_asked = count_of(get(own.TOOLS_ASKED))
+
+
+def _number(value: Any) -> int:
+    return value if type(value) is int and 0 <= value < 1 << 63 else 0

@@ -1,4 +1,9 @@
-"""One run, put together from its spans. What it gives depends on which spans it has, never on how they came."""
+"""One run, put together from its spans. What it gives depends on which spans it has, never on how they came.
+
+`Assembly` keeps the spans in order of time and turns them into events and totals, leaving out the copies that
+`dedupe.py` finds. A span that comes late rewinds it to the checkpoint before that span. `Heading` keeps what does not
+depend on order: the task, the labels and the ending.
+"""
 
 from bisect import bisect_left
 from collections.abc import Iterable
@@ -8,27 +13,161 @@ from operator import attrgetter
 
 from msgspec import Struct, structs
 
-from tailstop.core.events import Event, Mark, Step, ToolCall
+from tailstop.core.events import NS_PER_SECOND, Event, Mark, Step, ToolCall, handoff_target
+from tailstop.core.identity import MAX_LABELS
 from tailstop_collector.normalize.record import Record
-from tailstop_collector.runs.dedupe import Node
-from tailstop_collector.runs.summary import Heading, Summary, Totals
-from tailstop_collector.runs.tree import MAX_HOPS, Tree, by_place
+from tailstop_collector.runs.dedupe import MAX_HOPS, Node, Tree, by_place
+
+MAX_LEAD_NS = 60 * NS_PER_SECOND  # a span that starts longer than this before its root is on a slow clock
+_NEVER = 1 << 63
+_KIND_WEIGHTS = {"step": 2, "tool": 1, "agent": 1, "mark": 1, "other": 0}
+
+
+class Totals(Struct, gc=False):
+    steps: int = 0
+    tool_calls: int = 0
+    errors: int = 0
+    input_tokens: int = 0
+    cache_read_tokens: int = 0
+    cache_write_tokens: int = 0
+    output_tokens: int = 0
+    context_tokens: int = 0  # the largest of any step
+    cost_nanos: int = 0
+    cost_estimated: bool = False
+    models: tuple[str, ...] = ()
+
+
+class Summary(Totals, kw_only=True):
+    is_run: bool = False  # it has a model, tool or agent span
+    task: str = ""
+    session: str = ""
+    labels: dict[str, str] = {}
+    resource: str = ""
+    outcome: str = ""
+    escalated: bool = False
+    start_ns: int = 0
+    end_ns: int = 0
+    spans: int = 0
+    guarded: bool = False
+    ended: bool = False
+    failed: bool = False
+    unnamed: bool = False  # silence finishes it
+    by_session: bool = False
+    skewed: bool = False
+
+
+class Heading:
+    """A run's task, session, labels and ending. Where spans disagree the earliest wins, except for the outcome.
+
+    A guard's label outranks another span's, since it is the one that was enforced, and a span's outranks a resource's.
+    """
+
+    def __init__(self) -> None:
+        self.start_ns, self.end_ns = _NEVER, 0
+        self.namer: Record | None = None  # gives the task and the resource
+        self.naming: tuple[int, int, str] = (1, 0, "")
+        self.session = (_NEVER, "")
+        self.labels: dict[str, tuple[int, int, str]] = {}  # the rank of its source, the time and the value
+        self.outcome = (0, "")
+        self.namings: set[str] = set()
+        self.escalated = self.guarded = self.skewed = self.bounded = False
+        self.is_trace = False  # its id is that of a trace with a step in it
+        self.active_ns = 0  # when a step last started, or a guard last opened the run
+        self.root: Record | None = None
+        self.closing: Record | None = None
+
+    def add(self, records: list[Record]) -> None:
+        start_ns, end_ns, labels, labels_ns = self.start_ns, self.end_ns, None, 0
+        for record in records:
+            at = record.start_ns
+            if at < start_ns:
+                start_ns = at
+            if record.end_ns > end_ns:
+                end_ns = record.end_ns
+            weight = -4 * record.task_rank - _KIND_WEIGHTS[record.kind]
+            if weight <= self.naming[0] and (weight, at, record.span_id) < self.naming:
+                self.naming, self.namer = (weight, at, record.span_id), record
+            if record.session and (at, record.session) < self.session:
+                self.session = at, record.session
+            if record.labels and (record.labels is not labels or at < labels_ns):
+                labels, labels_ns = record.labels, at
+                self._add_labels(record)
+            if record.kind == "step":
+                self.active_ns = at if at > self.active_ns else self.active_ns
+                self.is_trace |= record.run_id == record.trace_id
+            if record.naming != "trace" or not record.parent_id or record.outcome or record.skewed or record.escalated:
+                self._add_rarer(record)
+        self.start_ns, self.end_ns = start_ns, end_ns
+
+    def describe(self, summary: Summary) -> None:
+        if self.namer:
+            summary.task, summary.resource = self.namer.task, self.namer.resource
+            summary.start_ns, summary.end_ns = self.start_ns, self.end_ns
+        summary.session, summary.outcome = self.session[1], self.outcome[1]
+        summary.labels = {name: self.labels[name][2] for name in sorted(self.labels)[:MAX_LABELS]}
+        summary.escalated, summary.guarded = self.escalated, self.guarded
+        summary.by_session = self.namings - {"trace"} == {"session"} and not self.is_trace
+        summary.unnamed = summary.by_session or ("inferred" in self.namings and not self.bounded)
+        last = self._last_span(summary.unnamed)
+        summary.skewed = self.skewed
+        if last and last.end_ns >= self.active_ns:
+            summary.ended, summary.failed = True, last.failed
+        if self.root and not self.namings - {"trace"} and self.start_ns < self.root.start_ns - MAX_LEAD_NS:
+            summary.skewed, summary.start_ns = True, self.root.start_ns
+
+    def _last_span(self, unnamed: bool) -> Record | None:
+        """The span that ends the run. One that a guard inferred has none, unless it is the application's own trace."""
+        if self.bounded:
+            return self.closing
+        if not unnamed:
+            return self.root
+        return self.root if self.is_trace and self.root and self.root.kind != "step" else None
+
+    def _add_labels(self, record: Record) -> None:
+        for name, value in record.labels.items():
+            rank = (0 if record.guard else 1) if name in record.span_labels else 2
+            if name not in self.labels or (rank, record.start_ns, value) < self.labels[name]:
+                self.labels[name] = rank, record.start_ns, value
+
+    def _add_rarer(self, record: Record) -> None:
+        self.namings.add(record.naming)
+        self.escalated |= record.escalated
+        self.skewed |= record.skewed
+        self.guarded |= bool(record.guard)
+        if record.outcome:
+            self.outcome = max(self.outcome, (record.end_ns, record.outcome))
+        if record.boundary:
+            self.bounded = True
+            self.active_ns = max(self.active_ns, record.start_ns)
+            if record.boundary == "end":
+                self.closing = _later(self.closing, record)
+        elif not record.parent_id and not record.guard and _ends_run(record):
+            self.root = _later(self.root, record)
+
+
+def _ends_run(root: Record) -> bool:
+    """A call that is a whole trace ends that trace, but not a run of several traces."""
+    return root.kind in ("agent", "other") or (root.naming == "trace" and root.run_id == root.trace_id)
+
+
+def _later(held: Record | None, new: Record) -> Record:
+    return new if held is None or (new.end_ns, new.span_id) > (held.end_ns, held.span_id) else held
+
 
 _CHECKPOINT_NODES = 64
 _LOOK_BACK = 200  # nodes, for the step that asked for the tools whose results a prompt holds
 _MAX_MODELS = 64
-_HANDOFFS = ("transfer_to_", "handoff to ")  # how agent frameworks name the tool that hands over
 _NO_AGENT = ("", "", 0)
 
 Lane = tuple[str, str, int]  # agent, worker and depth
 
 
-class Change(Struct):
+class Reassembly(Struct):
     keep: int  # so many of the earlier events still stand
     recounted: list[Record]  # earlier records whose `counted` has changed
 
 
-class _Checkpoint(Struct):
+class _RewindPoint(Struct):
     totals: Totals
     events: int
     user_message: int
@@ -40,7 +179,7 @@ class Assembly:
         self._tree, self._heading = Tree(), Heading()
         self._order: list[Node] = []
         self._totals, self._user_message = Totals(), 0
-        self._checkpoints: list[_Checkpoint] = []
+        self._checkpoints: list[_RewindPoint] = []
         self._is_run = self._has_tool_spans = self._has_guarded_steps = False
         self._agent_usage: Record | None = None
 
@@ -51,14 +190,14 @@ class Assembly:
         """A trace id and a span id."""
         return ids[0] + ids[1] in self._tree.spans
 
-    def add(self, records: Iterable[Record]) -> Change:
+    def add(self, records: Iterable[Record]) -> Reassembly:
         """Sets `counted` on the records. Those that it already holds are ignored."""
         spans = self._tree.spans
         unique = {key: record for record in records if (key := record.trace_id + record.span_id) not in spans}
         self._heading.add(list(unique.values()))
         new, touched = self._tree.add(unique)
         if not (new or touched):
-            return Change(len(self.events), [])
+            return Reassembly(len(self.events), [])
         new.sort(key=by_place)
         order, held = self._order, len(self._order)
         first = held
@@ -71,7 +210,7 @@ class Assembly:
             keep = len(self.events)
             order += new
             self._fold(held)
-            return Change(keep, [])
+            return Reassembly(keep, [])
         return self._redo(first, new)
 
     def summary(self) -> Summary:
@@ -99,10 +238,10 @@ class Assembly:
             self._is_run = True
         return before != (self._has_tool_spans, self._has_guarded_steps)
 
-    def _redo(self, first: int, new: list[Node]) -> Change:
+    def _redo(self, first: int, new: list[Node]) -> Reassembly:
         del self._checkpoints[first // _CHECKPOINT_NODES :]
         first = len(self._checkpoints) * _CHECKPOINT_NODES
-        start = self._checkpoints[-1] if first else _Checkpoint(Totals(), 0, 0)
+        start = self._checkpoints[-1] if first else _RewindPoint(Totals(), 0, 0)
         self._totals, self._user_message = copy(start.totals), start.user_message
         old_nodes, old_events = self._order[first:], self.events[start.events :]
         counted = [node.record.counted for node in old_nodes]
@@ -114,7 +253,7 @@ class Assembly:
             if old != event:
                 break
             keep += 1
-        return Change(
+        return Reassembly(
             keep, [one.record for one, was in zip(old_nodes, counted, strict=True) if one.record.counted != was]
         )
 
@@ -139,7 +278,7 @@ class Assembly:
             else:
                 self._add_mark(node, lanes)
             if not (index + 1) % _CHECKPOINT_NODES:
-                self._checkpoints.append(_Checkpoint(copy(self._totals), len(self.events), self._user_message))
+                self._checkpoints.append(_RewindPoint(copy(self._totals), len(self.events), self._user_message))
 
     def _add_step(self, node: Node, index: int, lanes: dict[Node, Lane]) -> None:
         record, totals, told = node.record, self._totals, node.told_by or node.record
@@ -197,8 +336,7 @@ class Assembly:
                 record.cost_nanos,
             )
         )  # fmt: skip
-        if tool.startswith(_HANDOFFS) and not record.guard:
-            target = tool.removeprefix(_HANDOFFS[0]).removeprefix(_HANDOFFS[1])
+        if not record.guard and (target := handoff_target(tool)):
             self.events.append(Mark(start_ns, end_ns, "handoff", *lane, target))
 
     def _add_mark(self, node: Node, lanes: dict[Node, Lane]) -> None:
@@ -220,12 +358,12 @@ class Assembly:
         else:
             lane = lanes.get(above) or lanes.setdefault(above, self._lane(above, lanes, hops + 1))
         if record.kind == "agent":
-            again = above is not None and record.agent == lane[0] and above.record.library != record.library
-            return (
-                lane
-                if again and above and above.record.kind == "agent"
-                else (record.agent, record.span_id, lane[2] + 1)
-            )
+            parent = above.record if above else None
+            if parent and parent.kind == "agent" and parent.library != record.library and record.agent == lane[0]:
+                return lane  # a second library's span for the same agent
+            return record.agent, record.span_id, lane[2] + 1
         if record.agent or record.worker:
-            return lane[0] or record.agent, (lane[2] and lane[1]) or record.worker or lane[1], lane[2]
+            agent, worker, depth = lane
+            has_agent_span = depth > 0 and worker != ""
+            return agent or record.agent, worker if has_agent_span else record.worker or worker, depth
         return lane

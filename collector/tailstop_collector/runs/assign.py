@@ -1,4 +1,9 @@
-"""Which run a span belongs to, where that depends on other spans."""
+"""Which run a span belongs to, where that depends on other spans.
+
+A record comes with its trace's id as its run, unless it names one. `Router` then joins a trace to the first run that
+one of its spans names, gives a session's calls the run of their stretch of time, and brings two reports of one call
+into one run. When that changes the run of spans that are already stored, it returns a `Move`.
+"""
 
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -6,12 +11,11 @@ from typing import Generic, TypeVar
 
 from msgspec import Struct
 
-from tailstop.core import identity
 from tailstop.core.events import NS_PER_SECOND
+from tailstop.core.identity import SILENCE_NS, session_run_id
 from tailstop_collector.normalize.record import Record
 from tailstop_collector.runs.dedupe import ids_differ
 
-SILENCE_NS = identity.SILENCE_NS
 REMEMBERED = 50_000  # traces, calls and sessions, of each at least so many
 
 _SLACK_NS = NS_PER_SECOND // 20
@@ -29,7 +33,7 @@ class Move(Struct):
     span_id: str = ""
 
 
-class _Stretch(Struct):
+class _SessionRun(Struct):
     run_id: str
     start_ns: int
     end_ns: int
@@ -57,7 +61,7 @@ class _Recent(Generic[Value]):
         return value
 
 
-class _Call(Struct, gc=False):
+class _SeenCall(Struct, gc=False):
     run_id: str
     span_id: str
     response_id: str
@@ -66,23 +70,23 @@ class _Call(Struct, gc=False):
     moved: bool = False
 
 
-class _Calls:
+class _SeenCalls:
     """Recent model calls, found by another report of the same call."""
 
     def __init__(self) -> None:
-        self._by_key = _Recent[list[_Call]]()
+        self._by_key = _Recent[list[_SeenCall]]()
 
     def __bool__(self) -> bool:
         return bool(self._by_key)
 
     def add(self, step: Record) -> None:
-        call = _Call(step.run_id, step.span_id, step.response_id, step.start_ns, step.end_ns)
+        call = _SeenCall(step.run_id, step.span_id, step.response_id, step.start_ns, step.end_ns)
         for key in self._keys(step, 0):
             calls = self._by_key.get(key) or self._by_key.put(key, [])
             calls.append(call)
             del calls[:-16]
 
-    def copies_of(self, step: Record) -> Iterator[_Call]:
+    def copies_of(self, step: Record) -> Iterator[_SeenCall]:
         """Across runs the test is strict: one id at one time, or else the same counts and nearly the same times."""
         for key in self._keys(step, -1, 0, 1):
             for call in reversed(self._by_key.get(key) or ()):
@@ -104,7 +108,7 @@ class _Calls:
             yield from ((step.input_tokens, step.output_tokens, step.end_ns // _BUCKET_NS + by) for by in shifts)
 
 
-def _standing(step: Record) -> tuple[bool, bool, bool, str]:
+def _precedence(step: Record) -> tuple[bool, bool, bool, str]:
     return step.naming == "named", bool(step.parent_id), step.naming == "session", step.trace_id
 
 
@@ -114,9 +118,9 @@ class Router:
     def __init__(self, session_runs: SessionRuns) -> None:
         self._session_runs = session_runs
         self._joined = _Recent[str]()  # a run that was named stands for itself, and joins no other
-        self._sessions = _Recent[list[_Stretch]]()
+        self._sessions = _Recent[list[_SessionRun]]()
         self._answered = _Recent[Record]()  # by response id
-        self._guarded, self._unguarded = _Calls(), _Calls()
+        self._guarded, self._unguarded = _SeenCalls(), _SeenCalls()
         self._unindexed: deque[Record] = deque(maxlen=REMEMBERED)  # indexing waits until a guard shows up
 
     def remember(self, stored: Iterable[Record]) -> None:
@@ -131,7 +135,7 @@ class Router:
             elif record.kind == "step":
                 self._unindexed.append(record)
                 self._answered.put(
-                    record.response_id, max(record, self._answered.get(record.response_id) or record, key=_standing)
+                    record.response_id, max(record, self._answered.get(record.response_id) or record, key=_precedence)
                 )
 
     def learn_traces(self, runs: dict[str, str]) -> None:
@@ -146,7 +150,7 @@ class Router:
         if known := next((stretch for stretch in stretches if stretch.run_id == run_id), None):
             known.start_ns, known.end_ns = min(known.start_ns, start_ns), max(known.end_ns, end_ns)
         else:
-            stretches.append(_Stretch(run_id, start_ns, end_ns))
+            stretches.append(_SessionRun(run_id, start_ns, end_ns))
 
     def route(self, records: Sequence[Record]) -> list[Move]:
         """Sets each record's run. Routing a record again changes nothing."""
@@ -160,7 +164,7 @@ class Router:
             step.run_id = run_id
         for step in steps:
             if step.response_id:
-                self._meet(step, moves)
+                self._join_by_response(step, moves)
         self._unindexed.extend(steps)
         if self._joined:
             for record in records:
@@ -179,12 +183,12 @@ class Router:
             while self._unindexed:
                 self._unguarded.add(self._unindexed.popleft())
             for copy in self._unguarded.copies_of(record):
-                self._fetch(copy, record.run_id, moves)
+                self._move_copy(copy, record.run_id, moves)
 
-    def _meet(self, step: Record, moves: list[Move]) -> None:
+    def _join_by_response(self, step: Record, moves: list[Move]) -> None:
         """Two libraries that do not share a context put one call into two traces."""
         other = self._answered.get(step.response_id) or step
-        goes, stays = (step, other) if other is step else sorted((step, other), key=_standing)
+        goes, stays = (step, other) if other is step else sorted((step, other), key=_precedence)
         self._answered.put(step.response_id, stays)
         if other.library == step.library or goes.end_ns < stays.start_ns or stays.end_ns < goes.start_ns:
             return
@@ -195,7 +199,7 @@ class Router:
             moves.append(Move(source, target, goes.span_id))
             goes.run_id = target
 
-    def _fetch(self, copy: _Call, run_id: str, moves: list[Move]) -> None:
+    def _move_copy(self, copy: _SeenCall, run_id: str, moves: list[Move]) -> None:
         source = self._final(copy.run_id)
         if not copy.moved and source != run_id and not self._join_unnamed(source, run_id, moves):
             moves.append(Move(source, run_id, copy.span_id))
@@ -224,12 +228,12 @@ class Router:
             run_id = target or run_id
         return run_id
 
-    def _stretch(self, record: Record, moves: list[Move]) -> _Stretch:
+    def _stretch(self, record: Record, moves: list[Move]) -> _SessionRun:
         """A session's run lasts until ten silent minutes. The first takes the session's id."""
         stretches = self._sessions.get(record.session)
         if stretches is None:
             stretches = self._sessions.put(
-                record.session, [_Stretch(*run) for run in self._session_runs(record.session)]
+                record.session, [_SessionRun(*run) for run in self._session_runs(record.session)]
             )
         near = [
             stretch
@@ -237,8 +241,8 @@ class Router:
             if record.start_ns <= stretch.end_ns + SILENCE_NS and stretch.start_ns <= record.end_ns + SILENCE_NS
         ]
         if not near:
-            run_id = identity.session_run_id(record.session, record.start_ns, first=not stretches)
-            stretches.append(_Stretch(run_id, record.start_ns, record.end_ns))
+            run_id = session_run_id(record.session, record.start_ns, first=not stretches)
+            stretches.append(_SessionRun(run_id, record.start_ns, record.end_ns))
             return stretches[-1]
         kept, *bridged = sorted(near, key=lambda stretch: (stretch.run_id != record.session, stretch.start_ns))
         for stretch in bridged:

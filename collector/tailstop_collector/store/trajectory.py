@@ -1,6 +1,6 @@
 """Stored spans as the entries of a trajectory, in SQL."""
 
-from tailstop_collector.runs.tree import MAX_HOPS
+from tailstop_collector.runs.dedupe import MAX_HOPS
 
 # At the same instant a span that encloses others comes first.
 ORDER = "start_ns, kind IN ('step', 'tool'), end_ns, span_id"

@@ -10,6 +10,7 @@ from msgspec import Meta, Struct
 
 NANOS_PER_USD = 1_000_000_000
 NS_PER_SECOND = 1_000_000_000
+_HANDOFF_PREFIXES = ("transfer_to_", "transfer_back_to_", "handoff", "hand_off")
 
 Fingerprint = Annotated[int, Meta(ge=0, le=2**63 - 1)]
 
@@ -73,3 +74,10 @@ class Mark(Struct, tag=True, gc=False, omit_defaults=True):
 
 
 Event = Step | ToolCall | Mark
+
+
+def handoff_target(tool: str) -> str | None:
+    """The agent that a handoff tool names, or "" if it names none. None for any other tool."""
+    if not tool.startswith(_HANDOFF_PREFIXES):
+        return None
+    return tool.replace(" to ", "_to_", 1).partition("_to_")[2]

@@ -2,7 +2,7 @@
 
 from msgspec import Struct, field
 
-from tailstop.core.events import NANOS_PER_USD, NS_PER_SECOND, Event, Mark, Step, ToolCall
+from tailstop.core.events import NANOS_PER_USD, NS_PER_SECOND, Event, Mark, Step, ToolCall, handoff_target
 from tailstop.core.loop_signs import MAX_NAME, SIGNS, Loop, LoopSettings, Signs
 from tailstop.core.reply_loops import Streak, Talk
 from tailstop.core.selectors import matches_any
@@ -12,7 +12,6 @@ PEAK_COLUMNS = ("depth", "agents", "handoffs", *SIGNS, "loop_began", "loop_ended
 
 MAX_LANES = 32  # agents followed at once; the one that has been quiet for longest is forgotten
 MAX_STATES = 32
-_HANDOFF_TOOLS = ("transfer_to_", "transfer_back_to_", "handoff", "hand_off")
 _DEFAULTS = LoopSettings()
 
 
@@ -154,7 +153,7 @@ class Facts(Struct, array_like=True, gc=False):
         signs = lane.add(call, self.steps, self.nanos_before_step)
         if signs:
             self._raise(signs, lane, call.tool)
-        if call.tool.startswith(_HANDOFF_TOOLS):
+        if handoff_target(call.tool) is not None:
             self._lengthen(talk.after_handoff(call.agent, call.tool, self.steps))
         elif (talk.streaks or talk.moves) and not lane.stale_calls:
             talk.end("idle_replies", "compactions")

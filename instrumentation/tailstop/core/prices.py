@@ -201,6 +201,11 @@ def _prices_tokens(prices: dict[str, Any]) -> bool:
     return bool(prices.get("input_mtok") or prices.get("output_mtok"))
 
 
+def _ever_prices_tokens(listed: "ModelInfo") -> bool:
+    periods = [one.prices for one in listed.prices] if isinstance(listed.prices, list) else [listed.prices]
+    return any(_prices_tokens(vars(prices)) for prices in periods)
+
+
 def _providers() -> "list[Provider]":
     from genai_prices.data_snapshot import get_snapshot
 
@@ -211,7 +216,7 @@ def _providers() -> "list[Provider]":
 def _listed(model: str, hint: str) -> "ModelInfo | None":
     for provider, name in _places_to_look(model.lower(), hint.lower()):
         listed = provider.find_model(name, all_providers=_providers())
-        if listed and listed.prices != [] and _prices_tokens(vars(listed.get_prices(datetime.now(UTC)))):
+        if listed and _ever_prices_tokens(listed):
             return listed
     return None
 

@@ -6,8 +6,7 @@ from typing import Any
 
 from msgspec import Raw, Struct, structs
 
-from tailstop.providers.json_body import Json, reader, with_inner_field, with_text
-from tailstop.providers.tools import offer_listed
+from tailstop.providers.json_body import Json, offer_listed, reader, with_inner_field, with_text
 from tailstop.providers.types import ABSENT, Format, Message, Reply, Request, RequestedCall, Result, Rewrite
 
 LEAST_THINKING = 1024  # the smallest `budget_tokens` that the API takes

@@ -5,8 +5,7 @@ from typing import Any
 
 from msgspec import Raw, Struct
 
-from tailstop.providers.json_body import Json, reader, text_of, with_inner_field, with_text
-from tailstop.providers.tools import offer_listed
+from tailstop.providers.json_body import Json, offer_listed, reader, text_of, with_inner_field, with_text
 from tailstop.providers.types import ABSENT, Format, Message, Reply, Request, RequestedCall, Result, Rewrite
 
 

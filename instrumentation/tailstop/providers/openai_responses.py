@@ -6,8 +6,7 @@ from typing import Any
 
 from msgspec import Raw, Struct
 
-from tailstop.providers.json_body import Json, encode, reader, text_of
-from tailstop.providers.tools import offer_listed
+from tailstop.providers.json_body import Json, encode, offer_listed, reader, text_of
 from tailstop.providers.types import ABSENT, Format, Message, Reply, Request, RequestedCall, Result, Rewrite
 
 _SERVER_TOOL = re.compile(rb'"type":\s*"(?:web_search|file_search|code_interpreter|image_generation|mcp")')

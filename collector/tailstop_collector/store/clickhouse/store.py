@@ -17,9 +17,10 @@ import msgspec
 import pyarrow as pa
 from msgspec import Struct
 
+from tailstop.core.identity import SILENCE_NS
 from tailstop.errors import TailstopError
 from tailstop_collector.normalize.record import Record
-from tailstop_collector.runs.assign import SILENCE_NS, Move
+from tailstop_collector.runs.assign import Move
 from tailstop_collector.runs.state import Tracked
 from tailstop_collector.store.base import LAST_SEQ, Commit, Conflicts, SessionRun, Store, StoredRun
 from tailstop_collector.store.clickhouse.database import ClickHouse
