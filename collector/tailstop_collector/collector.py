@@ -9,7 +9,7 @@ from urllib.parse import urlsplit
 
 from tailstop.config.file import ConfigFile
 from tailstop.core.config import Config
-from tailstop.core.meter import Baselines
+from tailstop.core.verdicts import Baselines
 from tailstop.errors import TailstopError, log
 from tailstop.export import deliver_spooled
 from tailstop.guard import snapshots

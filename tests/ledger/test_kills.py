@@ -2,6 +2,7 @@ from contextlib import closing
 
 import pytest
 
+from tailstop.core.accounts import Breach
 from tailstop.core.tool_dedupe import Report
 from tailstop.errors import TailstopError
 from tailstop.ledger import (
@@ -129,7 +130,18 @@ def test_one_rules_kills_are_resumed_in_one_go(world):
 
 def test_a_kill_of_an_unguarded_run_is_only_a_request(world):
     world.configure("budgets: [{name: ticket, max_steps: 6}]")
-    stop = world.do(Kill("run", "ticket", "too long", step=7, ceiling=True, run=run(), spent=Amount(steps=7)))
+    stop = world.do(
+        Kill(
+            "run",
+            "ticket",
+            "too long",
+            step=7,
+            ceiling=True,
+            run=run(),
+            spent=Amount(steps=7),
+            breach=Breach("ticket", "", "steps", 6),
+        )
+    )
     assert (stop.enforced, stop.step) == (False, 7)
     with pytest.raises(TailstopError, match="higher ceiling"):
         world.do(Resume("run", by="ana"))

@@ -3,7 +3,7 @@ from datetime import UTC, datetime
 import pytest
 
 from tailstop.config.file import ConfigError, parse
-from tailstop.core.budgets import passed, run_limits, window
+from tailstop.core.budgets import window
 from tailstop.core.events import Mark
 from tailstop.core.tool_dedupe import Report
 from tailstop.ledger import (
@@ -246,16 +246,6 @@ def test_a_drill_stays_out_of_shared_budgets(local):
     local.configure("budgets: [{name: daily, per: all, every: day, max_usd: 1}]")
     assert local.calls_that_pass(3, run(labels={"tailstop.drill": "true"}), 1) == 3
     assert local.do(BudgetUse()) == []
-
-
-def test_an_unguarded_run_is_judged_by_the_same_budgets():
-    budgets = parse("budgets: [{name: ticket, task: support, max_steps: 3}]").with_built_ins().budgets
-    assert passed(run_limits(budgets, "support", {}), usd(30), 0, 3, 0) is None
-    assert (
-        passed(run_limits(budgets, "support", {}), 0, 0, 4, 0)[1] == "the run has used 4 steps of its budget of 3 steps"
-    )
-    assert passed(run_limits(budgets, "support", {}, Ceilings(max_steps=9)), 0, 0, 4, 0) is None
-    assert passed(run_limits(budgets, "other", {}), usd(30), 0, 3, 0)[0].name == "backstop"
 
 
 @pytest.mark.parametrize(

@@ -109,7 +109,7 @@ OPERATIONS = {
     "Redeliver": lambda world: Redeliver(world.do(Deliveries())[0].id),
     "Renew": Renew("run", ["open"]),
     "Resume": Resume("killed", "ada"),
-    "Resume with a ceiling": Resume("run", "ada", ceilings=Ceilings(max_usd=9)),
+    "Resume with a ceiling": Resume("run", "ada", ceilings=Ceilings(max_usd=9.5)),
     "ResumeRule": ResumeRule("manual", "ada"),
     "SaveCheckpoint": SaveCheckpoint(run(), Checkpoint(b"1")),
     "SendTest": SendTest("hook"),
@@ -121,14 +121,6 @@ OPERATIONS = {
     "Tick": Tick(),
     "WritePage": foreign_accounts,
     "Writes": Writes("run"),
-}
-NOT_YET_SAFE = {
-    "Move from a named state",
-    "Move that is refused",
-    "Observe",
-    "Resume",
-    "Resume with a ceiling",
-    "ResumeRule",
 }
 
 
@@ -155,7 +147,7 @@ def test_every_operation_is_in_the_table():
     assert {name.split()[0] for name in OPERATIONS} == {kind.__name__ for kind in Operation.__subclasses__()}
 
 
-@pytest.mark.parametrize("name", sorted(OPERATIONS.keys() - NOT_YET_SAFE))
+@pytest.mark.parametrize("name", sorted(OPERATIONS))
 def test_the_second_time_changes_nothing_and_gets_the_same_answer(busy, name):
     made = OPERATIONS[name]
     operation = made(busy) if callable(made) else made

@@ -5,6 +5,7 @@ from typing import Literal
 
 from msgspec import Struct, field
 
+from tailstop.core.budgets import NO_CEILINGS, Budget, limits_of
 from tailstop.core.config import Config
 from tailstop.core.events import NANOS_PER_USD
 from tailstop.core.facts import Facts
@@ -34,11 +35,11 @@ class Effect(Struct):
 
 
 class Entry(Struct):
-    """One rule or budget."""
+    """One rule or budget, or something else in the file that would have changed the runs."""
 
     name: str
-    kind: Literal["rule", "budget"]
-    action: Action
+    kind: Literal["rule", "budget", "setting"]
+    action: Literal[Action, "none"]
     shadow: bool = False
     replayed: bool = True
     note: str | None = None
@@ -77,7 +78,7 @@ def backtest(store: Store, config: Config, selection: Selection, name: str | Non
     """`hits` lists the runs that the named rule or budget trips on or, with no name, those that would be killed."""
     replayer = Replayer(store, config)
     report = Backtest(_entries(store, replayer.config))
-    entries = {entry.name: entry for entry in report.entries}
+    entries = {entry.name: entry for entry in report.entries if entry.kind != "setting"}
     if name is not None and name not in entries:
         raise TailstopError(f'no rule or budget is named "{name}"; there are {", ".join(entries)}')
     ranked: list[tuple[bool, float, str, Hit]] = []
@@ -106,11 +107,35 @@ def _entries(store: Store, config: Config) -> list[Entry]:
         note = f"not replayed, as it {skipped}" if skipped else silent.get(rule.name)
         entries.append(Entry(rule.name, "rule", rule.then, rule.shadow, not skipped, note))
     for budget in config.budgets:
-        replayed = budget.per == "run" and not budget.every
-        note = None if replayed else "not replayed, as it is not a ceiling on one whole run"
-        entries.append(
-            Entry(budget.name, "budget", "kill" if budget.then == "stop" else "alert", False, replayed, note)
-        )
+        entries += _budget_entries(budget)
+    not_replayed = {
+        "policies": (config.policies, "a policy changes the requests, and so the replies"),
+        "prices": (config.prices, "stored runs keep the cost that they were given"),
+        "require_ceiling": (config.require_ceiling, "stored runs do not show the ceilings that their code set"),
+    }
+    for name, (given, cause) in not_replayed.items():
+        if given:
+            entries.append(Entry(name, "setting", "none", replayed=False, note=f"not replayed, as {cause}"))
+    return entries
+
+
+def _budget_entries(budget: Budget) -> list[Entry]:
+    """The budget's own, and one for the alert of its `expected_steps`."""
+    entries = [
+        Entry(limit.name, "budget", "kill" if limit.stops and budget.per != "tool" else "alert")
+        for limit in limits_of(budget)
+    ]
+    own = entries[0]
+    guard_only = " and ".join(name for name in ("max_concurrent", "max_output_tokens") if getattr(budget, name))
+    if budget.shared:
+        for entry in entries:
+            entry.replayed, entry.note = False, "not replayed, as its account is kept apart from any one run"
+    elif guard_only and budget.ceilings == NO_CEILINGS:
+        own.replayed, own.note = False, f"not replayed, as only a guard can apply {guard_only}"
+    elif guard_only:
+        own.note = f"replayed without {guard_only}, which only a guard can apply"
+    elif budget.per == "tool" and budget.then == "stop":
+        own.note = "replayed as an alert; a guard would refuse the tool and let the run go on"
     return entries
 
 
@@ -129,8 +154,7 @@ def _credit(report: Backtest, entries: dict[str, Entry], success: bool, facts: F
     if kills:
         report.killed.add(success, *_between(kills[0], end))
     for trip in {trip.verdict.rule: trip for trip in reversed(trips)}.values():
-        if not (entry := entries.get(trip.verdict.rule)):
-            continue  # the alert of a budget's `expected_steps`
+        entry = entries[trip.verdict.rule]
         if entry.action != "kill":
             entry.alone.add(success, 0, 0)
             continue

@@ -5,8 +5,8 @@ from fnmatch import fnmatchcase
 from tailstop.core.config import Config
 from tailstop.core.expressions import Statistic
 from tailstop.core.format import plural
-from tailstop.core.meter import Baselines
 from tailstop.core.rules import Rule
+from tailstop.core.verdicts import Baselines
 from tailstop_collector.store import Store
 
 MIN_RUNS = 20

@@ -1,15 +1,16 @@
-"""Plays a stored run again through the judge and the budgets that live runs meet."""
+"""Plays a stored run again through the meter that judges live runs."""
 
 from collections.abc import Callable, Sequence
 
 from msgspec import Struct
 
-from tailstop.core.budgets import passed, run_limits
+from tailstop.core.accounts import RunInfo
 from tailstop.core.config import Config
 from tailstop.core.events import Event
 from tailstop.core.facts import Facts
-from tailstop.core.meter import Meter, Verdict
+from tailstop.core.meter import Meter, ObservedRun
 from tailstop.core.runs import Run
+from tailstop.core.verdicts import Verdict
 from tailstop_collector.analytics import baselines
 from tailstop_collector.store import Store
 
@@ -32,22 +33,21 @@ def succeeded(run: Run) -> bool:
 class Replayer:
     def __init__(self, store: Store, config: Config) -> None:
         self.config = config.with_built_ins()
-        self._judge = Meter(self.config, baselines.compute(store, self.config))
+        self._meter = Meter(self.config, baselines.compute(store, self.config))
 
     def replay(
         self, run: Run, events: Sequence[Event], watch: Callable[[Facts], None] | None = None
     ) -> tuple[Facts, list[Trip]]:
         """The run goes on after a kill, so that each rule shows what it would have done alone."""
-        facts, trips = Facts(), []
-        see, task, labels = self._judge.see, run.task, run.labels
-        limits = run_limits(self.config.budgets, task, labels)
+        facts, trips = Facts(), list[Trip]()
+        observed = ObservedRun(
+            self._meter,
+            RunInfo(run.id, run.task, labels=run.labels),
+            facts,
+            wanted=lambda name, kills: all(trip.verdict.rule != name for trip in trips),
+        )
         for event in events:
-            for verdict in see(facts, event, task, labels):
-                trips.append(Trip(verdict, facts.cost_nanos, facts.tokens))
-            while over := passed(limits, facts.cost_nanos, facts.tokens, facts.steps, facts.seconds):
-                limit, reason = over
-                limits.remove(limit)
-                verdict = Verdict(limit.name, "kill" if limit.stops else "alert", reason, facts.steps)
+            for verdict in observed.see(event):
                 trips.append(Trip(verdict, facts.cost_nanos, facts.tokens))
             if watch:
                 watch(facts)

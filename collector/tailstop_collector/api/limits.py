@@ -1,14 +1,15 @@
 """Which limits are in force: on given runs, and wherever a missing label keeps one from applying."""
 
-from functools import reduce
 from typing import Annotated
 
 from fastapi import APIRouter, Query, Response
 from msgspec import Struct
 
 from tailstop.config.file import parse
-from tailstop.core.budgets import NO_CEILINGS, Budget, Ceilings, run_limits
+from tailstop.core.accounts import RunInfo
+from tailstop.core.budgets import Ceilings
 from tailstop.core.events import NANOS_PER_USD
+from tailstop.core.meter import Meter, ObservedRun
 from tailstop.core.runs import Run
 from tailstop.ledger import GetRuns, RunState
 from tailstop_collector.analytics.missing_labels import MissingLabel, missing_labels
@@ -31,12 +32,12 @@ class MissingLabels(Struct):
 @router.get("/limits", openapi_extra=returns(dict[str, RunLimits]))
 def limits(parts: Parts, id: Annotated[list[str], Query(max_length=1000)]) -> Response:
     """The ceilings of these stored runs, and what each has spent of them."""
-    budgets, states = parts.config_file.current().with_built_ins().budgets, parts.ledger.do(GetRuns(id))
+    meter, states = Meter(parts.config_file.current().with_built_ins()), parts.ledger.do(GetRuns(id))
     runs = runs_in(parts.store.rows_of(id, RUN_COLUMNS))
-    return answer({run.id: _limits_of(run, states.get(run.id), budgets) for run in runs})
+    return answer({run.id: _limits_of(run, states.get(run.id), meter) for run in runs})
 
 
-def _limits_of(run: Run, state: RunState | None, budgets: list[Budget]) -> RunLimits:
+def _limits_of(run: Run, state: RunState | None, meter: Meter) -> RunLimits:
     """The ledger is ahead of the store for a guarded run, and knows few of the others."""
     spent: dict[str, float] = {
         "max_usd": run.cost_usd,
@@ -50,10 +51,10 @@ def _limits_of(run: Run, state: RunState | None, budgets: list[Budget]) -> RunLi
         spent["max_steps"] = max(spent["max_steps"], state.spent.steps)
         spent["max_tokens"] = max(spent["max_tokens"], state.spent.tokens)
         spent["max_seconds"] = state.seconds or run.seconds
-    if state and state.ceilings != NO_CEILINGS:
-        return RunLimits(state.ceilings, spent)
-    found = run_limits(budgets, run.task, run.labels, state.raised if state else NO_CEILINGS)
-    return RunLimits(reduce(Ceilings.lowered, (limit.ceilings for limit in found if limit.stops), NO_CEILINGS), spent)
+    info, raised = RunInfo(run.id, run.task, labels=run.labels), state.raised_by_account if state else None
+    if state:  # the ledger also knows the ceilings from code and from the agent's own file
+        info.ceilings = state.ceilings
+    return RunLimits(ObservedRun(meter, info, raised=raised).ceilings, spent)
 
 
 @router.get("/rules/missing-labels", openapi_extra=returns(MissingLabels))

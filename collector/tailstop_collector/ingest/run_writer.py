@@ -11,8 +11,8 @@ from functools import partial
 from typing import TypeVar, cast
 
 from tailstop.config.file import ConfigFile
-from tailstop.core.meter import Baselines
 from tailstop.core.runs import Outcome
+from tailstop.core.verdicts import Baselines
 from tailstop.ledger import Changes, GetRuns, Ledger, LedgerUnreachable, RunState
 from tailstop_collector.ingest.cache import RunCache
 from tailstop_collector.ingest.changeset import Changeset

@@ -5,16 +5,17 @@ from collections.abc import Callable, Iterator, Sequence
 import msgspec
 from msgspec import Struct, field
 
+from tailstop.core.accounts import InnerAccounts
 from tailstop.core.events import Event, ToolCall
 from tailstop.core.facts import Facts
-from tailstop.core.meter import Verdict
+from tailstop.core.verdicts import Verdict
 
 CHECKPOINT_EVENTS = 256
 MAX_NAMES = 64  # of tools, and of models, that a run's figures tell apart
 OTHER_NAMES = "(others)"
 MOST = 2**63 - 1
 
-See = Callable[[Facts, Event], Sequence[Verdict]]
+See = Callable[[Event], Sequence[Verdict]]
 
 
 class Restart(Struct, array_like=True):
@@ -31,6 +32,7 @@ class Position(Struct, array_like=True):
     restarts: int = 0
     tools: dict[str, list[int]] = {}  # uses, errors, nanoseconds
     kill_rules: tuple[str, ...] = ()  # tripped since the last restart
+    inner: InnerAccounts | None = None  # only under a budget for an agent or a tool
 
 
 _unpack = msgspec.msgpack.Decoder(Position).decode
@@ -51,7 +53,10 @@ class Fold(Struct, array_like=True):
         self._apply_restarts()
 
     def advance(self, events: list[Event], see: See, checkpoints: list[bytes]) -> Iterator[Verdict]:
-        """Gives each verdict while the facts stand as they did when it fell. Those before a restart are history."""
+        """Hands the new events to `see`, which adds them to `self.now`, and yields each verdict as it falls.
+
+        Verdicts from before a restart are left out, since they have been dealt with.
+        """
         now = self.now
         self._apply_restarts()
         while now.events < len(events):
@@ -61,7 +66,7 @@ class Fold(Struct, array_like=True):
             for event in events[now.events : end]:
                 if type(event) is ToolCall:
                     _count_use(now.tools, event)
-                for verdict in see(now.facts, event):
+                for verdict in see(event):
                     self.note(verdict)
                     if not pending:
                         yield verdict

@@ -44,6 +44,7 @@ class Memo(Struct, array_like=True):
     hit_ceiling: bool = False
     outcome: Outcome | None = None  # a person's, which overrides the application's
     expects_end: bool = True  # false when no span will ever say that the run is over
+    raised_by_account: dict[str, Ceilings] | None = None  # format 1 has only `raised`, which is the run's own
 
     def flag(self, flag: Flag) -> bool:
         """False when the rule has flagged the run before."""
@@ -59,6 +60,7 @@ class Memo(Struct, array_like=True):
                 self.fold.restart(resumed.rule, max(0, resumed.at_ns - self.killed_ns) if self.killed_ns else 0)
                 self.kill, self.killed_ns, self.was_killed = None, 0, True
         self.resumes, self.raised = len(state.resumes), None if state.raised == NO_CEILINGS else state.raised
+        self.raised_by_account = state.raised_by_account or None
         if stop := state.kill:
             self.kill, self.killed_ns = kill_of(stop), state.killed_ns
         for flag in state.flags:

@@ -1,13 +1,15 @@
 """Ceilings on dollars, tokens, steps and seconds."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
 from datetime import UTC, datetime, timedelta
-from typing import Annotated, Literal
+from functools import lru_cache
+from typing import Annotated, Literal, Protocol
 from zoneinfo import ZoneInfo, ZoneInfoNotFoundError
 
 from msgspec import Meta, Struct, structs
 
 from tailstop.core.events import NANOS_PER_USD, NS_PER_SECOND
+from tailstop.core.format import exact_money
 from tailstop.core.selectors import check_per, selects
 
 UNLIMITED = 1 << 62
@@ -36,12 +38,22 @@ _RANGES: list[tuple[str, tuple[type[float], ...], int]] = [
 ]
 
 
+class Spending(Protocol):
+    nanos: int
+    tokens: int
+    steps: int
+    tool_calls: int
+
+
 class Amount(Struct, gc=False, omit_defaults=True):
     nanos: Count = 0
     tokens: Count = 0
     steps: Count = 0
     tool_calls: Count = 0
     time_ns: int = 0  # spent inside calls
+
+    def minus(self, other: "Amount") -> "Amount":
+        return Amount(*(getattr(self, measure) - getattr(other, measure) for measure in SETTINGS))
 
 
 class Ceilings(Struct, frozen=True, omit_defaults=True, forbid_unknown_fields=True):
@@ -142,20 +154,49 @@ class Limit(Struct, frozen=True, gc=False):
     output: int = UNLIMITED
     stops: bool = True
     backstop: bool = False
-    caps: bool = True  # it is a ceiling that a user chose
+    caps: bool = True  # a user chose it, and it stops calls: it is not the backstop and not only an alert
     notify: list[str] | None = None
 
     def raised(self, ceilings: Ceilings) -> "Limit":
-        """Only what it limits already is replaced."""
+        """With a person's ceilings in place of its own of the same kind. A limit that only alerts stays as it is."""
         mine = self.ceilings.given()
         given = {name: value for name, value in ceilings.given().items() if name in mine}
-        new = limit_of(self.name, self.ceilings.replaced(given))
-        return structs.replace(self, ceilings=new.ceilings, **{measure: getattr(new, measure) for measure in SETTINGS})
+        return self._with(self.ceilings.replaced(given)) if self.stops else self
 
-    def passed_by(self, spent: Amount) -> Measure | None:
-        return next((measure for measure in SETTINGS if getattr(spent, measure) > getattr(self, measure)), None)
+    def beside(self, chosen: Ceilings) -> "Limit | None":
+        """What is left of the backstop for a run whose user chose these ceilings.
+
+        Its dollars and tokens give way to a ceiling on either, its counts of calls to any ceiling but time, and
+        whatever else it says to any ceiling at all.
+        """
+        given = chosen.given().keys()
+        if not given:
+            return self
+        if given & {"max_usd", "max_tokens"}:
+            return None
+        kept = Ceilings(max_usd=self.ceilings.max_usd, max_tokens=self.ceilings.max_tokens)
+        if given == {"max_seconds"}:
+            kept = structs.replace(self.ceilings, max_seconds=None)
+        return structs.replace(self._with(kept), concurrent=UNLIMITED, output=UNLIMITED)
+
+    def passed_by(self, spent: Spending, time_ns: int) -> Measure | None:
+        """The first measure that is over this limit. To spend exactly the limit is allowed."""
+        if spent.nanos > self.nanos:
+            return "nanos"
+        if spent.tokens > self.tokens:
+            return "tokens"
+        if spent.steps > self.steps:
+            return "steps"
+        if spent.tool_calls > self.tool_calls:
+            return "tool_calls"
+        return "time_ns" if time_ns > self.time_ns else None
+
+    def _with(self, ceilings: Ceilings) -> "Limit":
+        new = limit_of(self.name, ceilings)
+        return structs.replace(self, ceilings=ceilings, **{measure: getattr(new, measure) for measure in SETTINGS})
 
 
+@lru_cache(1024)
 def limit_of(name: str, ceilings: Ceilings) -> Limit:
     def scaled(value: float | None, unit: int = 1) -> int:
         return UNLIMITED if value is None else round(value * unit)
@@ -192,55 +233,13 @@ def limits_of(budget: Budget) -> list[Limit]:
     return limits
 
 
-def run_limits(
-    budgets: Iterable[Budget], task: str, labels: Mapping[str, str], raised: Ceilings = NO_CEILINGS
-) -> list[Limit]:
-    """The limits on one run as a whole. The backstop is among them only when no other is a ceiling."""
-    chosen = (budget for budget in budgets if budget.per == "run" and not budget.every and budget.selects(task, labels))
-    limits = [limit for budget in chosen for limit in limits_of(budget)]
-    if raised != NO_CEILINGS:
-        limits = [limit.raised(raised) if limit.stops else limit for limit in limits]
-    capped = any(limit.caps for limit in limits)
-    return [limit for limit in limits if not (capped and limit.backstop)]
-
-
-def passed(
-    limits: list[Limit], nanos: int, tokens: int, steps: int, seconds: float, tool_calls: int = 0
-) -> tuple[Limit, str] | None:
-    """The first limit that an unguarded run has gone past, with the reason. See `Limit.stops` for what follows."""
-    time_ns = int(seconds * NS_PER_SECOND)
-    for limit in limits:
-        if (
-            nanos > limit.nanos
-            or tokens > limit.tokens
-            or steps > limit.steps
-            or time_ns > limit.time_ns
-            or tool_calls > limit.tool_calls
-        ):
-            spent = Amount(nanos, tokens, steps, tool_calls, time_ns)
-            measure = limit.passed_by(spent) or "nanos"
-            return limit, f"the run {has_used(measure, getattr(spent, measure), getattr(limit, measure))}"
-    return None
-
-
-def any_shared(budgets: Iterable[Budget]) -> bool:
-    return any(budget.shared for budget in budgets)
-
-
 def in_words(measure: Measure, value: int) -> str:
     if measure == "nanos":
-        dollars = value / NANOS_PER_USD
-        digits = f"{dollars:,.2f}" if dollars >= 10 else f"{dollars:.{4 if dollars >= 0.01 else 9}f}"
-        whole, cents = digits.split(".")
-        return f"${whole}.{cents.rstrip('0'):0<2}"
+        return exact_money(value / NANOS_PER_USD)
     if measure == "time_ns":
         return f"{round(value / NS_PER_SECOND, 2):,.10g} s"
     unit = measure.replace("_", " ")
     return f"{value:,} {unit.removesuffix('s') if value == 1 else unit}"
-
-
-def has_used(measure: Measure, used: int, limit: int) -> str:
-    return f"has used {in_words(measure, used)} of its budget of {in_words(measure, limit)}"
 
 
 def window(every: Period, time_zone: str, now_ns: int) -> tuple[int, int]:

@@ -20,6 +20,12 @@ def money(usd: float | None) -> str:
     return "$" + f"{float(f'{usd:.2g}'):.7f}".rstrip("0").ljust(4, "0")
 
 
+def exact_money(usd: float) -> str:
+    """With enough digits to tell an amount from a ceiling close to it, as in "$0.5012 of $0.50"."""
+    whole, fraction = f"{usd:,.{2 if usd >= 10 else 4 if usd >= 0.01 else 9}f}".split(".")
+    return f"${whole}.{fraction.rstrip('0'):0<2}"
+
+
 def count(number: float | None) -> str:
     return NOTHING if number is None else f"{number:,.0f}"
 

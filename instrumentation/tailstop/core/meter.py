@@ -1,169 +1,318 @@
-"""Applies the rules to a run as its events arrive. Guards, the collector and backtests all judge with this."""
+"""The meter says which limits apply to a run or a call, and what the rules and budgets make of it.
 
-import math
-from collections.abc import Mapping, Sequence
+It is pure: the caller loads the state, hands over the time, and saves the outcome. There are two ways in.
+
+- Before a call, the ledger asks `Meter.limits` and `Meter.shared_budgets` what applies, `holds.fit` whether the call
+  fits, and the functions below whether a limit is already spent. Rules see each event through `Meter.see`.
+- After the fact, the collector and backtests hand each event to `ObservedRun.see`, which asks the same methods.
+
+So both ways give the same verdicts, except that a guard refuses the call that would pass a limit, while an
+observed run is found out by that call.
+"""
+
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from fnmatch import fnmatchcase
 from functools import lru_cache
-from operator import attrgetter
 
 from msgspec import Struct
 
-from tailstop.core.conditions import Reader, compiled, explained
+from tailstop.core.accounts import (
+    RUN,
+    Account,
+    Agent,
+    Allowance,
+    AppliedLimit,
+    InnerAccounts,
+    MeteredRun,
+    Overrun,
+    RunInfo,
+    SharedAccount,
+    SharedBudget,
+    charge_afterwards,
+)
+from tailstop.core.budgets import NO_CEILINGS, UNLIMITED, Amount, Budget, Ceilings, Limit, Measure, limit_of, limits_of
 from tailstop.core.config import Config
-from tailstop.core.events import Event
-from tailstop.core.expressions import Fact, Node, Number, Operation, Statistic, leaves
+from tailstop.core.events import Event, Mark, ToolCall
 from tailstop.core.facts import Facts
-from tailstop.core.loop_signs import SIGNS, Loop
-from tailstop.core.rules import Action, Rule
-from tailstop.core.selectors import has_labels
-from tailstop.core.story import story, what_repeats
+from tailstop.core.verdicts import Baselines, RuleSet, Verdict
+from tailstop.core.webhooks import DRILL_LABEL
 
-Baselines = dict[str, dict[str, float]]  # by task, then as a rule writes it: "p99(steps)"
-
-MAX_NUDGES = 3  # from one rule to one run, each for another loop
-_ADVICE = "Change your approach, or stop and say what is in the way. If this goes on, the run may be stopped."
+CEILING = "ceiling"  # the name of a limit that was given in code, in a header or with `resume`
 
 
-class Verdict(Struct, gc=False, omit_defaults=True):
-    rule: str
-    action: Action
-    reason: str
-    step: int
-    shadow: bool = False
-    loop: bool = False
-    notify: list[str] | None = None
-    nudge: str = ""  # what the model is told
+class Selected(Struct):
+    """The budgets that select a task and its labels, by where their accounts are kept."""
 
-
-class _Check:
-    """A rule, with one task's baselines filled in."""
-
-    def __init__(self, rule: Rule, baselines: Mapping[str, float]) -> None:
-        self.rule, self.name, self.baselines = rule, rule.name, baselines
-        condition = rule.condition
-        branches = condition.operands if condition.operator == "or" else (condition,)
-        self.branches = [(branch, compiled(branch, self.bind)) for branch in branches if isinstance(branch, Operation)]
-        self.holds = compiled(condition, self.bind)
-        self.floors = _floors(condition)
-
-    def bind(self, leaf: Fact | Statistic) -> Reader[Facts] | float:
-        if isinstance(leaf, Statistic):
-            return self.baselines[str(leaf)]
-        name = leaf.name
-        if name in SIGNS:
-            return lambda facts: facts.signs.get(name, 0) if facts.signs else 0
-        return attrgetter(name)
-
-    def verdict(self, facts: Facts) -> Verdict:
-        rule = self.rule
-        loop = _current_loop(facts)
-        holding = [branch for branch, holds in self.branches if holds(facts)]
-        branch = next((branch for branch in holding if loop and Fact(loop.sign) in leaves(branch)), holding[0])
-        figures = {str(leaf): compiled(leaf, self.bind)(facts) for leaf in leaves(branch)}
-        is_loop = not SIGNS.keys().isdisjoint(figures)
-        loop = loop if is_loop else None
-        reason = f"{story(facts, loop)} ({branch.text})" if loop else f"{explained(branch, figures)}. {story(facts)}"
-        nudge = ""
-        if rule.then == "nudge":
-            seen = f"You {what_repeats(loop)}" if loop else f"This run has reached a limit ({branch.text})"
-            nudge = rule.message or f"{seen}. {_ADVICE}"
-        return Verdict(rule.name, rule.then, reason, facts.steps, rule.shadow, is_loop, rule.notify, nudge)
-
-
-class _Checks(Struct):
-    """One task's rules. Most events raise no loop fact, or none high enough, and so skip the loop rules."""
-
-    always: list[_Check]
-    everything: list[_Check]
-    floors: dict[str, float]
-    timed: list[_Check]
+    whole_run: list[Limit] = []
+    inner: list[tuple[Budget, list[Limit]]] = []  # for an agent or a tool in the run
+    shared: list[tuple[Budget, list[Limit]]] = []
+    resolved: dict[object, tuple[list[Limit], Ceilings]] = {}  # a cache for `Meter.run_limits`
 
 
 class Meter:
     def __init__(self, config: Config, baselines: Baselines | None = None) -> None:
-        self._settings = config.loops
-        self._rules = [rule for rule in config.rules if rule.enabled and rule.over is None]
-        self._baselines = baselines or {}
-        self._checks_of = lru_cache(maxsize=1024)(self._compile)
+        """`config` must already hold the built-in rules and budgets that are wanted."""
+        rules = RuleSet(config, baselines)
+        self.see, self.tick, self.has_timed_rules = rules.see, rules.tick, rules.has_timed_rules
+        self._budgets = [(budget, limits_of(budget)) for budget in config.budgets]
+        self._select = lru_cache(4096)(self._selected_by)
+        self.has_shared_budgets = any(budget.shared for budget in config.budgets)
+        self.has_inner_budgets = any(not budget.shared and budget.per != "run" for budget in config.budgets)
+        self.has_alert_budgets = any(not limit.stops for _, limits in self._budgets for limit in limits)
+        self.has_deadlines = any(budget.max_seconds is not None and budget.per == "run" for budget in config.budgets)
 
-    def see(self, facts: Facts, event: Event, task: str, labels: Mapping[str, str]) -> Sequence[Verdict]:
-        """Fold the event into the facts, and give the verdicts of the rules that it trips."""
-        facts.add(event, self._settings)
-        checks = self._checks_of(task)
-        if facts.signs:
-            floors = checks.floors
-            for sign, count in facts.signs.items():
-                if count >= floors[sign]:
-                    return _verdicts(checks.everything, facts, labels)
-        return _verdicts(checks.always, facts, labels) if checks.always else ()
+    def selected(self, task: str, labels: Mapping[str, str]) -> Selected:
+        return self._select(task, *labels.items())
 
-    def watches_clock(self, task: str) -> bool:
-        return bool(self._checks_of(task).timed)
+    def run_limits(self, chain: Sequence[MeteredRun]) -> list[AppliedLimit]:
+        """The limits on each run as a whole. `chain` is a run and then those around it."""
+        applied = []
+        around = NO_CEILINGS
+        for run in reversed(chain):
+            info, raised = run.info, run.raised.get(RUN)
+            selected = self._select(info.task, *info.labels.items())
+            key = (info.ceilings, info.lower_only, raised, around)
+            if (found := selected.resolved.get(key)) is None:
+                if len(selected.resolved) >= 256:
+                    selected.resolved.clear()
+                found = selected.resolved[key] = _resolve(selected.whole_run, info, raised, around)
+            limits, around = found
+            for limit in limits:
+                applied.append(AppliedLimit(limit, run.account, run))
+        return applied
 
-    def tick(self, facts: Facts, now_ns: int, task: str, labels: Mapping[str, str]) -> Sequence[Verdict]:
-        """The verdicts of rules on `seconds`, which can trip while nothing happens."""
-        timed = self._checks_of(task).timed
-        if not timed:
-            return ()
-        facts.latest_ns = max(facts.latest_ns, now_ns)
-        return _verdicts(timed, facts, labels)
+    def inner_limits(
+        self,
+        chain: Sequence[MeteredRun],
+        now_ns: int,
+        agents: Sequence[Agent] = (),
+        tools: Collection[str] = (),
+        allowance: Allowance | None = None,
+    ) -> list[AppliedLimit]:
+        """The limits on these agents and tools, and on the allowance."""
+        run, applied = chain[0], []
+        for agent in agents:
+            if agent.ceilings != NO_CEILINGS:
+                limits, key = [limit_of(f"agent:{agent.name}", agent.ceilings)], f"worker\n{agent.name}\n{agent.worker}"
+                applied += _apply(limits, run, key, now_ns, scope=f'the agent "{agent.name}"', kills=True)
+        if allowance:
+            limits, key = [limit_of(allowance.name, allowance.ceilings)], f"allowance\n{allowance.name}"
+            applied += _apply(limits, run, key, now_ns, scope=f'the "{allowance.name}" allowance', kills=False)
+        for member in chain if agents or tools else ():
+            for budget, limits in self.selected(member.info.task, member.info.labels).inner:
+                for value in _account_values(budget, member.info, member.info.labels, agents, tools):
+                    key, scope = f"{budget.per}\n{budget.name}\n{value}", f'the {budget.per} "{value}"'
+                    tool = value if budget.per == "tool" else None
+                    applied += _apply(limits, member, key, now_ns, scope=scope, kills=tool is None, tool=tool)
+        return applied
 
-    def _compile(self, task: str) -> _Checks:
-        baselines = self._baselines.get(task, {})
-        checks = [
-            _Check(rule, baselines)
-            for rule in self._rules
-            if fnmatchcase(task, rule.task) and _has_history(rule, baselines)
-        ]
-        return _Checks(
-            always=[check for check in checks if check.floors is None],
-            everything=checks,
-            floors={sign: min([math.inf, *((c.floors or {}).get(sign, math.inf) for c in checks)]) for sign in SIGNS},
-            timed=[check for check in checks if "seconds" in check.rule.facts],
-        )
+    def shared_budgets(
+        self,
+        chain: Sequence[MeteredRun],
+        at_ns: int,
+        agents: Sequence[Agent] = (),
+        tools: Collection[str] = (),
+        call_labels: Mapping[str, str] | None = None,
+    ) -> dict[bytes, SharedBudget]:
+        """By their accounts' keys. A call's own labels outrank its run's, since two callers may use one run id."""
+        found: dict[bytes, SharedBudget] = {}
+        for run in chain if DRILL_LABEL not in chain[0].info.labels else ():
+            labels = {**run.info.labels, **call_labels} if call_labels and run is chain[0] else run.info.labels
+            for budget, limits in self.selected(run.info.task, labels).shared:
+                for value in _account_values(budget, run.info, labels, agents, tools):
+                    empty = SharedAccount.empty(budget, value, at_ns)
+                    found.setdefault(empty.key, SharedBudget(empty, limits, run))
+        return found
 
-
-def _has_history(rule: Rule, baselines: Mapping[str, float]) -> bool:
-    """A rule stays silent for a task that lacks one of its baselines."""
-    return all(str(statistic) in baselines for statistic in rule.statistics)
-
-
-def _current_loop(facts: Facts) -> Loop | None:
-    loop = facts.loop
-    return loop if loop and facts.signs and facts.signs.get(loop.sign) == loop.count else None
-
-
-def _verdicts(checks: list[_Check], facts: Facts, labels: Mapping[str, str]) -> Sequence[Verdict]:
-    verdicts: tuple[Verdict, ...] = ()
-    for check in checks:
-        if check.name not in facts.tripped and check.holds(facts) and has_labels(labels, check.rule.labels):
-            if check.rule.then == "nudge" and check.floors and (loop := _current_loop(facts)):
-                if not _is_another_loop(check.name, loop, facts):
-                    continue
+    def _selected_by(self, task: str, *labels: tuple[str, str]) -> Selected:
+        selected, by_name = Selected(), dict(labels)
+        for budget, limits in self._budgets:
+            if not budget.selects(task, by_name):
+                continue
+            if budget.shared:
+                selected.shared.append((budget, limits))
+            elif budget.per == "run":
+                selected.whole_run += limits
             else:
-                facts.tripped += (check.name,)
-            verdicts += (check.verdict(facts),)
-    return verdicts
+                selected.inner.append((budget, limits))
+        return selected
 
 
-def _is_another_loop(rule: str, loop: Loop, facts: Facts) -> bool:
-    facts.nudged_for = facts.nudged_for or {}
-    steps = facts.nudged_for.setdefault(rule, [])
-    if steps and loop.first_step <= steps[-1]:
-        return False
-    steps.append(facts.steps)
-    if len(steps) == MAX_NUDGES:
-        facts.tripped += (rule,)
-    return True
+def _resolve(
+    budgeted: list[Limit], run: RunInfo, raised: Ceilings | None, around: Ceilings
+) -> tuple[list[Limit], Ceilings]:
+    """One run's limits, and the ceilings that a user chose for it or, as `around` says, for a run around it."""
+    chosen = around if run.lower_only else around.lowered(run.ceilings)
+    for limit in budgeted:
+        if limit.caps:
+            chosen = chosen.lowered(limit.ceilings)
+    limits = [kept for limit in budgeted if (kept := limit.beside(chosen) if limit.backstop else limit)]
+    if run.ceilings != NO_CEILINGS:
+        limits.append(limit_of(CEILING, run.ceilings))
+    if raised:  # a person's ceilings replace all others of their kind, and hold even where there were none
+        limits = [*(limit.raised(raised) for limit in limits), limit_of(CEILING, raised)]
+    return limits, chosen
 
 
-def _floors(node: Node) -> dict[str, float] | None:
-    """Levels of loop facts, one of which must be reached for the condition to hold. None if there are none such."""
-    match node:
-        case Operation(">" | ">=" | "==", (Fact(name), Number(value))) if name in SIGNS and value > 0:
-            return {name: value}
-        case Operation("and", operands):
-            return next(filter(None, map(_floors, operands)), None)
-        case Operation("or", operands) if all(parts := [_floors(operand) or {} for operand in operands]):
-            return {name: min(part.get(name, math.inf) for part in parts) for name in set().union(*parts)}
+def _apply(
+    limits: list[Limit], run: MeteredRun, key: str, now_ns: int, *, scope: str, kills: bool, tool: str | None = None
+) -> list[AppliedLimit]:
+    account = run.account_for(key, now_ns)
+    if raised := run.raised.get(key):
+        limits = [limit.raised(raised) for limit in limits]
+    return [AppliedLimit(limit, account, run, key, scope, kills, tool=tool) for limit in limits]
+
+
+def _account_values(
+    budget: Budget, run: RunInfo, labels: Mapping[str, str], agents: Sequence[Agent], tools: Collection[str]
+) -> Iterator[str]:
+    """The agents, tool, session or label value that the budget keeps an account for."""
+    names = dict.fromkeys(agent.name for agent in agents if fnmatchcase(agent.name, budget.agent))
+    match budget.per:
+        case "agent":
+            yield from names
+        case "tool":
+            if names or budget.agent == "*":
+                yield from (tool for tool in tools if fnmatchcase(tool, budget.tool))
+        case "run":
+            yield run.id
+        case "task":
+            yield run.task
+        case "all":
+            yield ""
+        case "session":
+            if run.session:
+                yield run.session
+        case label:
+            if label in labels:
+                yield labels[label]
+
+
+def deadlines(limits: list[AppliedLimit], now_ns: int) -> list[tuple[AppliedLimit, int]]:
+    """The limits on time that end a call under way, each with the nanoseconds that it has left."""
+    return [
+        (applied, max(0, applied.left("time_ns", now_ns)))
+        for applied in limits
+        if applied.limit.time_ns != UNLIMITED and applied.limit.stops and (applied.kills or applied.tool is not None)
+    ]
+
+
+def overspent(limits: list[AppliedLimit], now_ns: int) -> Overrun | None:
+    """A call can cost more than its request showed, and a tool can run unasked or for too long."""
+    for applied in limits:
+        if not applied.limit.stops:
+            continue
+        if applied.kills and (measure := applied.passed(now_ns)):
+            return Overrun(applied, measure)
+        if applied.tool is not None and applied.left("time_ns") <= 0:
+            return Overrun(applied, "time_ns")
     return None
+
+
+def exhausted(limits: list[AppliedLimit], run: MeteredRun) -> Overrun | None:
+    """A limit of this run's that has been spent to the last, so that the run may not start again."""
+    measures: tuple[Measure, ...] = ("nanos", "tokens", "steps")
+    for applied in limits:
+        for measure in measures if applied.run is run and applied.limit.stops else ():
+            if applied.used(measure, 0) > 0 and applied.left(measure) <= 0:
+                return Overrun(applied, measure)
+    return None
+
+
+def share_used(limits: list[AppliedLimit], now_ns: int) -> float:
+    """The largest share that is used of any ceiling that a user chose."""
+    used = 0.0
+    for applied in limits:
+        limit, account = applied.limit, applied.account
+        if limit.caps:
+            shares = account.nanos / (limit.nanos or 1), account.tokens / (limit.tokens or 1)
+            used = max(used, *shares, account.steps / (limit.steps or 1))
+            if limit.time_ns != UNLIMITED:
+                used = max(used, applied.used("time_ns", now_ns) / (limit.time_ns or 1))
+    return used
+
+
+def ceilings_in_force(limits: list[AppliedLimit], with_backstop: bool = False) -> Ceilings:
+    """The lowest of each kind on the run as a whole."""
+    ceilings = NO_CEILINGS
+    for applied in limits:
+        limit = applied.limit
+        if applied.kills and applied.key == RUN and (limit.stops if with_backstop else limit.caps):
+            ceilings = limit.ceilings if ceilings is NO_CEILINGS else ceilings.lowered(limit.ceilings)
+    return ceilings
+
+
+class ObservedRun:
+    """A run that is judged after the fact, from its events. Its clock is the time of its latest event.
+
+    `facts` and `inner` are all of its state, and the caller may store them. A limit gives a verdict at every event
+    once it is passed, for as long as `wanted` says yes to its name and to whether it would kill.
+    """
+
+    def __init__(
+        self,
+        meter: Meter,
+        info: RunInfo,
+        facts: Facts | None = None,
+        *,
+        inner: InnerAccounts | None = None,
+        raised: dict[str, Ceilings] | None = None,
+        wanted: Callable[[str, bool], bool] = lambda name, kills: True,
+    ) -> None:
+        self.info, self.facts, self.raised = info, facts or Facts(), raised or {}
+        self.account, self.inner = Account(), inner or InnerAccounts()
+        self._meter, self._wanted = meter, wanted
+        self._limits = meter.run_limits([self])
+        self._has_inner_limits = meter.has_inner_budgets and bool(meter.selected(info.task, info.labels).inner)
+
+    @property
+    def ceilings(self) -> Ceilings:
+        return ceilings_in_force(self._limits, with_backstop=True)
+
+    def expect(self, totals: Amount) -> None:
+        """Says what all of the events to come add up to, so that limits out of reach are not checked at each."""
+        self._limits = [applied for applied in self._limits if applied.limit.passed_by(totals, totals.time_ns)]
+
+    def see(self, event: Event) -> Sequence[Verdict]:
+        """Adds the event to the run, and gives the verdicts of the rules and then of the budgets."""
+        verdicts = self._meter.see(self.facts, event, self.info.task, self.info.labels)
+        limits = self._limits + self._charge_inner(event) if self._has_inner_limits else self._limits
+        return [*verdicts, *self._verdicts(limits)] if limits else verdicts
+
+    def tick(self, now_ns: int) -> list[Verdict]:
+        """The verdicts that fall while nothing happens."""
+        self.facts.latest_ns = max(self.facts.latest_ns, now_ns)
+        return [*self._meter.tick(self.facts, now_ns, self.info.task, self.info.labels), *self._verdicts(self._limits)]
+
+    def clock_ns(self, now_ns: int) -> int:
+        started_ns = self.facts.started_ns
+        return 0 if started_ns is None else max(0, now_ns - started_ns)
+
+    def account_for(self, key: str, now_ns: int) -> Account:
+        accounts = self.inner.accounts
+        return accounts.get(key) or accounts.setdefault(key, Account(opened_ns=self.clock_ns(now_ns)))
+
+    def _charge_inner(self, event: Event) -> list[AppliedLimit]:
+        tools = [event.tool] if isinstance(event, ToolCall) else []
+        limits = self._meter.inner_limits([self], event.start_ns, self.inner.agents_of(event), tools)
+        if limits and not isinstance(event, Mark):
+            charge_afterwards(event, limits, self.account)
+        return limits
+
+    def _verdicts(self, limits: list[AppliedLimit]) -> Iterator[Verdict]:
+        facts, account = self.facts, self.account
+        account.nanos, account.tokens = facts.cost_nanos, facts.tokens
+        account.steps, account.tool_calls = facts.steps, facts.tool_calls
+        for applied in limits:
+            limit = applied.limit
+            kills = limit.stops and applied.kills
+            if (measure := applied.passed(facts.latest_ns)) and self._wanted(limit.name, kills):
+                overrun = Overrun(applied, measure)
+                yield Verdict(
+                    rule=limit.name,
+                    action="kill" if kills else "alert",
+                    reason=overrun.reason(facts.latest_ns),
+                    step=facts.steps,
+                    notify=limit.notify,
+                    breach=overrun.breach if limit.stops else None,
+                )

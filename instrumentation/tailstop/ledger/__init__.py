@@ -1,11 +1,11 @@
 """Budgets, holds, kills and the outbox. Each operation is a Struct that `Ledger.do` applies as one transaction."""
 
+from tailstop.core.accounts import Agent, Allowance, RunInfo
 from tailstop.core.budgets import Amount, Ceilings
 from tailstop.core.holds import CallCost
 from tailstop.core.refusal import Refusal
-from tailstop.ledger.admitting import Admit
 from tailstop.ledger.alerts import Alert, Alerts, Notify, SetAlerts
-from tailstop.ledger.answers import Admitted, Agent, Allowance, Rejected, RunInfo, RunStatus, Wait
+from tailstop.ledger.calls import Admit, Settle
 from tailstop.ledger.client import Ledger, open_ledger, serve
 from tailstop.ledger.copying import copy
 from tailstop.ledger.errors import LedgerUnreachable, NotAllowed, UnknownRun, WouldBlock
@@ -15,10 +15,9 @@ from tailstop.ledger.maintenance import Erase, ForGuards, Publish, Tick
 from tailstop.ledger.memory import Recall, Recalled
 from tailstop.ledger.moves import Move, Origins
 from tailstop.ledger.outbox import Deliveries, Delivery, Redeliver, SendTest
-from tailstop.ledger.records import Resumed
-from tailstop.ledger.runs import Check, End, Observe, Start
-from tailstop.ledger.settling import Settle
-from tailstop.ledger.states import BudgetUse, Changed, Changes, Figures, Gauges, GetRuns, RunState, Use
+from tailstop.ledger.queries import AccountUse, BudgetUse, Changed, Changes, Figures, Gauges, GetRuns, RunState
+from tailstop.ledger.records import Admitted, Rejected, Resumed, RunStatus, Wait
+from tailstop.ledger.runs import Charge, Check, End, Observe, Start, Total
 from tailstop.ledger.tool_records import (
     Approvals,
     Attempt,
@@ -31,9 +30,9 @@ from tailstop.ledger.tool_records import (
     Write,
     Writes,
 )
-from tailstop.ledger.unguarded import Charge, Total
 
 __all__ = [
+    "AccountUse",
     "Admit",
     "Admitted",
     "Agent",
@@ -95,7 +94,6 @@ __all__ = [
     "Tick",
     "Total",
     "UnknownRun",
-    "Use",
     "Wait",
     "WouldBlock",
     "Write",

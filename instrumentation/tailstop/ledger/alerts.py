@@ -5,13 +5,13 @@ from typing import ClassVar, Literal
 
 from msgspec import Struct, msgpack
 
-from tailstop.core.budgets import SETTINGS, Amount, Measure
+from tailstop.core.accounts import AppliedLimit, Overrun, RunInfo
+from tailstop.core.budgets import Amount
 from tailstop.core.runs import Flag
 from tailstop.core.webhooks import EventType
 from tailstop.ledger import outbox
-from tailstop.ledger.answers import RunInfo
-from tailstop.ledger.covers import Cover
 from tailstop.ledger.records import RunRecord, key_of
+from tailstop.ledger.settings import COLLECTOR
 from tailstop.ledger.transaction import Operation, Transaction, encode
 
 MOST_FLAGS = 50
@@ -30,7 +30,16 @@ class Alert(Struct, kw_only=True):
     notify: list[str] | None = None
 
 
+class StoredAlert(Alert, kw_only=True):
+    """An alert with what a tick needs to tell that its budget is gone."""
+
+    account: bytes = b""  # the shared account's key
+    source: str = COLLECTOR  # the configuration that the budget came from
+    terms: bytes = b""  # see `Settings.terms`
+
+
 decode_alert = msgpack.Decoder(Alert).decode
+_decode_stored = msgpack.Decoder(StoredAlert).decode
 
 
 def flag(tx: Transaction, run: RunRecord, new: Flag, notify: list[str] | None = None) -> None:
@@ -42,34 +51,68 @@ def flag(tx: Transaction, run: RunRecord, new: Flag, notify: list[str] | None = 
         outbox.send_about_run(tx, "alert.firing", run, notify, **more)
 
 
-def alert_once(tx: Transaction, cover: Cover, reason: str) -> None:
+def alert_once(tx: Transaction, applied: AppliedLimit, reason: str) -> None:
     """A budget alerts once for each account, and again only after its ceilings have changed."""
-    limit, account, shared = cover.limit, cover.account, cover.shared
+    limit, account, shared = applied.limit, applied.account, applied.shared
     if account.alerted and account.alerted.get(limit.name) == limit.ceilings:
         return
     account.alerted = {**(account.alerted or {}), limit.name: limit.ceilings}
     if shared is None:
-        flag(tx, cover.run, Flag(limit.name, "alert", reason, cover.run.account.steps), limit.notify)
+        run = tx.known_run(applied.run.info.id)
+        flag(tx, run, Flag(limit.name, "alert", reason, run.account.steps), limit.notify)
         return
-    at = outbox.moment(tx.now)
-    alert = Alert(rule=limit.name, kind="budget", group=shared.value, reason=reason, fired_at=at, notify=limit.notify)
+    alert = StoredAlert(
+        rule=limit.name,
+        kind="budget",
+        group=shared.value,
+        reason=reason,
+        fired_at=outbox.moment(tx.now),
+        notify=limit.notify,
+        account=shared.key,
+        source=tx.settings.source_of(limit.name),
+        terms=tx.settings.terms(limit.name, shared.value) or b"",
+    )
     _fire(tx, budget_alert_key(shared.key, limit.name), alert, shared.end_ns or None)
 
 
-def watch(tx: Transaction, covers: list[Cover], after_the_fact: bool = False) -> None:
-    """Alerts for budgets that stop nothing and have been passed, and resolves for those that were raised."""
-    for cover in covers:
-        limit, alerted = cover.limit, cover.account.alerted
+def watch(tx: Transaction, limits: list[AppliedLimit], after_the_fact: bool = False) -> None:
+    """Alerts for each passed limit that cannot refuse the call, and resolves alerts whose ceilings have changed."""
+    for applied in limits:
+        limit, alerted = applied.limit, applied.account.alerted
         if alerted and alerted.get(limit.name, limit.ceilings) != limit.ceilings:
             del alerted[limit.name]
-            if cover.shared:
-                resolve(tx, budget_alert_key(cover.shared.key, limit.name))
-        if (after_the_fact or not limit.stops) and (measure := passed(cover, tx.now)):
-            alert_once(tx, cover, cover.reason(measure, tx.now))
+            if applied.shared:
+                resolve(tx, budget_alert_key(applied.shared.key, limit.name))
+        if (after_the_fact or not limit.stops) and (measure := applied.passed(tx.now)):
+            alert_once(tx, applied, Overrun(applied, measure).reason(tx.now))
 
 
-def passed(cover: Cover, now_ns: int) -> Measure | None:
-    return next((measure for measure in SETTINGS if cover.used(measure, now_ns) > getattr(cover.limit, measure)), None)
+def outdated(tx: Transaction) -> list[bytes]:
+    """The keys of the firing alerts whose window has ended, or whose budget was removed or changed."""
+    rows = tx.rows("SELECT key, ends_ns, record FROM alerts WHERE resolved_ns IS NULL")
+    return [key for key, ends_ns, stored in rows if _is_outdated(tx, ends_ns, _decode_stored(stored))]
+
+
+def retire(tx: Transaction, key: bytes) -> None:
+    """Resolves an outdated alert. Its account can then alert again, should the budget come back."""
+    sql = "SELECT ends_ns, record FROM alerts WHERE key = ? AND resolved_ns IS NULL"
+    for _, stored in tx.rows(sql, (key,)):
+        account_key = _decode_stored(stored).account
+        shared = tx.accounts([account_key]).get(account_key)
+        for ends_ns, current in tx.rows(sql, (key,)):  # a call may have fired it anew before the account was locked
+            if _is_outdated(tx, ends_ns, alert := _decode_stored(current)):
+                if shared and shared.account.alerted:
+                    shared.account.alerted.pop(alert.rule, None)
+                resolve(tx, key)
+
+
+def _is_outdated(tx: Transaction, ends_ns: int | None, alert: StoredAlert) -> bool:
+    if ends_ns is not None and ends_ns <= tx.now:
+        return True
+    if alert.kind != "budget" or not tx.settings.knows(alert.source):
+        return False
+    terms = tx.settings.terms(alert.rule, alert.group)
+    return terms is None or alert.terms not in (b"", terms)
 
 
 def budget_alert_key(account_key: bytes, name: str) -> bytes:
@@ -128,8 +171,7 @@ class Notify(Operation[None]):
     def apply(self, tx: Transaction) -> None:
         run = tx.run_or_new(self.run)
         if self.spent and not run.guarded:
-            run.account.add(run.account.spent, -1)
-            run.account.add(self.spent)
+            run.account.set_spent(self.spent)
         if all(earlier.rule != self.rule for earlier in run.history.flags):
             flag(tx, run, Flag(self.rule, "alert", self.reason, self.step), self.notify)
 

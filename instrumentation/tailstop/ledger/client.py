@@ -19,22 +19,22 @@ from msgspec import structs
 
 from tailstop import process
 from tailstop.config.file import ConfigFile
+from tailstop.core.accounts import RunInfo
 from tailstop.core.budgets import NO_CEILINGS, limits_of
 from tailstop.core.refusal import Refusal
 from tailstop.errors import TailstopError, log
 from tailstop.home import private_folder, remote_url
 from tailstop.ledger import remote
-from tailstop.ledger.admitting import Admit
-from tailstop.ledger.answers import Admitted, Rejected, RunInfo, RunStatus, Wait
 from tailstop.ledger.backlog import Backlog
+from tailstop.ledger.calls import Admit, Settle
 from tailstop.ledger.database import Database
 from tailstop.ledger.engine import Engine
 from tailstop.ledger.errors import UNAVAILABLE, LedgerUnreachable, NotAllowed, WouldBlock
 from tailstop.ledger.holds import Renew
 from tailstop.ledger.maintenance import ForGuards, Tick
 from tailstop.ledger.memory import Recall
+from tailstop.ledger.records import Admitted, Rejected, RunStatus, Wait
 from tailstop.ledger.runs import Check, End, Observe, Start
-from tailstop.ledger.settling import Settle
 from tailstop.ledger.sqlite import SqliteFile
 from tailstop.ledger.tool_records import Finish
 from tailstop.ledger.transaction import Operation, Result

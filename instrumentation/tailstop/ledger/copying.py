@@ -6,11 +6,12 @@ from typing import Any, ClassVar, Literal, get_args
 
 from msgspec import Struct, structs
 
+from tailstop.core.accounts import Account, SharedAccount
 from tailstop.core.budgets import Amount
 from tailstop.errors import TailstopError
 from tailstop.ledger.client import Ledger
 from tailstop.ledger.journal import UPSERT
-from tailstop.ledger.records import Account, RunRecord, SharedAccount
+from tailstop.ledger.records import RunRecord
 from tailstop.ledger.transaction import Operation, Transaction, decode_account, decode_run, encode, marks
 
 PAGE = 200

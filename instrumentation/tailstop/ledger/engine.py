@@ -12,12 +12,12 @@ from tailstop.core.config import Config
 from tailstop.core.events import NS_PER_SECOND
 from tailstop.core.lru import LruCache
 from tailstop.ledger import alerts, maintenance
+from tailstop.ledger.calls import Settle
 from tailstop.ledger.database import Database, Session, T
 from tailstop.ledger.errors import WouldBlock
 from tailstop.ledger.outbox import WebhookSender
 from tailstop.ledger.record_cache import CachedRun
 from tailstop.ledger.settings import Published, Settings
-from tailstop.ledger.settling import Settle
 from tailstop.ledger.transaction import NeedsLocks, Operation, Result, Transaction
 
 PRUNE_EVERY_NS = 600 * NS_PER_SECOND
@@ -106,12 +106,12 @@ class Engine:
         return self._config_file.current() if self._config_file else NO_CONFIG
 
     def _tick(self) -> None:
-        run_ids, alert_keys = self.transact(lambda tx: (maintenance.due_runs(tx), maintenance.ended_alerts(tx)), False)
+        run_ids, alert_keys = self.transact(lambda tx: (maintenance.due_runs(tx), alerts.outdated(tx)), False)
         own = self._own() if self._collector else NO_CONFIG  # an agent's own limits are not for other processes' runs
         for run_id in run_ids:
             self._commit(partial(maintenance.visit, run_id=run_id), True, own, added=None)
         for key in alert_keys:
-            self.transact(partial(alerts.resolve, key=key), True)
+            self.transact(partial(alerts.retire, key=key), True)
         if self._clock() >= self._prune_at_ns:
             self._prune_at_ns = self._clock() + PRUNE_EVERY_NS
             self.transact(maintenance.prune, True)
@@ -130,7 +130,8 @@ class Engine:
         if added:
             sent = msgpack.decode(added, type=Config)
             configs.append(Config(budgets=sent.budgets, rules=sent.rules, require_ceiling=sent.require_ceiling))
-        settings = Settings(configs, published)
+        own_path = str(self._config_file.path) if self._config_file and added == b"" else None
+        settings = Settings(configs, published, own_path)
         self._settings.put(added, (version, own, settings))
         return settings
 

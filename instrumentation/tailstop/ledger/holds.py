@@ -2,22 +2,22 @@
 
 from typing import ClassVar
 
+from tailstop.core.accounts import RUN, Account, AppliedLimit
 from tailstop.core.budgets import Amount
-from tailstop.ledger.covers import Cover
-from tailstop.ledger.records import LEASE_NS, RUN, Account, Hold, RunRecord
+from tailstop.ledger.records import LEASE_NS, Hold, RunRecord
 from tailstop.ledger.transaction import Operation, Transaction
 
 MOST_EXPIRED = 256  # estimates that a run keeps open for late usage
 
 
-def place(tx: Transaction, chain: list[RunRecord], covers: list[Cover], call_id: str, hold: Hold) -> None:
+def place(tx: Transaction, chain: list[RunRecord], limits: list[AppliedLimit], call_id: str, hold: Hold) -> None:
     """Steps and tool calls are spent at once, since every attempt counts."""
-    for cover in covers:
-        if cover.shared:
-            if (key := cover.shared.key) not in hold.shared:
+    for applied in limits:
+        if applied.shared:
+            if (key := applied.shared.key) not in hold.shared:
                 hold.shared.append(key)
-        elif cover.key and (cover.run.info.id, cover.key) not in hold.accounts:
-            hold.accounts.append((cover.run.info.id, cover.key))
+        elif applied.key and (applied.run.info.id, applied.key) not in hold.accounts:
+            hold.accounts.append((applied.run.info.id, applied.key))
     run = chain[0]
     run.holds[call_id] = hold
     if run.account.in_flight and hold.tool is None:
@@ -25,16 +25,16 @@ def place(tx: Transaction, chain: list[RunRecord], covers: list[Cover], call_id:
     run.due_ns = min(run.due_ns, hold.expires_ns)
     for outer in chain[1:]:
         hold.accounts.append((outer.info.id, RUN))
-    _count(tx, run, hold, 1)
+    _add_hold(tx, run, hold, 1)
 
 
 def release(tx: Transaction, run: RunRecord, call_id: str, nanos: int, tokens: int, time_ns: int) -> None:
     """Replaces the hold, or the estimate that it expired into, with what the call cost."""
     hold = run.holds.pop(call_id)
     if not hold.expires_ns:
-        _estimate(tx, run, hold, -1)
-    for account, flies in _accounts(tx, run, hold):
-        account.hold(hold.answer.held, flies, -1)
+        _move_to_spent(tx, run, hold, -1)
+    for account, in_flight in _accounts(tx, run, hold):
+        account.hold(hold.answer.held, in_flight, -1)
         account.nanos += nanos
         account.tokens += tokens
         account.time_ns += time_ns
@@ -42,7 +42,7 @@ def release(tx: Transaction, run: RunRecord, call_id: str, nanos: int, tokens: i
 
 def cancel(tx: Transaction, run: RunRecord, call_id: str) -> None:
     """As if an open hold's call had never been admitted."""
-    _count(tx, run, run.holds.pop(call_id), -1)
+    _add_hold(tx, run, run.holds.pop(call_id), -1)
 
 
 def expire(tx: Transaction, run: RunRecord, before_ns: int) -> None:
@@ -50,7 +50,7 @@ def expire(tx: Transaction, run: RunRecord, before_ns: int) -> None:
     due = [hold for hold in run.holds.values() if 0 < hold.expires_ns <= before_ns]
     _lock(tx, run, due)
     for hold in due:
-        _estimate(tx, run, hold, 1)
+        _move_to_spent(tx, run, hold, 1)
         hold.expires_ns = 0
     for call_id in [call_id for call_id, hold in run.holds.items() if not hold.expires_ns][:-MOST_EXPIRED]:
         del run.holds[call_id]
@@ -70,7 +70,7 @@ class Renew(Operation[None]):
         lapsed = [hold for hold in living if not hold.expires_ns]
         _lock(tx, run, lapsed)
         for hold in lapsed:
-            _estimate(tx, run, hold, -1)
+            _move_to_spent(tx, run, hold, -1)
         for hold in living:
             hold.expires_ns = tx.now + LEASE_NS
             run.due_ns = min(run.due_ns, hold.expires_ns)
@@ -97,18 +97,18 @@ def _accounts(tx: Transaction, run: RunRecord, hold: Hold) -> list[tuple[Account
     return accounts
 
 
-def _count(tx: Transaction, run: RunRecord, hold: Hold, sign: int) -> None:
+def _add_hold(tx: Transaction, run: RunRecord, hold: Hold, sign: int) -> None:
     amount = hold.answer.held
-    for account, flies in _accounts(tx, run, hold):
-        account.hold(amount, flies, sign)
+    for account, in_flight in _accounts(tx, run, hold):
+        account.hold(amount, in_flight, sign)
         account.steps += sign * amount.steps
         account.tool_calls += sign * amount.tool_calls
 
 
-def _estimate(tx: Transaction, run: RunRecord, hold: Hold, sign: int) -> None:
-    """Moves the amount from held to spent, or back."""
+def _move_to_spent(tx: Transaction, run: RunRecord, hold: Hold, sign: int) -> None:
+    """With a negative sign, from spent back to held."""
     amount = hold.answer.held
-    for account, flies in _accounts(tx, run, hold):
-        account.hold(amount, flies, -sign)
+    for account, in_flight in _accounts(tx, run, hold):
+        account.hold(amount, in_flight, -sign)
         account.add(Amount(amount.nanos, amount.tokens), sign)
     tx.changed(run)

@@ -7,7 +7,7 @@ from typing import ClassVar, Literal, TypeVar
 
 from msgspec import Struct, msgpack
 
-from tailstop.ledger.answers import RunInfo
+from tailstop.core.accounts import RunInfo
 from tailstop.ledger.records import RunRecord, key_of
 from tailstop.ledger.transaction import Operation, Transaction, encode
 

@@ -1,10 +1,11 @@
-"""Stopping a run, and a person's leave for it to go on."""
+"""Killing and resuming runs, and acting on what the meter says."""
 
 from collections.abc import Sequence
 from typing import ClassVar
 
-from msgspec import structs
+from msgspec import field, structs
 
+from tailstop.core.accounts import RUN, Breach, Overrun, RunInfo
 from tailstop.core.budgets import (
     BACKSTOP,
     NO_CEILINGS,
@@ -12,26 +13,23 @@ from tailstop.core.budgets import (
     UNLIMITED,
     Amount,
     Ceilings,
-    Measure,
     in_words,
     limit_of,
 )
-from tailstop.core.meter import Verdict
 from tailstop.core.refusal import Refusal
 from tailstop.core.runs import Flag
+from tailstop.core.verdicts import Verdict
 from tailstop.errors import TailstopError
 from tailstop.ledger import alerts, outbox
-from tailstop.ledger.answers import RunInfo
-from tailstop.ledger.covers import Cover, run_covers
-from tailstop.ledger.records import RUN, Breach, Resumed, RunRecord
-from tailstop.ledger.states import RunState, state_of
-from tailstop.ledger.transaction import Operation, Transaction, decode_run
+from tailstop.ledger.queries import RunState, state_of
+from tailstop.ledger.records import Resumed, RunRecord
+from tailstop.ledger.transaction import Operation, Transaction, decode_run, new_request_id
 
 
 def kill(
     tx: Transaction,
     run: RunRecord,
-    stop: Refusal,
+    refusal: Refusal,
     notify: list[str] | None = None,
     breach: Breach | None = None,
     last_failed_tool: str | None = None,
@@ -41,59 +39,45 @@ def kill(
         return run.kill
     tx.changed(run)
     tx.count("kills")
-    run.kill = stop = structs.replace(stop, killed=True, enforced=run.guarded)
+    run.kill = refusal = structs.replace(refusal, killed=True, enforced=run.guarded)
     run.stop_clock(tx.now)
     history = run.history
     history.killed_ns, history.breach, history.notify = tx.now, breach, notify
-    history.hit_ceiling |= stop.ceiling
+    history.hit_ceiling |= refusal.ceiling
     outbox.send_about_run(
         tx,
         "run.killed",
         run,
         notify,
-        rule=stop.rule,
-        reason=stop.reason,
-        step=stop.step,
-        enforced=stop.enforced,
+        rule=refusal.rule,
+        reason=refusal.reason,
+        step=refusal.step,
+        enforced=refusal.enforced,
         last_failed_tool=last_failed_tool or run.facts.last_failed_tool or None,
         snapshot=run.info.snapshot,
     )
-    return stop
+    return refusal
 
 
-def hit(tx: Transaction, run: RunRecord, cover: Cover, measure: Measure, detail: str = "") -> Refusal:
+def enforce(tx: Transaction, run: RunRecord, overrun: Overrun) -> Refusal:
     """A run's or an agent's ceiling kills its run. Any other refuses this call, and alerts once."""
-    reason = cover.reason(measure, tx.now) + detail
-    note_hit(tx, run)
-    if cover.kills:
-        stop = Refusal(cover.run.info.id, cover.limit.name, reason, cover.run.account.steps, ceiling=True)
-        return kill(tx, cover.run, stop, cover.limit.notify, cover.breach(measure))
-    if cover.shared and cover.shared.end_ns:
-        reason += f"; it renews at {outbox.moment(cover.shared.end_ns):%Y-%m-%d %H:%M} UTC"
-    alerts.alert_once(tx, cover, reason)
-    return Refusal(run.info.id, cover.limit.name, reason, run.account.steps, ceiling=True)
+    applied, reason = overrun.applied, overrun.reason(tx.now)
+    limit = applied.limit
+    note_ceiling_hit(tx, run)
+    if applied.kills:
+        owner = tx.known_run(applied.run.info.id)
+        refusal = Refusal(owner.info.id, limit.name, reason, owner.account.steps, ceiling=True)
+        return kill(tx, owner, refusal, limit.notify, overrun.breach)
+    if applied.shared and applied.shared.end_ns:
+        reason += f"; it renews at {outbox.moment(applied.shared.end_ns):%Y-%m-%d %H:%M} UTC"
+    alerts.alert_once(tx, applied, reason)
+    return Refusal(run.info.id, limit.name, reason, run.account.steps, ceiling=True)
 
 
-def note_hit(tx: Transaction, run: RunRecord) -> None:
+def note_ceiling_hit(tx: Transaction, run: RunRecord) -> None:
     if not run.history.hit_ceiling:
         run.history.hit_ceiling = True
         tx.changed(run)
-
-
-def overspent(tx: Transaction, run: RunRecord, covers: list[Cover]) -> Refusal | None:
-    """A call can cost more than its request showed, and a tool can run unasked or for too long."""
-    for cover in covers:
-        limit, account = cover.limit, cover.account
-        if cover.kills and limit.stops:
-            if account.nanos > limit.nanos:
-                return hit(tx, run, cover, "nanos")
-            if account.tokens > limit.tokens:
-                return hit(tx, run, cover, "tokens")
-            if account.tool_calls > limit.tool_calls:
-                return hit(tx, run, cover, "tool_calls")
-        elif cover.tool is not None and limit.stops and account.time_ns >= limit.time_ns:
-            return hit(tx, run, cover, "time_ns")
-    return None
 
 
 def obey(tx: Transaction, run: RunRecord, verdicts: Sequence[Verdict], worker: str) -> None:
@@ -121,27 +105,30 @@ class Kill(Operation[Refusal]):
     run: RunInfo | None = None  # these three describe a run that no guard has seen
     spent: Amount | None = None
     last_failed_tool: str | None = None
+    breach: Breach | None = None  # the ceiling that such a run has passed
+    request_id: int = field(default_factory=new_request_id)
 
     def apply(self, tx: Transaction) -> Refusal:
+        tx.once(self.request_id, bool, lambda: self._kill(tx))  # a second copy must not undo a resume
+        run = tx.known_run(self.run_id)
+        return run.kill or structs.replace(self._refusal(run), killed=True, enforced=run.guarded)
+
+    def _kill(self, tx: Transaction) -> bool:
         run = tx.run_or_new(structs.replace(self.run, id=self.run_id)) if self.run else tx.known_run(self.run_id)
         if run.kill:
-            return run.kill
+            return False
         if self.spent and not run.guarded:
-            run.account.add(run.account.spent, -1)
-            run.account.add(self.spent)
+            run.account.set_spent(self.spent)
         run.history.looped |= self.loop
+        kill(tx, run, self._refusal(run), self.notify, self.breach, self.last_failed_tool)
+        return True
+
+    def _refusal(self, run: RunRecord) -> Refusal:
         reason = self.reason or "killed on request"
-        step = run.account.steps if self.step is None else self.step
         if self.by and not reason.endswith(f"by {self.by}"):
             reason += f" (by {self.by})"
-        stop = Refusal(self.run_id, self.rule, reason, step, ceiling=self.ceiling)
-        return kill(tx, run, stop, self.notify, self._breach(tx, run), self.last_failed_tool)
-
-    def _breach(self, tx: Transaction, run: RunRecord) -> Breach | None:
-        for cover in run_covers(tx, [run]) if self.ceiling else ():
-            if cover.limit.name == self.rule and (measure := cover.limit.passed_by(run.account.spent)):
-                return cover.breach(measure)
-        return None
+        step = run.account.steps if self.step is None else self.step
+        return Refusal(self.run_id, self.rule, reason, step, ceiling=self.ceiling)
 
 
 class Resume(Operation[RunState]):
@@ -151,26 +138,30 @@ class Resume(Operation[RunState]):
     by: str
     reason: str = ""
     ceilings: Ceilings = NO_CEILINGS
+    request_id: int = field(default_factory=new_request_id)
 
     def apply(self, tx: Transaction) -> RunState:
+        tx.once(self.request_id, type(None), lambda: self.resume(tx))
+        return state_of(tx, tx.run(self.run_id) or RunRecord(RunInfo(self.run_id, "")))
+
+    def resume(self, tx: Transaction) -> None:
         run = tx.known_run(self.run_id)
-        if run.history.erased:
+        if run.history.erased:  # only its kill was left
             tx.delete_run(self.run_id)
-            return structs.replace(state_of(tx, run), kill=None)
+            return
         if not run.kill and self.ceilings == NO_CEILINGS:
             raise TailstopError(f'the run "{self.run_id}" is not killed; give a ceiling if you mean to change one')
-        history, stop = run.history, run.kill
+        history, refusal = run.history, run.kill
         self._raise_ceilings(run)
         if history.breach and (fault := _still_spent(tx, run, history.breach)):
             raise TailstopError(fault)
-        rule, step = (stop.rule, stop.step) if stop else (None, run.account.steps)
+        rule, step = (refusal.rule, refusal.step) if refusal else (None, run.account.steps)
         history.resumes.append(Resumed(tx.now, self.by, self.reason, rule, step, self.ceilings))
         tx.changed(run)
-        if stop:
-            _lift(tx, run, stop)
+        if refusal:
+            _lift(tx, run, refusal)
         more = {"rule": rule, "step": step, "by": self.by, "reason": self.reason, "ceilings": self.ceilings.given()}
         outbox.send_about_run(tx, "run.resumed", run, history.notify, **more)
-        return state_of(tx, run)
 
     def _raise_ceilings(self, run: RunRecord) -> None:
         """They go to the agent whose ceiling killed the run, else to the run."""
@@ -187,15 +178,20 @@ class ResumeRule(Operation[list[str]]):
     by: str
     reason: str = ""
     ceilings: Ceilings = NO_CEILINGS
+    request_id: int = field(default_factory=new_request_id)
 
     def apply(self, tx: Transaction) -> list[str]:
+        return tx.once(self.request_id, list[str], lambda: self._resume_all(tx))
+
+    def _resume_all(self, tx: Transaction) -> list[str]:
         stored = (decode_run(record) for (record,) in tx.rows("SELECT record FROM runs WHERE changed IS NOT NULL"))
         ids = sorted(run.info.id for run in stored if run.kill and run.kill.rule == self.rule)
         resumed, faults = [], []
         for run in [run for run_id in ids if (run := tx.run(run_id)) and run.kill]:
             raised = dict(run.history.raised)
             try:
-                resumed.append(Resume(run.info.id, self.by, self.reason, self.ceilings).apply(tx).id)
+                Resume(run.info.id, self.by, self.reason, self.ceilings).resume(tx)
+                resumed.append(run.info.id)
             except TailstopError as fault:
                 run.history.raised = raised
                 faults.append(fault)
@@ -211,8 +207,9 @@ def _still_spent(tx: Transaction, run: RunRecord, breach: Breach) -> str | None:
     if setting in raised.given():
         limit = getattr(limit_of("", raised), measure)
     else:
-        limits = [cover.limit for cover in run_covers(tx, [run])]
-        limits += [own[0] for _, own in tx.settings.chosen(run.info).others]
+        meter = tx.settings.meter
+        limits = [applied.limit for applied in meter.run_limits([run])]
+        limits += [own[0] for _, own in meter.selected(run.info.task, run.info.labels).inner]
         unlisted = UNLIMITED if breach.budget == BACKSTOP else breach.limit  # it may be in the agent's own file
         limit = next((getattr(one, measure) for one in limits if one.name == breach.budget), unlisted)
     account = run.account_for(breach.account, tx.now)
@@ -226,9 +223,9 @@ def _still_spent(tx: Transaction, run: RunRecord, breach: Breach) -> str | None:
     )
 
 
-def _lift(tx: Transaction, run: RunRecord, stop: Refusal) -> None:
+def _lift(tx: Transaction, run: RunRecord, refusal: Refusal) -> None:
     history = run.history
-    run.facts.resume(stop.rule, tx.now - history.killed_ns)
+    run.facts.resume(refusal.rule, tx.now - history.killed_ns)
     run.kill, run.active_ns, run.due_ns = None, tx.now, tx.now
     run.entries.clear()
     history.breach, history.killed_ns, history.restart_due = None, 0, True

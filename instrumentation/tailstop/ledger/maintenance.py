@@ -4,16 +4,15 @@ from typing import ClassVar
 
 from msgspec import field, msgpack
 
+from tailstop.core.accounts import DAY_NS, RunInfo
 from tailstop.core.budgets import UNLIMITED
 from tailstop.core.config import Config
 from tailstop.core.events import NS_PER_SECOND
-from tailstop.core.meter import Baselines
 from tailstop.core.refusal import Refusal
+from tailstop.core.verdicts import Baselines
 from tailstop.ledger import alerts, holds
-from tailstop.ledger.answers import RunInfo
-from tailstop.ledger.covers import run_covers
-from tailstop.ledger.records import DAY_NS, History, RunRecord, key_of
-from tailstop.ledger.runs import judge_clock, standing
+from tailstop.ledger.records import History, RunRecord, key_of
+from tailstop.ledger.runs import judge_clock, limits_on, status_of
 from tailstop.ledger.settings import Published
 from tailstop.ledger.transaction import Operation, Transaction, decode_account, decode_run, new_request_id
 
@@ -68,10 +67,6 @@ def due_runs(tx: Transaction) -> list[str]:
     return [decode_run(stored).info.id for (stored,) in rows]
 
 
-def ended_alerts(tx: Transaction) -> list[bytes]:
-    return [key for (key,) in tx.rows("SELECT key FROM alerts WHERE resolved_ns IS NULL AND ends_ns <= ?", (tx.now,))]
-
-
 def visit(tx: Transaction, run_id: str) -> None:
     if not (run := tx.run(run_id)):
         return
@@ -84,8 +79,8 @@ def visit(tx: Transaction, run_id: str) -> None:
         return
     run.due_ns = min([keep_until, *leases])
     if (run.entries or leases) and not run.kill:  # a run that is known only by its calls may be over, so it is spared
-        standing(tx, [run], run_covers(tx, [run]))
-        if run.running_since_ns and tx.settings.judge.watches_clock(run.info.task):
+        status_of(tx, [run], limits_on(tx, [run]))
+        if run.running_since_ns and tx.settings.meter.has_timed_rules(run.info.task):
             judge_clock(tx, run)
             run.due_ns = min(run.due_ns, tx.now + max(NS_PER_SECOND, (tx.now - run.active_ns) // 20))
 

@@ -2,17 +2,17 @@
 
 from typing import ClassVar
 
-from msgspec import Struct
+from msgspec import Struct, field
 
+from tailstop.core.accounts import RunInfo
 from tailstop.core.format import plural
 from tailstop.core.itinerary import Itinerary
 from tailstop.core.policies import State
 from tailstop.core.refusal import Refusal
-from tailstop.ledger.answers import RunInfo
 from tailstop.ledger.kills import kill
-from tailstop.ledger.records import RunRecord
+from tailstop.ledger.records import Receipt, RunRecord
 from tailstop.ledger.runs import enter, kill_in
-from tailstop.ledger.transaction import Operation, Transaction
+from tailstop.ledger.transaction import Operation, Transaction, new_request_id
 
 REFUSED_MOVE, TOO_MANY_REFUSED = "state", "max_refused_moves"
 
@@ -23,7 +23,7 @@ class Moved(Struct):
 
 
 class Move(Operation[Moved]):
-    """Staying is no move. A refused one leaves a note for the model's next call."""
+    """To stay in a state is not a move. A refused move leaves a note for the model's next call."""
 
     for_agents: ClassVar[bool] = True
     run: RunInfo
@@ -34,20 +34,25 @@ class Move(Operation[Moved]):
     turn: str = ""
     objection: str = ""  # what a condition in code has against it
     worker: str = ""
+    request_id: int = field(default_factory=new_request_id)
 
     def apply(self, tx: Transaction) -> Moved:
         chain = enter(tx, self.run)
         run, first = chain[0], next(iter(self.states))
         way = run.history.itinerary = run.history.itinerary or Itinerary(first, {first: 1})
         origins = [self.origin] if self.origin else way.origins(self.turn)
-        if stop := kill_in(chain):
-            return Moved(origins[-1], stop)
+        if refusal := kill_in(chain):
+            return Moved(origins[-1], refusal)
+        if receipt := run.history.receipts.get(f"move {self.request_id}"):
+            return Moved(origins[-1] if receipt.refusal else self.to, receipt.refusal)
         moves = self.to not in origins and self.to not in way.turns.get(self.turn, ())
         if moves and (objection := way.objection(self.states, origins, self.to) or self.objection):
             reason = f"the move from {origins[-1]} to {self.to} was refused: {objection}"
-            return Moved(origins[-1], self._refuse(tx, run, way, reason))
-        way.arrive(self.to, self.turn, visit=moves)
-        return Moved(self.to)
+            refusal = self._refuse(tx, run, way, reason)
+        else:
+            way.arrive(self.to, self.turn, visit=moves)
+        run.history.keep_receipt(f"move {self.request_id}", Receipt(refusal))
+        return Moved(origins[-1] if refusal else self.to, refusal)
 
     def _refuse(self, tx: Transaction, run: RunRecord, way: Itinerary, reason: str) -> Refusal:
         way.refused += 1

@@ -17,12 +17,13 @@ from typing import Any, ClassVar, Literal
 from msgspec import Struct, field, msgpack
 
 from tailstop import process
+from tailstop.core.accounts import DAY_NS
 from tailstop.core.events import NANOS_PER_USD, NS_PER_SECOND
 from tailstop.core.format import run_page
 from tailstop.core.webhooks import DRILL_LABEL, EventType, Notice, Webhook
 from tailstop.errors import TailstopError, log
 from tailstop.ledger.errors import LedgerUnreachable
-from tailstop.ledger.records import DAY_NS, RunRecord, key_of
+from tailstop.ledger.records import RunRecord, key_of
 from tailstop.ledger.transaction import Lane, Operation, Transaction, encode, new_request_id
 
 LANES = 8  # deliveries to one endpoint at once. Events about one run or alert share a lane, which keeps their order.

@@ -1,20 +1,23 @@
-"""What the ledger keeps. Records are stored as msgpack arrays, so a new field goes last and has a default."""
+"""What the ledger answers to guards, and what it keeps.
+
+Most records are stored as msgpack arrays, so a new field goes last and has a default.
+"""
 
 import xxhash
 from msgspec import Struct, field
 
-from tailstop.core.budgets import UNLIMITED, Amount, Ceilings, Measure
+from tailstop.core.accounts import RUN, Account, Agent, Breach, RunInfo
+from tailstop.core.budgets import NO_CEILINGS, UNLIMITED, Amount, Ceilings
 from tailstop.core.events import NS_PER_SECOND
 from tailstop.core.facts import Facts
+from tailstop.core.holds import PastCalls
 from tailstop.core.itinerary import Itinerary
 from tailstop.core.refusal import Refusal
 from tailstop.core.runs import Flag
 from tailstop.core.tool_dedupe import Tally
-from tailstop.ledger.answers import Admitted, Agent, RunInfo
 
-DAY_NS = 86_400 * NS_PER_SECOND
 LEASE_NS = 20 * NS_PER_SECOND  # a hold expires this long after its process was last heard from
-RUN = ""  # the key of a run's own account
+MAX_RECEIPTS = 32  # for each run
 
 
 def key_of(text: str) -> bytes:
@@ -22,54 +25,53 @@ def key_of(text: str) -> bytes:
     return xxhash.xxh3_128_digest(text.encode())
 
 
-class Account(Struct, array_like=True, gc=False):
-    nanos: int = 0
-    tokens: int = 0
-    steps: int = 0
-    tool_calls: int = 0
-    time_ns: int = 0
-    held_nanos: int = 0
-    held_tokens: int = 0
-    in_flight: int = 0
-    opened_ns: int = 0  # on its run's clock
-    alerted: dict[str, Ceilings] | None = None  # by budget, the ceilings that its alert was about
-
-    @property
-    def spent(self) -> Amount:
-        return Amount(self.nanos, self.tokens, self.steps, self.tool_calls, self.time_ns)
-
-    def hold(self, amount: Amount, flies: bool, sign: int) -> None:
-        self.held_nanos += sign * amount.nanos
-        self.held_tokens += sign * amount.tokens
-        self.in_flight += sign * flies
-
-    def add(self, amount: Amount, sign: int = 1) -> None:
-        for measure in amount.__struct_fields__:
-            setattr(self, measure, max(0, getattr(self, measure) + sign * getattr(amount, measure)))
+class RunStatus(Struct, gc=False, omit_defaults=True):
+    refusal: Refusal | None = None
+    seconds_left: float | None = None
+    capped: bool = False  # a user's ceiling applies
+    # Settle does not fill in these three.
+    used: float = 0.0  # the largest share used of any ceiling that a user chose
+    spent: Amount = field(default_factory=Amount)
+    ceilings: Ceilings = NO_CEILINGS
+    retry: bool = False  # the reply was cut at a share of the budget, and a new attempt gets all that is left
+    counted: bool = True  # False when another guard has counted this call
+    cut_elsewhere: bool = False  # that guard cut the reply short, so it alone knows the usage
 
 
-class SharedAccount(Struct, array_like=True, gc=False):
-    budget: str
-    per: str
-    value: str
-    start_ns: int = 0
-    end_ns: int = 0  # 0: it has no window
-    account: Account = field(default_factory=Account)
-    keep_until_ns: int = UNLIMITED
-    copied: dict[int, Amount] = {}  # what other ledgers have brought in, by their identity
+class Admitted(Struct, tag=True, gc=False, omit_defaults=True):
+    output_limit: int | None = None  # None leaves the request as it is
+    for_budget: bool = False  # a reply that ends at the limit has hit a ceiling
+    held: Amount = field(default_factory=Amount)
+    nudge: str | None = None
+    pressure: str | None = None
+    seconds_left: float | None = None
+    used: float = 0.0  # the largest share used of any ceiling that a user chose
+    capped: bool = False
+    step: int = 0
+    repeated: list[int] = []  # the positions of the reports that had been counted before
+    took_over: RunInfo | None = None  # the run that the call is charged to, when another guard had admitted it
 
-    @property
-    def key(self) -> bytes:
-        return key_of(f"{self.budget}\n{self.per}\n{self.value}\n{self.start_ns}-{self.end_ns}")
+
+class Wait(Struct, tag=True, gc=False):
+    """Nothing was recorded. Send the same operation again after this long."""
+
+    seconds: float
+    reason: str
 
 
-class Breach(Struct, array_like=True, gc=False):
-    """Which ceiling was hit, which `resume` needs to know."""
+class Rejected(Struct, tag=True, gc=False):
+    refusal: Refusal
+    repeated: list[int] = []
 
-    budget: str
-    account: str
-    measure: Measure
-    limit: int
+
+class Receipt(Struct, gc=False, omit_defaults=True):
+    """Shows that an operation has been applied, with the parts of its answer that cannot be worked out again."""
+
+    refusal: Refusal | None = None
+    repeated: list[int] = []
+    retry: bool = False
+    counted: bool = True
+    cut_elsewhere: bool = False
 
 
 class Hold(Struct, array_like=True, gc=False):
@@ -83,8 +85,9 @@ class Hold(Struct, array_like=True, gc=False):
     limited_by: str = ""  # the budget that set the output limit
     partial: bool = False  # that limit was only a share of what was left
     source: str = ""  # the kind of guard that a tool call passed through
-    took_from: str = ""  # the call's id at an earlier guard
-    nudged: bool = False  # by that guard, whose words are not the user's
+    took_from: str = ""  # the call's id at an earlier guard; see handover.py
+    nudged: bool = False  # that guard added a nudge, which must not be taken for a message of the user's
+    labels: dict[str, str] | None = None  # the call's own, when they are not its run's
 
 
 class Resumed(Struct):
@@ -115,13 +118,18 @@ class History(Struct, gc=False, omit_defaults=True):
     errors: int = 0  # in a row
     last_error_ns: int = 0
     not_before_ns: int = 0
-    settled_late: list[str] = []  # the latest calls that went ahead with no hold
-    taken_over: dict[str, bool] = {}  # calls that another guard counts, until their own settles: did it cut them?
+    receipts: dict[str, Receipt] = {}  # of the latest operations that need one, by their kind and id
+    taken_over: dict[str, bool] = {}  # for each call that another guard took over, whether it cut the reply short
     charged: dict[str, Amount] = {}  # the total that an unguarded run was last charged to each shared budget
     erased: bool = False
     has_journal: bool = False
     itinerary: Itinerary | None = None
     waiting_since_ns: int = 0  # for a person, with the clock stopped
+
+    def keep_receipt(self, key: str, receipt: Receipt) -> None:
+        self.receipts[key] = receipt
+        if len(self.receipts) > MAX_RECEIPTS:
+            del self.receipts[next(iter(self.receipts))]
 
     def leave_note(self, worker: str, text: str) -> None:
         self.nudges = {**dict(list(self.nudges.items())[-15:]), worker: text}
@@ -148,6 +156,20 @@ class RunRecord(Struct, array_like=True, gc=False):
     history: History = field(default_factory=History)
     capped: bool = False  # it has been under a user's ceiling, so it is kept for longer
 
+    @property
+    def raised(self) -> dict[str, Ceilings]:
+        return self.history.raised
+
+    def past_calls(self) -> PastCalls:
+        return PastCalls(
+            last_nanos=self.last_nanos,
+            last_tokens=self.last_tokens,
+            last_time_ns=self.last_time_ns,
+            longest_reply=self.longest_reply,
+            outgrown=self.history.outgrown,
+            side_by_side=self.history.side_by_side,
+        )
+
     def clock_ns(self, now_ns: int) -> int:
         return self.elapsed_ns + (max(0, now_ns - self.running_since_ns) if self.running_since_ns else 0)
 
@@ -156,7 +178,7 @@ class RunRecord(Struct, array_like=True, gc=False):
         self.running_since_ns = now_ns
 
     def stop_clock(self, now_ns: int) -> None:
-        """It ends a wait for a person, which the rules' `seconds` leave out too."""
+        """Also ends a wait for a person's approval, and takes that wait out of the rules' `seconds`."""
         self.elapsed_ns, self.running_since_ns = self.clock_ns(now_ns), 0
         if since_ns := self.history.waiting_since_ns:
             self.history.waiting_since_ns = 0

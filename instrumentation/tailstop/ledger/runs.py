@@ -1,32 +1,30 @@
-"""A guarded run between its calls: starting, ending, marks and the deadline."""
+"""A run between its calls: starting, ending, marks, its status, and the totals of a run that has no guard."""
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from typing import ClassVar
 
-from msgspec import msgpack
+from msgspec import Struct, field, msgpack
 
-from tailstop.core.budgets import NO_CEILINGS, UNLIMITED
+from tailstop.core.accounts import DAY_NS, RUN, Agent, Allowance, AppliedLimit, Overrun, RunInfo
+from tailstop.core.budgets import NO_CEILINGS, UNLIMITED, Amount
 from tailstop.core.events import NS_PER_SECOND, Event, Mark
 from tailstop.core.facts import PEAK_COLUMNS, Facts
+from tailstop.core.meter import ceilings_in_force, deadlines, exhausted, share_used
 from tailstop.core.refusal import Refusal
-from tailstop.ledger import holds
-from tailstop.ledger.answers import Agent, RunInfo, RunStatus
-from tailstop.ledger.covers import Cover, call_covers, ceilings_in_force
-from tailstop.ledger.kills import hit, obey
-from tailstop.ledger.records import DAY_NS, RUN, RunRecord
-from tailstop.ledger.room import share_used
-from tailstop.ledger.transaction import Operation, Transaction, encode
+from tailstop.ledger import alerts, holds
+from tailstop.ledger.kills import enforce, obey
+from tailstop.ledger.records import Receipt, RunRecord, RunStatus
+from tailstop.ledger.transaction import Operation, Transaction, encode, new_request_id
 
 MOST_ENTRIES = 256
 GRACE_NS = 2 * NS_PER_SECOND  # a tick comes this long after a deadline, so that the run's own process is first
 
 
 def enter(tx: Transaction, info: RunInfo) -> list[RunRecord]:
-    """The run, woken, and those around it. What a later caller says of it can only add labels and lower ceilings."""
+    """Loads the run and those around it, and starts its clock. A later caller can only add labels or lower ceilings."""
     run = tx.run_or_new(info)
     known = run.info
     if known != info and not run.kill:
-        tx.covers = None
         if info.ceilings not in (known.ceilings, NO_CEILINGS):
             known.lower_only = info.lower_only and (known.lower_only or known.ceilings == NO_CEILINGS)
             known.ceilings = known.ceilings.lowered(info.ceilings)
@@ -48,13 +46,37 @@ def enter(tx: Transaction, info: RunInfo) -> list[RunRecord]:
     return chain
 
 
+def limits_on(
+    tx: Transaction,
+    chain: list[RunRecord],
+    agents: Sequence[Agent] = (),
+    tools: Collection[str] = (),
+    *,
+    allowance: Allowance | None = None,
+    labels: dict[str, str] | None = None,
+    at_ns: int | None = None,
+) -> list[AppliedLimit]:
+    """Every limit on a call, with its account loaded. Shared budgets are left out unless `at_ns` picks their window."""
+    meter = tx.settings.meter
+    limits = meter.run_limits(chain)
+    if agents or tools or allowance:
+        limits += meter.inner_limits(chain, tx.now, agents, tools, allowance)
+    if at_ns is None or not meter.has_shared_budgets:
+        return limits
+    if budgets := meter.shared_budgets(chain, at_ns, agents, tools, labels):
+        accounts = tx.accounts(budgets)
+        for key, budget in budgets.items():
+            limits += budget.applied_to(accounts.setdefault(key, budget.empty), tx.now)
+    return limits
+
+
 def see(tx: Transaction, run: RunRecord, event: Event) -> None:
-    if verdicts := tx.settings.judge.see(run.facts, event, run.info.task, run.info.labels):
+    if verdicts := tx.settings.meter.see(run.facts, event, run.info.task, run.info.labels):
         obey(tx, run, verdicts, event.worker or event.agent)
 
 
 def judge_clock(tx: Transaction, run: RunRecord, worker: str = "") -> None:
-    if verdicts := tx.settings.judge.tick(run.facts, tx.now, run.info.task, run.info.labels):
+    if verdicts := tx.settings.meter.tick(run.facts, tx.now, run.info.task, run.info.labels):
         obey(tx, run, verdicts, worker)
 
 
@@ -65,41 +87,39 @@ def kill_in(chain: list[RunRecord]) -> Refusal | None:
     return None
 
 
-def standing(tx: Transaction, chain: list[RunRecord], covers: list[Cover]) -> RunStatus:
-    """Kills the run if a deadline has passed."""
+def status_of(tx: Transaction, chain: list[RunRecord], limits: list[AppliedLimit]) -> RunStatus:
+    """Also kills the run if a deadline has passed, and otherwise has a tick come back for it."""
     run = chain[0]
-    result = RunStatus(kill_in(chain))
-    for cover in covers:
-        limit = cover.limit
-        if limit.time_ns != UNLIMITED and limit.stops:
-            used_ns = cover.used("time_ns", tx.now)
-            if used_ns >= limit.time_ns and cover.kills and not result.refusal:
-                result.refusal = hit(tx, run, cover, "time_ns")
-            if cover.kills or cover.tool is not None:
-                left = max(0, limit.time_ns - used_ns) / NS_PER_SECOND
-                result.seconds_left = left if result.seconds_left is None else min(left, result.seconds_left)
-            if cover.kills and cover.key == RUN:
-                cover.run.due_ns = min(cover.run.due_ns, tx.now + limit.time_ns - used_ns + GRACE_NS)
-        if limit.caps:
-            result.capped = run.capped = True
-    return result
+    status = RunStatus(kill_in(chain))
+    for applied, left_ns in deadlines(limits, tx.now):
+        if applied.kills and not left_ns and not status.refusal:
+            status.refusal = enforce(tx, run, Overrun(applied, "time_ns"))
+        if status.seconds_left is None or left_ns / NS_PER_SECOND < status.seconds_left:
+            status.seconds_left = left_ns / NS_PER_SECOND
+        if applied.kills and applied.key == RUN:
+            owner = tx.known_run(applied.run.info.id)
+            owner.due_ns = min(owner.due_ns, tx.now + left_ns + GRACE_NS)
+    for applied in limits:
+        if applied.limit.caps:
+            status.capped = run.capped = True
+    return status
 
 
-def full_standing(tx: Transaction, chain: list[RunRecord], covers: list[Cover]) -> RunStatus:
-    result = standing(tx, chain, covers)
-    result.used = share_used(covers, tx.now)
-    result.spent, result.ceilings = chain[0].account.spent, ceilings_in_force(covers)
-    return result
+def full_status(tx: Transaction, chain: list[RunRecord], limits: list[AppliedLimit]) -> RunStatus:
+    status = status_of(tx, chain, limits)
+    status.used = share_used(limits, tx.now)
+    status.spent, status.ceilings = chain[0].account.spent, ceilings_in_force(limits)
+    return status
 
 
-def gate(tx: Transaction, run: RunRecord, covers: list[Cover]) -> Refusal | None:
-    if not tx.settings.config.require_ceiling or ceilings_in_force(covers).max_usd is not None:
+def lacks_ceiling(tx: Transaction, run: RunRecord, limits: list[AppliedLimit]) -> Refusal | None:
+    if not tx.settings.config.require_ceiling or ceilings_in_force(limits).max_usd is not None:
         return None
     reason = f'`require_ceiling` is on, and the task "{run.info.task}" has no dollar ceiling; give it max_usd'
     return Refusal(run.info.id, "require_ceiling", reason)
 
 
-def too_many(run: RunRecord, marks: Sequence[Mark], at_most: dict[str, int]) -> Refusal | None:
+def too_many_agents(run: RunRecord, marks: Sequence[Mark], at_most: dict[str, int]) -> Refusal | None:
     """Refuses marks that would take depth, agents or handoffs past a limit."""
     if not at_most or not marks:
         return None
@@ -114,23 +134,30 @@ def too_many(run: RunRecord, marks: Sequence[Mark], at_most: dict[str, int]) -> 
 
 
 class Observe(Operation[RunStatus]):
+    """Shows the rules marks that come with no call, such as an agent's start."""
+
     for_agents: ClassVar[bool] = True
     run: RunInfo
     marks: list[Mark]
     agents: list[Agent] = []
     at_most: dict[str, int] = {}
+    request_id: int = field(default_factory=new_request_id)
 
     def sole_run(self) -> str:
         return self.run.id
 
     def apply(self, tx: Transaction) -> RunStatus:
         chain = enter(tx, self.run)
-        refusal = too_many(chain[0], self.marks, self.at_most)
-        for mark in () if refusal or kill_in(chain) else self.marks:
-            see(tx, chain[0], mark)
-        result = full_standing(tx, chain, call_covers(tx, chain, self.agents))
-        result.refusal = result.refusal or refusal
-        return result
+        run, key, refusal = chain[0], f"observe {self.request_id}", None
+        if self.marks and key not in run.history.receipts:
+            refusal = too_many_agents(run, self.marks, self.at_most)
+            if not refusal and not kill_in(chain):
+                run.history.keep_receipt(key, Receipt())
+                for mark in self.marks:
+                    see(tx, run, mark)
+        status = full_status(tx, chain, limits_on(tx, chain, self.agents))
+        status.refusal = status.refusal or refusal
+        return status
 
 
 class Start(Operation[RunStatus]):
@@ -143,27 +170,20 @@ class Start(Operation[RunStatus]):
 
     def apply(self, tx: Transaction) -> RunStatus:
         chain = enter(tx, self.run)
-        run, covers = chain[0], call_covers(tx, chain)
-        result = full_standing(tx, chain, covers)
-        result.refusal = result.refusal or gate(tx, run, covers) or self._spent(tx, run, covers)
-        if result.refusal is None:
+        run, limits = chain[0], limits_on(tx, chain)
+        status = full_status(tx, chain, limits)
+        status.refusal = status.refusal or lacks_ceiling(tx, run, limits) or self._spent(tx, run, limits)
+        if status.refusal is None:
             if self.entry not in run.entries:
                 run.entries = [*run.entries[1 - MOST_ENTRIES :], self.entry]
         elif not run.entries:
             run.stop_clock(tx.now)
-        return result
+        return status
 
-    def _spent(self, tx: Transaction, run: RunRecord, covers: list[Cover]) -> Refusal | None:
+    def _spent(self, tx: Transaction, run: RunRecord, limits: list[AppliedLimit]) -> Refusal | None:
         """A run that ended with nothing left does not start again."""
-        for cover in covers if not run.entries and not run.holds else ():
-            for measure in ("nanos", "tokens", "steps"):
-                if (
-                    cover.run is run
-                    and cover.limit.stops
-                    and 0 < cover.used(measure, 0) >= getattr(cover.limit, measure)
-                ):
-                    return hit(tx, run, cover, measure)
-        return None
+        overrun = None if run.entries or run.holds else exhausted(limits, run)
+        return enforce(tx, run, overrun) if overrun else None
 
 
 class End(Operation[RunStatus]):
@@ -178,14 +198,14 @@ class End(Operation[RunStatus]):
         chain = tx.chain(run)
         if self.abandon_holds:
             holds.expire(tx, run, UNLIMITED)
-        result = full_standing(tx, chain, call_covers(tx, chain))
+        status = full_status(tx, chain, limits_on(tx, chain))
         run.entries = [entry for entry in run.entries if entry != self.entry and not self.abandon_holds]
         if not run.entries:
             run.stop_clock(tx.now)
             run.active_ns = tx.now
             if not run.holds and not run.account.in_flight:
                 run.due_ns = tx.now + DAY_NS
-        return result
+        return status
 
 
 class Check(Operation[RunStatus]):
@@ -200,4 +220,34 @@ class Check(Operation[RunStatus]):
         chain = tx.chain(run)
         if run.running_since_ns:
             judge_clock(tx, run)
-        return full_standing(tx, chain, call_covers(tx, chain, self.agents))
+        return full_status(tx, chain, limits_on(tx, chain, self.agents))
+
+
+class Total(Struct):
+    run: RunInfo
+    spent: Amount
+    at_ns: int  # of its latest step, which decides the window that its growth is charged to
+
+
+class Charge(Operation[None]):
+    """Charges shared budgets for runs that no guard has seen. Each total replaces the run's earlier one."""
+
+    totals: list[Total]
+
+    def apply(self, tx: Transaction) -> None:
+        meter, charges = tx.settings.meter, []
+        for total in sorted(self.totals, key=lambda total: total.run.id):
+            budgets = meter.shared_budgets([RunRecord(total.run)], min(total.at_ns, tx.now))
+            if budgets and not (run := tx.run_or_new(total.run)).guarded and not run.history.erased:
+                charges.append((run, total.spent, budgets))
+        accounts = tx.accounts(key for _, _, budgets in charges for key in budgets)
+        for run, spent, budgets in charges:
+            run.active_ns = tx.now
+            run.account.set_spent(spent)
+            for key, budget in budgets.items():
+                shared = accounts.setdefault(key, budget.empty)
+                limits = budget.applied_to(shared, tx.now)
+                name = f"{shared.budget}\n{shared.value}"
+                shared.account.add(spent.minus(run.history.charged.get(name, Amount())))
+                run.history.charged[name] = spent
+                alerts.watch(tx, limits, after_the_fact=True)

@@ -1,18 +1,25 @@
 """The configuration in force for an operation: the collector's, plus what the process's own file adds."""
 
 from collections.abc import Sequence
+from fnmatch import fnmatchcase
+from functools import reduce
 from typing import TypeVar
 
-from msgspec import Struct, structs
+import xxhash
+from msgspec import Struct, msgpack, structs
 
-from tailstop.core.budgets import LOCAL, Budget, Limit, limits_of
+from tailstop.core.budgets import LOCAL, Budget, limits_of
 from tailstop.core.config import Config
-from tailstop.core.meter import Baselines, Meter
+from tailstop.core.meter import Meter
 from tailstop.core.rules import Rule
+from tailstop.core.verdicts import Baselines
 from tailstop.core.webhooks import Webhook
-from tailstop.ledger.answers import RunInfo
 
-Entry = TypeVar("Entry", Budget, Rule, Webhook)
+# Where a budget came from, when that is not the path of a process's own file.
+COLLECTOR = "collector"
+REMOTE_PROCESS = "remote"
+
+Named = TypeVar("Named", Budget, Rule, Webhook)
 
 
 class Published(Struct):
@@ -22,56 +29,75 @@ class Published(Struct):
     path: str | None = None
 
 
-class Chosen(Struct):
-    """The budgets that select a run."""
-
-    run: list[Limit]
-    others: list[tuple[Budget, list[Limit]]]
+def merge_configs(collector: Config, own: Config) -> Config:
+    """A process's own file can add to the collector's configuration, and can remove nothing."""
+    return structs.replace(
+        own,
+        budgets=_added(collector.budgets, own.budgets),
+        rules=_added(collector.rules, own.rules),
+        webhooks=collector.webhooks + [hook for hook in own.webhooks if not _named(collector.webhooks, hook.name)],
+        # Of two prices or policies for the same thing, the later decides.
+        prices=[price for price in own.prices if price not in collector.prices] + collector.prices,
+        policies=[policy for policy in own.policies if policy not in collector.policies] + collector.policies,
+        label_attributes=own.label_attributes | collector.label_attributes,
+        task_attribute=collector.task_attribute or own.task_attribute,
+        loops=collector.loops,
+        require_ceiling=collector.require_ceiling or own.require_ceiling,
+        capture_content=collector.capture_content or own.capture_content,
+        snapshots=own.snapshots or collector.snapshots,
+        dashboard_url=collector.dashboard_url,
+    )
 
 
 class Settings:
-    def __init__(self, configs: Sequence[Config], published: Published | None) -> None:
-        """The first of `configs` has the say. The others can only add to it."""
-        config = configs[0].with_built_ins()
-        for own in configs[1:]:
-            config = structs.replace(
-                config,
-                budgets=_added(config.budgets, own.budgets),
-                rules=_added(config.rules, own.rules),
-                webhooks=config.webhooks + [hook for hook in own.webhooks if not _named(config.webhooks, hook.name)],
-                require_ceiling=config.require_ceiling or own.require_ceiling,
-            )
-        self.config = config
-        self.judge = Meter(config, published.baselines if published else None)
-        self.dashboard_url = config.dashboard_url or (published.dashboard_url if published else None)
-        self.alerts = any(budget.then == "alert" or budget.expected_steps is not None for budget in config.budgets)
-        self._chosen: dict[tuple[object, ...], Chosen] = {}
+    def __init__(self, configs: Sequence[Config], published: Published | None, own_path: str | None = None) -> None:
+        """The first of `configs` is the collector's, if it has published one. The others can only add to it.
 
-    def chosen(self, run: RunInfo) -> Chosen:
-        key = (run.task, *run.labels.items())
-        if (chosen := self._chosen.get(key)) is None:
-            if len(self._chosen) > 4096:
-                self._chosen.clear()
-            chosen = Chosen([], [])
-            for budget in self.config.budgets:
-                if not budget.selects(run.task, run.labels):
-                    continue
-                if budget.per == "run" and not budget.every:
-                    chosen.run += limits_of(budget)
-                else:
-                    chosen.others.append((budget, limits_of(budget)))
-            self._chosen[key] = chosen
-        return chosen
+        `own_path` is the file of the process that sent the operation, when that is this process.
+        """
+        first = configs[0].with_built_ins()
+        self.config = config = reduce(merge_configs, configs[1:], first)
+        self.meter = Meter(config, published.baselines if published else None)
+        self.dashboard_url = config.dashboard_url or (published.dashboard_url if published else None)
+        self._budgets = {limit.name: budget for budget in config.budgets for limit in limits_of(budget)}
+        self._collectors_budgets = {budget.name for budget in first.budgets} if published else None
+        self._own_path = own_path
 
     def webhook(self, name: str) -> Webhook | None:
         return _named(self.config.webhooks, name)
 
+    def source_of(self, limit_name: str) -> str:
+        if self._budgets[limit_name].name in (self._collectors_budgets or ()):
+            return COLLECTOR
+        return self._own_path or REMOTE_PROCESS
 
-def _named(entries: list[Entry], name: str) -> Entry | None:
+    def knows(self, source: str) -> bool:
+        """Whether these settings hold all of the budgets from that source."""
+        return self._collectors_budgets is not None if source == COLLECTOR else source == self._own_path
+
+    def terms(self, limit_name: str, value: str) -> bytes | None:
+        """A hash of what a shared budget says about its account for `value`. None if it has no such account now."""
+        if not (budget := self._budgets.get(limit_name)) or not budget.shared:
+            return None
+        # The pattern for the account's own value may change, as long as it still matches.
+        labels = dict(budget.labels)
+        if budget.per in ("task", "agent", "tool"):
+            pattern, budget = getattr(budget, budget.per), structs.replace(budget, **{budget.per: "*"})
+        else:
+            pattern = "*" if budget.per in ("run", "session", "all") else labels.pop(budget.per, "*")
+        if not fnmatchcase(value, pattern):
+            return None
+        chooses = budget.per, budget.task, sorted(labels.items()), budget.deliverable, budget.agent
+        limits = budget.every, budget.time_zone, budget.ceilings, budget.expected_steps, budget.then
+        return xxhash.xxh3_64_digest(msgpack.encode((chooses, limits)))
+
+
+def _named(entries: list[Named], name: str) -> Named | None:
     return next((entry for entry in entries if entry.name == name), None)
 
 
-def _added(entries: list[Entry], own: list[Entry]) -> list[Entry]:
+def _added(entries: list[Named], own: list[Named]) -> list[Named]:
+    """An entry that differs from the collector's of the same name applies too, under a name of its own."""
     known = {entry.name: entry for entry in entries}
     new = [entry for entry in own if known.get(entry.name) != entry]
     return entries + [structs.replace(e, name=e.name + LOCAL) if e.name in known else e for e in new]

@@ -11,16 +11,15 @@ from typing import ClassVar, Literal
 
 from msgspec import Struct, field
 
+from tailstop.core.accounts import Agent, RunInfo
 from tailstop.core.approvals import Approval, Cause, Status
 from tailstop.core.events import NS_PER_SECOND
 from tailstop.core.policies import ToolPolicy
 from tailstop.core.refusal import Refusal
 from tailstop.errors import TailstopError
 from tailstop.ledger import journal, memory, outbox
-from tailstop.ledger.answers import Agent, RunInfo, RunStatus
-from tailstop.ledger.covers import call_covers
-from tailstop.ledger.records import LEASE_NS, RunRecord
-from tailstop.ledger.runs import enter, standing
+from tailstop.ledger.records import LEASE_NS, RunRecord, RunStatus
+from tailstop.ledger.runs import enter, limits_on, status_of
 from tailstop.ledger.transaction import Operation, Transaction, new_request_id
 
 Ending = Literal["unapplied", "done", "failed", "unfinished"]
@@ -80,7 +79,7 @@ class Claim(Operation[Ruling]):
 
     def apply(self, tx: Transaction) -> Ruling:
         chain = enter(tx, self.run)
-        if stop := standing(tx, chain, call_covers(tx, chain, self.agents)).refusal:
+        if stop := status_of(tx, chain, limits_on(tx, chain, self.agents)).refusal:
             return Ruling("stopped", stop)
         run, name = chain[0], _call_key(self.run.id, "dry run" if self.dry_run else self.source, self.operation_id)
         call = journal.read(tx, name, CallRecord) or CallRecord(self.operation_id, self.tool, self.rules)

@@ -7,18 +7,15 @@ shared accounts by key, and the counters last.
 import secrets
 from collections.abc import Callable, Iterable, Sized
 from functools import cache
-from typing import TYPE_CHECKING, Any, ClassVar, Generic, TypeVar, Union
+from typing import Any, ClassVar, Generic, TypeVar, Union
 
 from msgspec import Raw, Struct, msgpack, structs
 
-from tailstop.ledger.answers import RunInfo
+from tailstop.core.accounts import DAY_NS, RunInfo, SharedAccount
 from tailstop.ledger.database import Session
 from tailstop.ledger.errors import LedgerUnreachable, UnknownRun
-from tailstop.ledger.records import DAY_NS, RunRecord, SharedAccount, key_of
+from tailstop.ledger.records import RunRecord, key_of
 from tailstop.ledger.settings import Settings
-
-if TYPE_CHECKING:
-    from tailstop.ledger.covers import Cover
 
 Result = TypeVar("Result")
 Answer = TypeVar("Answer")
@@ -65,7 +62,6 @@ class Transaction:
         self.lanes: set[Lane] = set()  # where it has queued webhooks
         self.durable = False  # the commit must outlast a power cut
         self.scrub = False  # no copy of what it deleted may stay on disk
-        self.covers: list[Cover] | None = None  # those of its one run, when no others can apply
         self._session, self._settings_at = session, settings_at
         self._settings: Settings | None = None
         self.settings_version: int | None = None

@@ -5,13 +5,14 @@ from typing import ClassVar
 
 from msgspec import Struct
 
+from tailstop.core.accounts import RUN
 from tailstop.core.budgets import NO_CEILINGS, Amount, Ceilings, limits_of
 from tailstop.core.events import NANOS_PER_USD, NS_PER_SECOND
+from tailstop.core.meter import ceilings_in_force
 from tailstop.core.refusal import Refusal
 from tailstop.core.runs import Flag
-from tailstop.ledger.covers import ceilings_in_force, run_covers
 from tailstop.ledger.outbox import moment
-from tailstop.ledger.records import RUN, Resumed, RunRecord
+from tailstop.ledger.records import Resumed, RunRecord
 from tailstop.ledger.transaction import Operation, Transaction, decode_account, decode_run
 
 PAGE = 500
@@ -30,6 +31,7 @@ class RunState(Struct, kw_only=True):
     seconds: float
     ceilings: Ceilings  # without the backstop
     raised: Ceilings
+    raised_by_account: dict[str, Ceilings]  # its agents' too
     kill: Refusal | None
     killed_ns: int
     flags: list[Flag]
@@ -52,8 +54,9 @@ def state_of(tx: Transaction, run: RunRecord) -> RunState:
         expired=Amount(sum(held.nanos for held in expired), sum(held.tokens for held in expired), len(expired)),
         open_calls=len(run.holds) - len(expired),
         seconds=run.clock_ns(tx.now if run.entries or run.holds else run.active_ns) / NS_PER_SECOND,
-        ceilings=ceilings_in_force(run_covers(tx, [run])),
+        ceilings=ceilings_in_force(tx.settings.meter.run_limits([run])),
         raised=history.raised.get(RUN, NO_CEILINGS),
+        raised_by_account=history.raised,
         kill=run.kill,
         killed_ns=history.killed_ns,
         flags=history.flags,
@@ -92,7 +95,7 @@ class Changes(Operation[Changed]):
         return Changed(rows[-1][0] if rows else after, [state_of(tx, decode_run(stored)) for _, stored in rows])
 
 
-class Use(Struct, kw_only=True):
+class AccountUse(Struct, kw_only=True):
     """One shared budget's account in its present window."""
 
     budget: str
@@ -110,13 +113,13 @@ class Use(Struct, kw_only=True):
     resets_at: datetime | None
 
 
-class BudgetUse(Operation[list[Use]]):
+class BudgetUse(Operation[list[AccountUse]]):
     """The fullest first."""
 
     reads_only: ClassVar[bool] = True
     limit: int = 500
 
-    def apply(self, tx: Transaction) -> list[Use]:
+    def apply(self, tx: Transaction) -> list[AccountUse]:
         budgets = {budget.name: (budget, limits_of(budget)[0]) for budget in tx.settings.config.budgets}
         uses = []
         for (stored,) in tx.rows("SELECT record FROM accounts"):
@@ -126,7 +129,7 @@ class BudgetUse(Operation[list[Use]]):
             (budget, limit), account = budgets[shared.budget], shared.account
             if budget.per != shared.per or bool(budget.every) != bool(shared.end_ns):
                 continue
-            use = Use(
+            use = AccountUse(
                 budget=budget.name,
                 per=budget.per,
                 value=shared.value,
