@@ -68,7 +68,7 @@ def test_an_outage_is_answered_from_memory(remote):
 
 def test_a_checkpoint_is_left_to_a_caller_that_can_wait(local):
     blocked = 0
-    for number in range(500):
+    for number in range(600):
         for operation in (Admit(run(), f"call{number}"), Settle("run", f"call{number}", step(0.001))):
             try:
                 local.ledger.do_nowait(operation)
@@ -76,4 +76,4 @@ def test_a_checkpoint_is_left_to_a_caller_that_can_wait(local):
                 blocked += 1
                 local.do(operation)
     assert 1 <= blocked < 10
-    assert local.state().spent.nanos == usd(0.5)
+    assert local.state().spent.nanos == usd(0.6)

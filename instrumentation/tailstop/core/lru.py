@@ -35,9 +35,7 @@ class LruCache(Generic[K, V]):
         self._old.pop(key, None)
         return value
 
-    def drop(self, key: K) -> V | None:
-        """Returns what it removed."""
-        old, new = self._old.pop(key, None), self._new.pop(key, None)
-        if new:
-            self._weight -= new[1]
-        return dropped[0] if (dropped := new or old) else None
+    def drop(self, key: K) -> None:
+        self._old.pop(key, None)
+        if dropped := self._new.pop(key, None):
+            self._weight -= dropped[1]

@@ -47,14 +47,12 @@ class Engine:
         if not wait and (not self.local or type(operation) is maintenance.Tick):
             raise WouldBlock
         added, run_id = added or b"", operation.sole_run()
-        if run_id is not None and (entry := self._runs.drop(run_id)):  # no other thread can have it meanwhile
+        if run_id is not None and (entry := self._runs.get(run_id)):
             cached, own, sender = entry
             # A call is settled under the file that admitted it, which saves a look at the disk.
             if sender == added and (type(operation) is Settle or own is self._own()):
                 try:
-                    result = cached.apply(operation, self.database, self._clock(), wait)
-                    self._runs.put(run_id, entry)
-                    return result
+                    return cached.apply(operation, self.database, self._clock(), wait)
                 except NeedsLocks:
                     pass
         if type(operation) is maintenance.Tick:
@@ -66,6 +64,8 @@ class Engine:
             tx, result = self._commit(operation.apply, True, own, added, wait)
         if run_id is not None and tx.has_settings and (run := tx.only_run()) and run.info.id == run_id:
             self._runs.put(run_id, (CachedRun(run, tx.settings, tx.settings_version), own, added))
+        elif run_id is not None:
+            self._runs.drop(run_id)
         return result
 
     def transact(self, work: Callable[[Transaction], T], writes: bool) -> T:

@@ -6,6 +6,7 @@ published configuration are still as they were. In any other case the cached rec
 applies the operation again in a full transaction.
 """
 
+import threading
 from collections.abc import Sequence
 from functools import partial
 from typing import Any
@@ -21,15 +22,18 @@ UPDATE_WITH_DUE = f"UPDATE runs SET due_ns = ?, record = ? {IF_UNCHANGED}"  # sl
 
 
 class CachedRun:
-    """One thread uses it at a time. It is also the operation's session, which cannot read and puts off its writes."""
+    """It is also the operation's session, which cannot read and puts off its writes."""
 
     def __init__(self, record: RunRecord, settings: Settings, settings_version: int | None) -> None:
         self._record, self._settings, self._settings_version = record, settings, settings_version
         self._key, self._stored = key_of(record.info.id), encode(record)
         self._writes: list[tuple[str, Sequence[Any]]] = []
+        self._in_use = threading.Lock()  # a failure leaves it locked for good, since the record may be half changed
 
     def apply(self, operation: Operation[Result], database: Database, now: int, wait: bool) -> Result:
-        """After any exception the record is spoiled. After NeedsLocks or WouldBlock, nothing has been stored."""
+        """After NeedsLocks or WouldBlock, nothing has been stored."""
+        if not self._in_use.acquire(False):
+            raise NeedsLocks
         record, due_ns = self._record, self._record.due_ns
         tx = Transaction(self, now, False, self._load_settings)
         tx.preload(self._key, record)
@@ -47,6 +51,7 @@ class CachedRun:
             stored = database.update_row(self._key, sql, parameters, wait)
         if not stored:
             raise NeedsLocks
+        self._in_use.release()
         return result
 
     def rows(self, sql: str, parameters: Sequence[Any] = (), locks: Sequence[bytes] = ()) -> list[Row]:

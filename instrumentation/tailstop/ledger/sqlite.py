@@ -17,7 +17,7 @@ from tailstop.ledger.errors import LedgerUnreachable, WouldBlock
 PATIENCE_SECONDS = 10
 # A checkpoint waits for the disk, so we make them ourselves, when the caller can wait. SQLite's own, after this many
 # pages, is for a file whose processes all end too soon for that.
-CHECKPOINT_AFTER_WRITES = 800
+CHECKPOINT_AFTER_WRITES = 1000
 CHECKPOINT_AFTER_PAGES = 4000
 REMEDIES = {
     **dict.fromkeys(
