@@ -1,5 +1,7 @@
 """What the store shows of the spans that it was given."""
 
+import secrets
+
 import pytest
 
 from tailstop_collector.store.duckdb.database import DuckDB
@@ -87,6 +89,42 @@ def test_silence_abandons_a_run_and_a_step_reopens_it(pipeline):
     assert pipeline.run("a").status == "abandoned"
     pipeline.send(spans[2:])
     assert pipeline.run("a").status == "running"
+
+
+def test_a_run_whose_end_nothing_will_announce_finishes_when_it_falls_silent(pipeline):
+    def calls(run_id, **more):
+        return list(run_spans(run_id, 2, ended=False, **more))[::2]
+
+    def own_traces(spans):
+        return [{**span, "traceId": secrets.token_hex(16), "parentSpanId": ""} for span in spans]
+
+    guard = {"tailstop.guard": "gateway", "tailstop.cost.nanos": 1000}
+    with_children = own_traces(calls("with-children"))
+    start = with_attributes(calls("announced", **guard)[0], tailstop__run__boundary="start")
+    for spans in (
+        own_traces(calls("by-attribute")),
+        [http_call(with_children[0]), *with_children],
+        own_traces(calls("by-header", **guard)),
+        calls("under-a-caller's-span", **guard),
+        calls("root-never-came"),
+        [start, *calls("announced", **guard)],
+    ):
+        pipeline.send(spans)
+    pipeline.restart()
+    pipeline.tick(3500)
+    assert pipeline.rows("SELECT DISTINCT status FROM runs") == [("running",)]
+    pipeline.tick(3601)
+    for _ in ("by the clock", "from the spans"):
+        assert dict(pipeline.rows("SELECT id, status FROM runs")) == {
+            "by-attribute": "finished",
+            "with-children": "finished",
+            "by-header": "finished",
+            "under-a-caller's-span": "finished",
+            "root-never-came": "abandoned",
+            "announced": "abandoned",
+        }
+        pipeline.restart("abandon_after_seconds: 0.001")
+        pipeline.writer.rebuild()
 
 
 def test_a_step_after_the_end_reopens_a_run(pipeline):

@@ -1,19 +1,35 @@
-"""A home that was written in format 1. It is never made again: a later format has to migrate it."""
+"""Homes that were written in format 1. They are never made again: a later format has to migrate them.
+
+The crashed home and the fleet hold the same runs. In both, the collector was ended by `kill -9` just after it had
+acknowledged the run "last". The agent of "held" was then ended the same way, during its second call. The fleet's
+archive also has a dump of PostgreSQL, and ClickHouse's tables as statements.
+"""
 
 import tarfile
+import time
 from contextlib import closing
 from pathlib import Path
+from urllib.parse import urlsplit
 
 import pytest
 
-from tailstop.ledger import BudgetUse, GetRuns
+from tailstop.export import deliver_spooled
+from tailstop.ledger import BudgetUse, GetRuns, Resume, Tick
+from tailstop_collector.otlp.decoding import decode
 from tests.support.agent_spans import STEP_USD, run_spans
 from tests.support.pipeline import Pipeline
+from tests.support.span_changes import shifted
+
+CALL_USD = 0.00011
+
+
+def unpack(name, home):
+    with tarfile.open(Path(__file__).with_name(name)) as archive:
+        archive.extractall(home, filter="data")
 
 
 def test_format_1_opens_whole_and_its_runs_go_on(home):
-    with tarfile.open(Path(__file__).with_name("home-format-1.tar.xz")) as archive:
-        archive.extractall(home, filter="data")
+    unpack("home-format-1.tar.xz", home)
     with closing(Pipeline(home, (home / "tailstop.yaml").read_text())) as pipeline:
         sound = pipeline.run("sound")
         assert (sound.steps, sound.outcome, sound.labels) == (3, "success", {"team": "blue"})
@@ -29,3 +45,53 @@ def test_format_1_opens_whole_and_its_runs_go_on(home):
 
         pipeline.send(run_spans("open", 2, loop=True, ended=False))
         assert pipeline.run("open").steps == 5
+
+
+def test_a_home_that_kill_9_left_opens_whole(home):
+    unpack("crashed-home-format-1.tar.xz", home)
+    assert (home / "store/staged.log").stat().st_size
+    check_after_crash(home)
+
+
+def test_a_fleet_that_kill_9_left_opens_whole(home, postgres, clickhouse, monkeypatch):
+    unpack("fleet-format-1.tar.xz", home)
+    ledger, store = postgres.new_database(), clickhouse.new_database()
+    postgres.execute((home / "postgres.sql").read_text(), urlsplit(ledger).path.strip("/"))
+    clickhouse.execute(f"CREATE DATABASE {urlsplit(store).path.strip('/')}")
+    for statement in sorted((home / "clickhouse").iterdir()):
+        clickhouse.execute(statement.read_bytes(), store)
+    monkeypatch.setenv("TAILSTOP_LEDGER", ledger)
+    monkeypatch.setenv("TAILSTOP_STORE", store)
+    check_after_crash(home)
+
+
+def check_after_crash(home):
+    with closing(Pipeline(home, (home / "tailstop.yaml").read_text())) as pipeline:
+        deliver_spooled(lambda body: pipeline.ingest.submit(decode(body)).result())
+        assert pipeline.rows("SELECT id, steps, status FROM runs ORDER BY id") == [
+            ("guarded", 1, "killed"),
+            ("held", 1, "running"),
+            ("last", 2, "finished"),
+            ("open", 3, "running"),
+            ("sound", 3, "finished"),
+            ("stuck", 8, "killed"),
+        ]
+        assert (pipeline.run("sound").outcome, pipeline.run("sound").labels) == ("success", {"team": "blue"})
+        assert pipeline.run("held").cost_usd == pytest.approx(CALL_USD)
+        tool = next(entry for entry in pipeline.store.trajectory("last") if entry.kind == "tool")
+        assert pipeline.store.span("last", tool.span_id).attributes["gen_ai.tool.call.result"] == "page 0"
+
+        since = time.time() - pipeline.run("open").updated_at.timestamp()  # a long pause would count as polling
+        pipeline.send([shifted(span, 1 - since) for span in run_spans("open", 2, loop=True, ended=False)])
+        assert (pipeline.run("open").kill.rule, pipeline.run("open").kill.step) == ("loop", 5)
+
+        assert pipeline.run("guarded").kill.reason == "enough (by ops)"
+        assert pipeline.control.resume(Resume("guarded", by="ops")).status == "finished"
+
+        held = pipeline.ledger.do(GetRuns(["held"]))["held"]
+        assert (held.open_calls, held.spent.nanos, held.ceilings.max_usd) == (1, 110_000, 1)
+        assert held.held.nanos > 1000 * 8000  # the call asked for up to 1,000 tokens
+        pipeline.ledger.do(Tick())  # nobody has renewed the hold, so it is charged
+        (team,) = pipeline.ledger.do(BudgetUse())
+        assert team.held_usd == 0
+        assert team.cost_usd == pytest.approx(3 * STEP_USD + 2 * CALL_USD + held.held.nanos / 1e9)
