@@ -34,7 +34,9 @@ def test_a_run_that_was_killed_and_deleted_can_be_resumed(pipeline):
     pipeline.send(run_spans("nightly", 2))
     pipeline.control.kill(Kill("nightly"))
     pipeline.eraser.erase(Erasure(ids=["nightly"]))
-    assert pipeline.control.resume(Resume("nightly", by="ops")).kill is None
+    assert pipeline.control.kill(Kill("nightly")).status == "killed"
+    run = pipeline.control.resume(Resume("nightly", by="ops"))
+    assert (run.id, run.kill) == ("nightly", None)
     assert pipeline.ledger.do(Start(RunInfo("nightly", "job"))).refusal is None
 
 

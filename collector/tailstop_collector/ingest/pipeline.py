@@ -6,8 +6,7 @@ from concurrent.futures import Future
 from contextlib import contextmanager
 
 from tailstop.config.file import ConfigFile
-from tailstop_collector.ingest.decode_process import DecodeProcess
-from tailstop_collector.ingest.reader import ReadRequest, RequestReader
+from tailstop_collector.ingest.reader import DecodeProcess, ReadRequest, RequestReader
 from tailstop_collector.ingest.write_queue import QueuedRequest, WriteQueue, promise
 from tailstop_collector.otlp.decoding import decode
 from tailstop_collector.otlp.spans import Batch, Signal

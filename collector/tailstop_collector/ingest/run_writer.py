@@ -14,8 +14,7 @@ from tailstop.config.file import ConfigFile
 from tailstop.core.runs import Outcome
 from tailstop.core.verdicts import Baselines
 from tailstop.ledger import Changes, GetRuns, Ledger, LedgerUnreachable, RunState
-from tailstop_collector.ingest.cache import RunCache
-from tailstop_collector.ingest.changeset import Changeset
+from tailstop_collector.ingest.changeset import Changeset, RunCache
 from tailstop_collector.ingest.ledger_backlog import LedgerBacklog
 from tailstop_collector.ingest.write_queue import QueuedRequest, WriteQueue
 from tailstop_collector.normalize.record import Record
@@ -107,7 +106,7 @@ class RunWriter:
             raise
         self.stored_spans += len(change.commit.records)
         self.resent_spans += len(records) - len(change.commit.records)
-        if conflicts := self._store.conflicts(change.taken, {record.trace_id for record in records}):
+        if conflicts := self._store.conflicts(change.taken, records):
             self._rewrite(conflicts, {record.run_id for request in group if request.live for record in request.records})
 
     def _route(self, records: list[Record]) -> list[Move]:

@@ -101,6 +101,32 @@ class RunRow(Struct):
     bookkeeping: Bookkeeping
 
 
+class _Endings:
+    """A run's end is announced by the guard that announced its start, or by a root span that is still open.
+
+    A guard's span says nothing about a root, since its parent may be in a caller that sends no spans.
+    """
+
+    def __init__(self) -> None:
+        self._seen = 0
+        self._started_by_guard = False
+        self._closed_traces: set[str] = set()
+        self._open_traces: set[str] = set()
+
+    def any_awaited(self, records: list[Record]) -> bool:
+        """`records` are all of the run's, with the new ones last."""
+        for record in records[self._seen :]:
+            if record.boundary:
+                self._started_by_guard = True
+            elif not record.parent_id:
+                self._closed_traces.add(record.trace_id)
+                self._open_traces.discard(record.trace_id)
+            elif not record.guard and record.trace_id not in self._closed_traces:
+                self._open_traces.add(record.trace_id)
+        self._seen = len(records)
+        return self._started_by_guard or bool(self._open_traces)
+
+
 class Tracked:
     """A run in memory. It can also be a trace with no model, tool or agent span yet, which has no row."""
 
@@ -169,7 +195,9 @@ class Tracked:
 
     def row(self, config: Config, now_ns: int) -> RunRow:
         summary, memo, now = self.summary, self.memo, self.memo.fold.now
-        memo.expects_end = self._started_by_guard or bool(self._traces_with_children - self._traces_with_root)
+        if not summary.ended:
+            self._endings = self._endings or _Endings()
+            memo.expects_end = self._endings.any_awaited(self.records)
         steps_after, nanos_after = self._after(memo.kill) if memo.kill else (0, 0)
         run = Run(
             id=self.id,
@@ -224,9 +252,7 @@ class Tracked:
         self.summary = self.assembly.summary()
         self.records: list[Record] = []
         self._models: dict[str, list[int]] = {}
-        self._started_by_guard = False
-        self._traces_with_children: set[str] = set()
-        self._traces_with_root: set[str] = set()
+        self._endings: _Endings | None = None
 
     def _assemble(self, records: list[Record]) -> tuple[int, list[Record]]:
         change = self.assembly.add(records)
@@ -234,21 +260,7 @@ class Tracked:
         self.records += records
         self._count_models(record for record in records if record.counted)
         self._count_models(change.recounted)
-        self._note_boundaries(records)
         return change.keep, change.recounted
-
-    def _note_boundaries(self, records: list[Record]) -> None:
-        """A run's end is announced by the guard that announced its start, or by a root span that is still open.
-
-        A guard's span says nothing about a root: its parent may be in a caller that sends no spans.
-        """
-        for record in records:
-            if record.boundary:
-                self._started_by_guard = True
-            elif not record.parent_id:
-                self._traces_with_root.add(record.trace_id)
-            elif not record.guard:
-                self._traces_with_children.add(record.trace_id)
 
     def _count_models(self, records: Iterable[Record]) -> None:
         """One that is not `counted` was until now, and is taken off."""

@@ -136,8 +136,8 @@ class Store(ABC):
         """On disk, and seen by queries, when it returns."""
 
     @abstractmethod
-    def conflicts(self, written: Mapping[str, Tracked], traces: Collection[str]) -> Conflicts:
-        """Asked after each commit, about its runs and the traces of its spans."""
+    def conflicts(self, written: Mapping[str, Tracked], records: Sequence[Record]) -> Conflicts:
+        """Asked after each commit, with its runs and the spans that arrived."""
 
     @abstractmethod
     def routed_elsewhere(self, records: Sequence[Record]) -> tuple[dict[str, str], list[SessionRun]]:

@@ -6,7 +6,7 @@ import pytest
 from msgspec import structs
 
 from tailstop_collector.analytics.history import stored_events
-from tailstop_collector.ingest import cache
+from tailstop_collector.ingest import changeset
 from tests.support.agent_spans import run_spans
 from tests.support.clickhouse import DUCKDB_ONLY
 from tests.support.span_changes import child_of, http_call, shifted, unnamed
@@ -65,7 +65,7 @@ def test_figures_do_not_depend_on_order_batching_resends_or_restarts(pipeline, h
 
     pipeline.close()
     (home / "store").rename(home / "first")
-    monkeypatch.setattr(cache, "MAX_OPEN_WEIGHT", rng.choice([1, 60, 10_000]))
+    monkeypatch.setattr(changeset, "MAX_OPEN_WEIGHT", rng.choice([1, 60, 10_000]))
     pipeline.open()
     again = spans + rng.sample(spans, len(spans) // 4)
     rng.shuffle(again)

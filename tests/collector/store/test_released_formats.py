@@ -82,7 +82,9 @@ def check_after_crash(home):
         assert pipeline.store.span("last", tool.span_id).attributes["gen_ai.tool.call.result"] == "page 0"
 
         since = time.time() - pipeline.run("open").updated_at.timestamp()  # a long pause would count as polling
-        pipeline.send([shifted(span, 1 - since) for span in run_spans("open", 2, loop=True, ended=False)])
+        [(trace, root)] = pipeline.rows("SELECT DISTINCT trace_id, parent_id FROM spans WHERE run_id = 'open'")
+        more = run_spans("open", 2, loop=True, ended=False)
+        pipeline.send([shifted(span, 1 - since) | {"traceId": trace, "parentSpanId": root} for span in more])
         assert (pipeline.run("open").kill.rule, pipeline.run("open").kill.step) == ("loop", 5)
 
         assert pipeline.run("guarded").kill.reason == "enough (by ops)"

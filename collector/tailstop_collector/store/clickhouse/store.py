@@ -116,8 +116,8 @@ class ClickHouseStore(Store):
                 run.row_is_stale = row["spans"] != len(run.records)
         return runs
 
-    def conflicts(self, written: Mapping[str, Tracked], traces: Collection[str]) -> Conflicts:
-        states = self._states({*written, *traces})
+    def conflicts(self, written: Mapping[str, Tracked], records: Sequence[Record]) -> Conflicts:
+        states = self._states({*written, *(record.trace_id for record in records)})
         sessions = {run.summary.session for run in written.values() if run.summary.by_session}
         stale = [id for id, run in written.items() if not _is_whole(run, states[id])]
         return Conflicts(_joined_traces(states) + _overlapping(self._session_runs(sessions)), stale)

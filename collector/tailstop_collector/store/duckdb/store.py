@@ -72,7 +72,7 @@ class DuckDBStore(Store):
         found = self._read_runs([id for id in missing if id in self._names])
         return {id: found.get(id) or StoredRun(self.next_seq) for id in missing}
 
-    def conflicts(self, written: Mapping[str, Tracked], traces: Collection[str]) -> Conflicts:
+    def conflicts(self, written: Mapping[str, Tracked], records: Sequence[Record]) -> Conflicts:
         return Conflicts()
 
     def routed_elsewhere(self, records: Sequence[Record]) -> tuple[dict[str, str], list[SessionRun]]:

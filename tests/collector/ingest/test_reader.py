@@ -6,7 +6,7 @@ from msgspec import structs
 
 from tailstop.core.config import Config
 from tailstop.core.prices import Price
-from tailstop_collector.ingest import decode_process
+from tailstop_collector.ingest import reader
 from tailstop_collector.ingest.reader import RequestReader
 from tailstop_collector.otlp.decoding import JSON, decode
 from tests.support.agent_spans import MODEL, body_of, run_spans
@@ -15,8 +15,8 @@ from tests.support.waiting import eventually
 
 @pytest.fixture
 def helper(monkeypatch):
-    monkeypatch.setattr(decode_process, "START_AT_BYTES", 1)
-    started = decode_process.DecodeProcess()
+    monkeypatch.setattr(reader, "START_AT_BYTES", 1)
+    started = reader.DecodeProcess()
     yield started
     started.close()
 
