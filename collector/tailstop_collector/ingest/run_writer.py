@@ -8,7 +8,7 @@ Kills, resumes and flags are the ledger's records. The writer only copies them i
 from collections.abc import Callable, Collection, Mapping
 from contextlib import suppress
 from functools import partial
-from typing import TypeVar, cast
+from typing import TypeVar
 
 from tailstop.config.file import ConfigFile
 from tailstop.core.runs import Outcome
@@ -36,7 +36,7 @@ class RunWriter:
         self.baselines: Baselines = {}
         self.stored_spans = self.resent_spans = 0
         self._backlog = LedgerBacklog(ledger, store.folder)
-        self._judging = Judging(config_file.current(), self.baselines, cast(Ledger, self._backlog))
+        self._judging = Judging(config_file.current(), self.baselines, self._backlog)
         self._cache = RunCache(store, self._backlog)
         self._router: Router | None = None
         self._ledger_cursor = store.value("SELECT ledger_cursor FROM meta")
@@ -49,7 +49,7 @@ class RunWriter:
         """With the present configuration and baselines."""
         config, judging = self._config_file.current(), self._judging
         if judging.config is not config or judging.baselines is not self.baselines:
-            self._judging = judging = Judging(config, self.baselines, cast(Ledger, self._backlog))
+            self._judging = judging = Judging(config, self.baselines, self._backlog)
         return judging
 
     def edit(self, work: Callable[[Changeset], Result]) -> Result:

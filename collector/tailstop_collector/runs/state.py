@@ -135,6 +135,7 @@ class Tracked:
         self.revision = revision  # of its row; 0 when it has none
         self.memo = unpack_memo(memo) if memo else Memo()
         self.checkpoints: list[bytes] = []
+        self._endings: _Endings | None = None
         self._start_over()
 
     def restore(self, records: list[Record]) -> None:
@@ -252,7 +253,7 @@ class Tracked:
         self.summary = self.assembly.summary()
         self.records: list[Record] = []
         self._models: dict[str, list[int]] = {}
-        self._endings: _Endings | None = None
+        self._endings = None
 
     def _assemble(self, records: list[Record]) -> tuple[int, list[Record]]:
         change = self.assembly.add(records)
