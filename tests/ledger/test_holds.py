@@ -3,7 +3,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from tailstop.core.tool_dedupe import Report
-from tailstop.ledger import Admit, Admitted, CallCost, End, Recall, Rejected, Settle, Wait
+from tailstop.ledger import SESSION_NOTE, Admit, Admitted, CallCost, End, Recall, Rejected, Settle, Tick, Wait
 from tailstop.ledger.holds import Renew
 from tests.ledger.world import RATE, fixed, run, step, tool_call, usd, writing
 
@@ -223,6 +223,16 @@ def test_reports_that_came_with_a_call_that_waited_are_folded_once_it_goes(local
     assert isinstance(local.admit(info, fixed(0.6), "second", reports=reports), Wait)
     local.do(Settle("run", "first", step(0.1)))
     assert local.admit(info, fixed(0.6), "second", reports=reports).repeated == []
+
+
+def test_a_sessions_note_outlasts_its_run(world):
+    world.admit(run(session="run"), call_id="first")
+    world.do(Settle("run", "first", step(), remember={5: b"five", 6: SESSION_NOTE}))
+    for _ in range(2):
+        world.pass_time(20 * 86_400)
+        world.do(Tick())
+    found = world.do(Recall([5, 6]))
+    assert (found.key, found.run_id, found.idle_seconds) == (6, "run", pytest.approx(40 * 86_400, abs=60))
 
 
 def test_a_note_leads_back_to_its_run(world):

@@ -12,7 +12,7 @@ from tailstop.ledger.errors import LedgerUnreachable, NotAllowed, UnknownRun, Wo
 from tailstop.ledger.journal import Checkpoint, FollowThread, LoadCheckpoint, SaveCheckpoint
 from tailstop.ledger.kills import Kill, Resume, ResumeRule
 from tailstop.ledger.maintenance import Erase, ForGuards, Publish, Tick
-from tailstop.ledger.memory import Recall, Recalled
+from tailstop.ledger.memory import SESSION_NOTE, Recall, Recalled
 from tailstop.ledger.moves import Move, Origins
 from tailstop.ledger.outbox import Deliveries, Delivery, Redeliver, SendTest
 from tailstop.ledger.queries import AccountUse, BudgetUse, Changed, Changes, Figures, Gauges, GetRuns, RunState
@@ -32,6 +32,7 @@ from tailstop.ledger.tool_records import (
 )
 
 __all__ = [
+    "SESSION_NOTE",
     "AccountUse",
     "Admit",
     "Admitted",

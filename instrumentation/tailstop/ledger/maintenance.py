@@ -11,6 +11,7 @@ from tailstop.core.events import NS_PER_SECOND
 from tailstop.core.refusal import Refusal
 from tailstop.core.verdicts import Baselines
 from tailstop.ledger import alerts, holds
+from tailstop.ledger.memory import SESSION_NOTE
 from tailstop.ledger.records import History, RunRecord, key_of
 from tailstop.ledger.runs import judge_clock, limits_on, status_of
 from tailstop.ledger.settings import Published
@@ -19,6 +20,7 @@ from tailstop.ledger.transaction import Operation, Transaction, decode_account, 
 KEEP_RUN_NS = 2 * DAY_NS
 KEEP_RUN_WITH_CEILING_NS = 35 * DAY_NS
 KEEP_NOTE_NS = DAY_NS
+KEEP_SESSION_NS = 90 * DAY_NS
 KEEP_LOG_NS = 14 * DAY_NS
 
 _encode_sorted = msgpack.Encoder(order="deterministic").encode
@@ -86,7 +88,8 @@ def visit(tx: Transaction, run_id: str) -> None:
 
 
 def prune(tx: Transaction) -> None:
-    tx.write("DELETE FROM memory WHERE at_ns < ?", (tx.now - KEEP_NOTE_NS,))
+    sql = "DELETE FROM memory WHERE at_ns < ? AND (value <> ? OR at_ns < ?)"
+    tx.write(sql, (tx.now - KEEP_NOTE_NS, SESSION_NOTE, tx.now - KEEP_SESSION_NS))
     tx.write("DELETE FROM accounts WHERE keep_until_ns < ?", (tx.now,))
     tx.write("DELETE FROM alerts WHERE resolved_ns < ?", (tx.now - KEEP_LOG_NS,))
     tx.write("DELETE FROM outbox WHERE due_ns IS NULL AND created_ns < ?", (tx.now - KEEP_LOG_NS,))
@@ -117,7 +120,7 @@ class Erase(Operation[int]):
             holds.expire(tx, run, UNLIMITED)
         for run in runs:
             _erase(tx, run)
-        gone = {run_id.encode() for run_id in ids}
+        gone = {run_id.encode() for run_id in (*ids, *self.sessions)}
         for key, run_id in tx.rows("SELECT key, run_id FROM memory") if gone else ():
             if run_id in gone:
                 tx.write("DELETE FROM memory WHERE key = ?", (key,))
