@@ -36,7 +36,7 @@ class ScriptedProvider(ThreadingHTTPServer):
         self.server_close()
 
     def handle_error(self, *_: object) -> None:
-        """A caller that is killed in the middle of a call hangs up."""
+        """Prints nothing, since a caller that is killed in the middle of a call is expected to hang up."""
 
 
 class _ChatHandler(BaseHTTPRequestHandler):

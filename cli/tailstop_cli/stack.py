@@ -79,7 +79,7 @@ class Stack:
         return self
 
     def __exit__(self, *_: object) -> None:
-        for process in reversed(self._processes.values()):  # the gateway's last spans still find the collector
+        for process in reversed(self._processes.values()):  # the collector goes last, to take the last spans
             child.stop(process)
 
     def wait_until_ready(self) -> None:

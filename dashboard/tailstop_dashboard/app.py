@@ -28,7 +28,7 @@ def main(access: Access) -> None:
 
 
 def _is_admin(access: Access) -> bool:
-    """A dashboard with tokens checks them too, or it would open a collector that has none to the network."""
+    """The dashboard checks the token itself. Otherwise it would expose a collector with no tokens to the network."""
     try:
         return access.role(st.session_state.get("token")) == "admin"
     except Denied:

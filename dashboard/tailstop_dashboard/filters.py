@@ -40,7 +40,7 @@ def choices() -> api.Json:
 
 
 def store_is_empty() -> bool:
-    """If so, the page now shows how to send the first trace, and reloads when it comes."""
+    """With an empty store, this also shows how to send the first trace, and reloads when it comes."""
     if choices()["newest"]:
         return False
     widgets.heading("No runs yet", "This page fills as soon as the first one arrives.")

@@ -78,4 +78,4 @@ def pager(total: int, size: int, page: int, name: str = "page") -> None:
 
 
 def _nothing() -> None:
-    """Streamlit delivers only the events that have a callback."""
+    """An empty callback, since Streamlit delivers only the events that have one."""

@@ -71,7 +71,7 @@ def _figure(figure: Figure, kind: str) -> str:
 
 
 def _prose(classes: str, text: str) -> str:
-    """Stories and faults put names between backticks."""
+    """Names between backticks, as in stories and faults, are set as code."""
     return re.sub("`([^`]+)`", r"<code>\1</code>", _tag("p", classes, text))
 
 

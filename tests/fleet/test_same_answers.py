@@ -43,7 +43,7 @@ QUESTIONS = [
     *(f"charts/{name}" for name in ("choices", "trend", "spend", "models", "tools", "rules", "distribution")),
     *(f"charts/{name}?task=none" for name in ("trend", "spend", "models", "distribution")),
     *("charts/distribution?of=cost_usd", "charts/yardstick?id=job-3", "charts/yardstick?id=job-50"),
-    *("charts/run?id=stuck", "rules/status"),
+    *("charts/run?id=stuck", "rules/status", "limits?id=stuck&id=job-3"),
 ]
 
 
@@ -94,6 +94,12 @@ def test_a_question(both, path):
 def test_backtests_and_suggestions(both):
     assert same(both, lambda collector: collector.post("rules/backtest"))
     assert same(both, lambda collector: collector.post("rules/suggest?task=job"))
+
+
+def test_missing_labels(both):
+    text = "budgets: [{name: teams, per: team, max_usd: 1}, {name: regions, per: region, max_usd: 1}]"
+    found = same(both, lambda collector: collector.post("rules/missing-labels", text=text))["missing"]
+    assert [each["missing_from"] for each in found] == ["all guarded calls", "all runs"]
 
 
 def test_window_rules(both):

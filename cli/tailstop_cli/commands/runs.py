@@ -73,7 +73,9 @@ def _span_row(entry: Entry) -> list[object]:
     tokens = [count(entry.input_tokens), count(entry.output_tokens)] if is_step else ["", ""]
     cost = "~" * entry.cost_estimated + money(entry.cost_usd) if entry.cost_usd and entry.counted else ""
     what = entry.model if entry.kind == "step" else f"  {entry.tool}" if entry.kind == "tool" else entry.name
-    notes = ["failed"] * entry.failed + ["copy"] * (not entry.counted and entry.kind in ("step", "tool"))
+    notes = ["failed"] if entry.failed else []
+    if entry.kind in ("step", "tool") and not entry.counted:
+        notes.append("copy")
     step = entry.step if is_step else ""
     return [step, entry.agent, what, *tokens, cost, duration(entry.seconds), "; ".join(notes + entry.actions)]
 

@@ -12,14 +12,14 @@ from openai import OpenAI
 
 import tailstop
 from tailstop.core.format import run_page
-from tailstop_cli.demo.jobs import INSTRUCTIONS, RUNAWAYS, SOUND, Job, Move
+from tailstop_cli.demo.jobs import INSTRUCTIONS, RUNAWAYS, SOUND, DemoJob, ScriptedTurn
 from tailstop_cli.scripted_provider import Message, ScriptedProvider, tool_request
 
 
 class Agents:
     def __init__(self, page_url: str | None) -> None:
         self.page_url = page_url
-        self.moves: dict[str, Move | None] = {}  # by conversation: what the scripted model says next
+        self.moves: dict[str, ScriptedTurn | None] = {}  # by conversation: what the scripted model says next
         self.provider = ScriptedProvider(self._reply).__enter__()
         self.client = OpenAI(base_url=self.provider.base_url, api_key="demo")
         self.numbers = itertools.count(1)
@@ -34,10 +34,10 @@ class Agents:
             time.sleep(1.5)
             self._start(random.choice(SOUND if turn % 15 else RUNAWAYS), pause=0.8)
 
-    def _start(self, job: Job, pause: float) -> None:
+    def _start(self, job: DemoJob, pause: float) -> None:
         threading.Thread(target=self._run, args=(job, next(self.numbers), pause), daemon=True).start()
 
-    def _run(self, job: Job, number: int, pause: float) -> None:
+    def _run(self, job: DemoJob, number: int, pause: float) -> None:
         run_id = f"{job.task}-{number}"
         try:
             with tailstop.run(job.task, id=run_id, session=f"ticket-{number // 2}", labels={"release": "v2"}) as run:
@@ -47,10 +47,10 @@ class Agents:
             link = f"\n  {run_page(self.page_url, run_id)}" if self.page_url else ""
             click.echo(f"{click.style('Killed', fg='red', bold=True)} {run_id} ({kill.rule}): {kill.reason}{link}")
 
-    def _converse(self, job: Job, random: Random, pause: float) -> None:
+    def _converse(self, job: DemoJob, random: Random, pause: float) -> None:
         messages: list[Any] = [{"role": "system", "content": INSTRUCTIONS}, {"role": "user", "content": job.task}]
-        moves: Iterator[Move] = job.script(random)
-        move: Move | None = next(moves)
+        moves: Iterator[ScriptedTurn] = job.script(random)
+        move: ScriptedTurn | None = next(moves)
         while move:
             with tailstop.agent(name := move.agent):
                 while move and move.agent == name:
@@ -61,7 +61,7 @@ class Agents:
                 if not move:
                     self._step(job, messages, None, pause)
 
-    def _step(self, job: Job, messages: list[Any], move: Move | None, pause: float) -> None:
+    def _step(self, job: DemoJob, messages: list[Any], move: ScriptedTurn | None, pause: float) -> None:
         time.sleep(pause)
         self.moves[conversation := str(id(messages))] = move
         reply = self.client.chat.completions.create(model=job.model, messages=messages, user=conversation)

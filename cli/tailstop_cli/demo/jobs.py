@@ -10,18 +10,18 @@ WORDS = ["account", "invoice", "order", "refund", "policy", "shipping", "warrant
 
 
 @dataclass
-class Move:
+class ScriptedTurn:
     agent: str
     tool: str
     arguments: dict[str, object]
     result: str
 
 
-Script = Callable[[Random], Iterator[Move]]
+Script = Callable[[Random], Iterator[ScriptedTurn]]
 
 
 @dataclass
-class Job:
+class DemoJob:
     task: str
     model: str
     script: Script
@@ -36,68 +36,68 @@ def _long_tailed(random: Random, typical: float) -> range:
     return range(max(1, round(typical * random.lognormvariate(0, 0.55))))
 
 
-def refund(random: Random) -> Iterator[Move]:
+def refund(random: Random) -> Iterator[ScriptedTurn]:
     customer = random.randrange(1000, 9999)
-    yield Move("support", "lookup_account", {"customer": customer}, f"Account {customer}: {_prose(random, 60)}")
+    yield ScriptedTurn("support", "lookup_account", {"customer": customer}, f"Account {customer}: {_prose(random, 60)}")
     for page in _long_tailed(random, 1.5):
-        yield Move("support", "list_orders", {"customer": customer, "page": page}, _prose(random, 120))
-    yield Move("support", "issue_refund", {"customer": customer}, f"Refunded ${random.randrange(5, 200)}")
+        yield ScriptedTurn("support", "list_orders", {"customer": customer, "page": page}, _prose(random, 120))
+    yield ScriptedTurn("support", "issue_refund", {"customer": customer}, f"Refunded ${random.randrange(5, 200)}")
 
 
-def research(random: Random) -> Iterator[Move]:
+def research(random: Random) -> Iterator[ScriptedTurn]:
     for _ in _long_tailed(random, 3):
-        yield Move("researcher", "search", {"query": _prose(random, 4)}, _prose(random, 90))
-        yield Move("researcher", "read_page", {"page": random.randrange(10**6)}, _prose(random, 300))
+        yield ScriptedTurn("researcher", "search", {"query": _prose(random, 4)}, _prose(random, 90))
+        yield ScriptedTurn("researcher", "read_page", {"page": random.randrange(10**6)}, _prose(random, 300))
 
 
-def fix_bug(random: Random) -> Iterator[Move]:
+def fix_bug(random: Random) -> Iterator[ScriptedTurn]:
     for failing in reversed(_long_tailed(random, 3)):
         path = f"{random.choice(WORDS)}_{failing}.py"
-        yield Move("coder", "read_file", {"path": path}, _prose(random, 250))
-        yield Move("coder", "edit_file", {"path": path, "text": _prose(random, 20)}, f"Changed {path}")
-        yield Move("coder", "run_tests", {}, f"{40 - failing} passed, {failing} to go")
+        yield ScriptedTurn("coder", "read_file", {"path": path}, _prose(random, 250))
+        yield ScriptedTurn("coder", "edit_file", {"path": path, "text": _prose(random, 20)}, f"Changed {path}")
+        yield ScriptedTurn("coder", "run_tests", {}, f"{40 - failing} passed, {failing} to go")
 
 
-def stuck_retry(random: Random) -> Iterator[Move]:
+def stuck_retry(random: Random) -> Iterator[ScriptedTurn]:
     yield from itertools.islice(refund(random), 2)
-    yield from itertools.repeat(Move("support", "issue_refund", {"order": 7741}, "Error: the bank timed out"))
+    yield from itertools.repeat(ScriptedTurn("support", "issue_refund", {"order": 7741}, "Error: the bank timed out"))
 
 
-def shuffled(random: Random) -> Iterator[Move]:
+def shuffled(random: Random) -> Iterator[ScriptedTurn]:
     yield from itertools.islice(fix_bug(random), 3)
     calls = [
-        Move("coder", "read_file", {"path": "billing.py"}, _prose(random, 250)),
-        Move("coder", "search_code", {"text": "round_total"}, "billing.py:88"),
-        Move("coder", "run_tests", {}, "37 passed, 3 to go"),
+        ScriptedTurn("coder", "read_file", {"path": "billing.py"}, _prose(random, 250)),
+        ScriptedTurn("coder", "search_code", {"text": "round_total"}, "billing.py:88"),
+        ScriptedTurn("coder", "run_tests", {}, "37 passed, 3 to go"),
     ]
     while True:
         yield from random.sample(calls, len(calls))
 
 
-def back_and_forth(random: Random) -> Iterator[Move]:
+def back_and_forth(random: Random) -> Iterator[ScriptedTurn]:
     yield next(refund(random))
     while True:
-        yield Move("support", "hand_off", {"to": "billing"}, "This is for billing.")
-        yield Move("billing", "hand_off", {"to": "support"}, "This is for support.")
+        yield ScriptedTurn("support", "hand_off", {"to": "billing"}, "This is for billing.")
+        yield ScriptedTurn("billing", "hand_off", {"to": "support"}, "This is for support.")
 
 
-def one_search(random: Random) -> Iterator[Move]:
+def one_search(random: Random) -> Iterator[ScriptedTurn]:
     return itertools.islice(research(random), 1)
 
 
-def swelling(random: Random) -> Iterator[Move]:
+def swelling(random: Random) -> Iterator[ScriptedTurn]:
     for page in itertools.count(1):
-        yield Move("researcher", "read_page", {"report": "annual", "page": page}, _prose(random, 2500))
+        yield ScriptedTurn("researcher", "read_page", {"report": "annual", "page": page}, _prose(random, 2500))
 
 
 SOUND = [
-    *[Job("refund", "gpt-4.1-mini", refund)] * 3,
-    *[Job("research", "gpt-4.1", research)] * 2,
-    Job("fix-bug", "gpt-4.1", fix_bug),
+    *[DemoJob("refund", "gpt-4.1-mini", refund)] * 3,
+    *[DemoJob("research", "gpt-4.1", research)] * 2,
+    DemoJob("fix-bug", "gpt-4.1", fix_bug),
 ]
 LOOPING = [
-    Job("refund", "gpt-4.1-mini", stuck_retry),
-    Job("fix-bug", "gpt-4.1", shuffled),
-    Job("refund", "gpt-4.1-mini", back_and_forth),
+    DemoJob("refund", "gpt-4.1-mini", stuck_retry),
+    DemoJob("fix-bug", "gpt-4.1", shuffled),
+    DemoJob("refund", "gpt-4.1-mini", back_and_forth),
 ]
-RUNAWAYS = [*LOOPING, Job("research", "gpt-4.1", one_search, spawns=4), Job("research", "gpt-4.1", swelling)]
+RUNAWAYS = [*LOOPING, DemoJob("research", "gpt-4.1", one_search, spawns=4), DemoJob("research", "gpt-4.1", swelling)]

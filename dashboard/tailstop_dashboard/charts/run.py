@@ -41,7 +41,7 @@ ROW_PIXELS = 40
 
 
 def strip(cells: pl.DataFrame, marks: pl.DataFrame, first: int, last: int, chosen: int) -> alt.LayerChart:
-    """From lane, first, last, calls, failed, call and times. The cells of the step `chosen` are outlined."""
+    """Columns: lane, first, last, calls, failed, call and times. The cells of the step `chosen` are outlined."""
     cells, palette = _with_call_names(cells.with_columns(col("lane").replace("", NO_TOOL)))
     cells = cells.with_columns(
         start=col("first") - 0.5,
@@ -98,7 +98,7 @@ def step_range(first: int, last: int) -> str:
 
 
 def _with_call_names(cells: pl.DataFrame) -> tuple[pl.DataFrame, dict[str, str]]:
-    """Adds `name`, and gives each name's colour. Spaces of no width tell apart two calls of one tool."""
+    """Adds `name`, and gives each name's colour. Zero-width spaces keep two calls of one tool distinct."""
     named = cells.filter(col("call").is_between(1, len(PALETTE) - 1)).unique("call", keep="first").sort("call")
     names = {
         call: f"{lane[:24]} {TIMES}{times:,}" + "\u200b" * call
@@ -147,7 +147,7 @@ def _marks(marks: pl.DataFrame, first: int, last: int) -> list[alt.Chart]:
 
 
 def waterfall(bars: pl.DataFrame) -> alt.LayerChart:
-    """From lane, kind, start and end (seconds), name, calls, failed, cost_usd and step."""
+    """Columns: lane, kind, start and end (seconds), name, calls, failed, cost_usd and step."""
     seconds = bars.select(col("end").max()).item() or 0.001
     unit = next((name for name, size in SECONDS_PER.items() if seconds >= 2 * size), "milliseconds")
     kind = col("kind").replace({"step": "model call", "tool": "tool call"})
@@ -173,7 +173,7 @@ def waterfall(bars: pl.DataFrame) -> alt.LayerChart:
 
 
 def move_graph(moves: pl.DataFrame) -> alt.LayerChart:
-    """From source, target and times. Names are listed in the order in which they first appear."""
+    """Columns: source, target and times. Names are listed in the order in which they first appear."""
     names = list(dict.fromkeys(name for pair in moves.select("source", "target").rows() for name in pair))
     again = dict(moves.filter(col("source") == col("target")).select("source", "times").rows())
     x = alt.X("x:Q", axis=None, scale=alt.Scale(domain=[-1.05, 1.05], nice=False))

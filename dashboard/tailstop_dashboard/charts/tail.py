@@ -18,11 +18,11 @@ DIMMED = alt.when(alt.datum.picked).then(alt.value(1)).otherwise(alt.value(0.3))
 
 
 def distribution(bins: pl.DataFrame, marks: dict[str, float], *, dollars: bool) -> alt.LayerChart:
-    """From low, high, runs, runaways and picked. Both axes are logarithmic, so that one run in the tail shows."""
+    """Columns: low, high, runs, runaways and picked. Both axes are logarithmic, so that one run in the tail shows."""
     least, most, tallest = bins.select(col("low").min(), col("high").max(), col("runs").max()).row(0)
     spans = [bin_name(low, high, dollars=dollars) for low, high in bins.select("low", "high").rows()]
     whole = bins.with_columns(span=pl.Series(spans), height=col("runs").cast(pl.Float64), group=pl.lit("runs"))
-    # On this scale, the height that fills the same share of the bar as they have of its runs.
+    # The runaways fill the same share of the bar's height as they have of its runs, despite the log scale.
     part = whole.with_columns(height=(1.0 + col("runs")) ** (col("runaways") / col("runs")) - 1, group=pl.lit(RUNAWAYS))
     ticks = alt.Axis(values=_ticks(least, most), labelExpr=MONEY_LABELS if dollars else "datum.label", format=",")
     x = alt.X("low:Q", title=None, scale=alt.Scale(type="log", domain=[least, most], nice=False), axis=ticks)
@@ -65,7 +65,7 @@ def bin_name(low: float, high: float, *, dollars: bool) -> str:
 
 
 def trend(buckets: pl.DataFrame, *, dollars: bool) -> alt.LayerChart:
-    """From low and high (Unix milliseconds), when, runs, picked, p50, p95 and p99."""
+    """Columns: low and high (Unix milliseconds), when, runs, picked, p50, p95 and p99."""
     word = money if dollars else count
     buckets = buckets.with_columns(
         middle=(col("low") + col("high")) / 2, **{f"{name}_text": worded(buckets[name], word) for name in PERCENTILES}
@@ -96,7 +96,7 @@ def trend(buckets: pl.DataFrame, *, dollars: bool) -> alt.LayerChart:
 
 
 def spend(groups: pl.DataFrame) -> alt.LayerChart:
-    """From worst_percent, runs, cost_usd and picked, where each row leaves out the runs of the rows before it."""
+    """Columns: worst_percent, runs, cost_usd and picked, where each row leaves out the runs of the rows before it."""
     groups = groups.with_columns(
         name=col("worst_percent").replace_strict(SPEND_GROUPS),
         share=(col("cost_usd") / col("cost_usd").sum()).fill_nan(0),

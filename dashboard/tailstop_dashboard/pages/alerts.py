@@ -43,7 +43,7 @@ def _live() -> None:
 
 def _alerts() -> None:
     def state(alert: api.Json) -> Cell:
-        note = "in shadow" * alert["shadow"]
+        note = "in shadow" if alert["shadow"] else ""
         return Cell("resolved", note, badge="gray") if alert["resolved_at"] else Cell("firing", note, badge="red")
 
     def fired(alert: api.Json) -> Cell:

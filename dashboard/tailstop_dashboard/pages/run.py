@@ -105,7 +105,7 @@ def _neighbours(run: Run) -> None:
     start = max(0, at - NEARBY)
     _, nearby = api.runs(**listed, offset=start, limit=2 * NEARBY + 1)
     ids = [other.id for other in nearby]
-    # A run that has left the list, as a killed one leaves the running, has given its place to the next.
+    # The run may have left the list, say by being killed. Its place is then between two of the remaining runs.
     place = ids.index(run.id) if run.id in ids else at - start - 0.5
     before, after = math.ceil(place) - 1, math.floor(place) + 1
     if st.button("Previous", icon=":material/chevron_left:", disabled=not 0 <= before < len(ids)):
@@ -154,7 +154,7 @@ def _turning_point(run: Run, series: list[api.Json], task: api.Json) -> tuple[in
     for point in series if task else []:
         if 0 < tripped <= point["step"]:
             break
-        # The two costs are sums in different orders.
+        # The two costs are summed in different orders, so they may differ by a rounding error.
         if point["step"] > task["p99_steps"] or point["cost_usd"] > task["p99_cost_usd"] + 1e-9:
             return point["step"], f"It passed its task's p99 at step {point['step']:,}."
     return tripped, ""

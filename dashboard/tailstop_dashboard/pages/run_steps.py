@@ -19,7 +19,7 @@ from tailstop_dashboard.table import Cell, Column, pager, table
 FARTHEST_LIMIT = 4  # a line more than this many times above the run would flatten it
 PAGE_SIZE = 20
 MAX_CHARACTERS = 20_000
-# The step's number makes it run again for each step, and not at each refresh.
+# The script holds the step's number, so the browser runs it once for each step, and not at each refresh.
 SCROLL_TO_STEP = """<script data-step="%d">
 document.querySelector(".st-key-open-step").scrollIntoView({block: "nearest", behavior: "smooth"})</script>"""
 
@@ -50,7 +50,8 @@ def growth(run: Run, series: list[api.Json], used: list[ceilings.CeilingUse], ta
         reach = FARTHEST_LIMIT * max(point[field] for point in series)
         limits = {name: value for name, value in known.items() if value}
         notes = [f"{name} {word(value)} is far above" for name, value in limits.items() if value > reach]
-        notes += ["▲ estimated"] * (field == "cost_usd" and run.cost_estimated)
+        if field == "cost_usd" and run.cost_estimated:
+            notes.append("▲ estimated")
         with column.card(title) as card:
             if notes:
                 card.header_extras.caption(" · ".join(notes).replace("$", r"\$"), width="content")
@@ -187,7 +188,7 @@ def _call(call: api.Json) -> str:
 def _span_name(span: api.Json) -> str:
     kind = {"step": "Model", "tool": "Tool"}.get(span["kind"], span["kind"].capitalize())
     name = {"step": span["model"], "tool": span["tool"]}.get(span["kind"]) or span["name"]
-    return f"{kind} {widgets.literal(name[:60])}" + " failed" * bool(span["failed"])
+    return f"{kind} {widgets.literal(name[:60])}" + (" failed" if span["failed"] else "")
 
 
 def _span(detail: api.Json) -> None:
@@ -216,7 +217,8 @@ def _code(value: object, height: int = 260) -> None:
     with suppress(ValueError, RecursionError):
         value = json.loads(value) if isinstance(value, str) and value[:1] in "[{" else value
     text = value if isinstance(value, str) else json.dumps(value, indent=2, ensure_ascii=False)
-    cut = f"\n… and {len(text) - MAX_CHARACTERS:,} more characters, which the API gives" * (len(text) > MAX_CHARACTERS)
+    hidden = len(text) - MAX_CHARACTERS
+    cut = f"\n… and {hidden:,} more characters, which the API gives" if hidden > 0 else ""
     tall = text.count("\n") + len(text) // 90 > 12
     st.code(
         text[:MAX_CHARACTERS].encode(errors="replace").decode() + cut,  # JSON can spell half a surrogate pair

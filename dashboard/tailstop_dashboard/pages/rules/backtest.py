@@ -89,7 +89,7 @@ def _figures(report: api.Json, entry: api.Json | None) -> None:
 def _entries(entries: list[api.Json]) -> None:
     columns: Columns = [
         Column("Each by itself", lambda entry: Cell(entry["name"], entry["note"] or ""), wrap=True),
-        Column("Then", lambda entry: Cell(entry["action"], "in shadow" * entry["shadow"]), 100),
+        Column("Then", lambda entry: Cell(entry["action"], "in shadow" if entry["shadow"] else ""), 100),
         Column("Runs", lambda entry: count(entry["alone"]["runs"]), 90, numeric=True),
         Column("Had succeeded", lambda entry: count(entry["alone"]["successes"]), 130, numeric=True),
         Column("Spent after", lambda entry: money(entry["alone"]["saved_usd"]), 110, numeric=True),

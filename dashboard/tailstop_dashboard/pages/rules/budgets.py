@@ -36,7 +36,7 @@ def _limits_text(budget: Budget) -> str:
 
 
 COLUMNS: list[Column[Budget]] = [
-    Column("Name", lambda budget: Cell(budget.name, "built in" * (budget in BUILT_IN_BUDGETS)), 200),
+    Column("Name", lambda budget: Cell(budget.name, "built in" if budget in BUILT_IN_BUDGETS else ""), 200),
     Column("At most", _limits_text),
     Column("For each", lambda budget: budget.per + (f", every {budget.every}" if budget.every else ""), 200),
     Column("Then", lambda budget: Cell(budget.then, badge="red" if budget.then == "stop" else "blue"), 90),

@@ -36,7 +36,7 @@ def show(state: api.Json) -> None:
 
     section.show_list(
         [
-            Column("Name", lambda rule: Cell(rule.name, "built in" * (rule in BUILT_IN_RULES)), 200),
+            Column("Name", lambda rule: Cell(rule.name, "built in" if rule in BUILT_IN_RULES else ""), 200),
             Column("When", when, wrap=True),
             Column("Then", lambda rule: Cell(rule.then, badge=ACTIONS[rule.then]), 90),
             Column("Applies to", scope_of, 200),
