@@ -2,10 +2,12 @@
 
 import getpass
 import os
+from collections.abc import Callable
 from typing import Any, get_args
 
 import click
 
+from tailstop.core.budgets import Ceilings
 from tailstop.core.runs import Status
 
 
@@ -51,8 +53,19 @@ def decision_options(command: Any) -> Any:
     return click.option("--reason", default="", help="Why, for the record.")(command)
 
 
+def _check_ceiling(ctx: click.Context, option: click.Parameter, value: Any) -> Any:
+    try:
+        Ceilings(**{str(option.name): value})
+    except ValueError as error:
+        raise click.BadParameter(str(error)) from error
+    return value
+
+
+def ceiling_option(name: str, kind: type) -> Callable[[Any], Any]:
+    return click.option(name, type=kind, callback=_check_ceiling, metavar="N")
+
+
 def ceiling_options(command: Any) -> Any:
-    number, whole = click.FloatRange(0, 10**9), click.IntRange(0, 10**15)
-    for name, kind in {"seconds": number, "steps": whole, "tokens": whole, "usd": number}.items():
-        command = click.option(f"--max-{name}", type=kind, metavar="N")(command)
+    for name, kind in {"--max-seconds": float, "--max-steps": int, "--max-tokens": int, "--max-usd": float}.items():
+        command = ceiling_option(name, kind)(command)
     return command

@@ -57,3 +57,10 @@ def test_kill_and_resume_need_no_collector(home):
     assert tailstop(*start).returncode == 3
     assert tailstop("resume", "job").returncode == 0
     assert tailstop(*start).returncode == 0
+
+
+@pytest.mark.parametrize("ceiling", ["--max-usd=nan", "--max-steps=-1", "--max-seconds=1e10"])
+def test_an_impossible_ceiling_is_named(home, ceiling):
+    result = CliRunner().invoke(main, ["resume", "job", ceiling])
+    assert result.exit_code == 2
+    assert f"Invalid value for '{ceiling.partition('=')[0]}'" in result.stderr

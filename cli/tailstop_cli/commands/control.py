@@ -11,7 +11,7 @@ from tailstop.core.approvals import Approval, Status
 from tailstop.core.format import plural
 from tailstop.core.runs import Kill
 from tailstop_cli.connect import ask_collector_or_ledger
-from tailstop_cli.options import ceiling_options, config_option, decision_options, json_option
+from tailstop_cli.options import ceiling_option, ceiling_options, config_option, decision_options, json_option
 from tailstop_cli.terminal import print_json, printable
 
 MAX_APPROVALS = 1000
@@ -36,7 +36,7 @@ def kill(run_id: str, by: str, reason: str) -> None:
 @click.argument("run_id", metavar="[ID]", required=False)
 @click.option("--rule", metavar="NAME", help="Resume every run that this rule killed, in place of one run.")
 @ceiling_options
-@click.option("--max-tool-calls", type=click.IntRange(0, 10**15), metavar="N")
+@ceiling_option("--max-tool-calls", int)
 @decision_options
 @config_option
 def resume(run_id: str | None, rule: str | None, by: str, reason: str, **ceilings: Any) -> None:

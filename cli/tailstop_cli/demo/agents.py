@@ -12,14 +12,14 @@ from openai import OpenAI
 
 import tailstop
 from tailstop.core.format import run_page
-from tailstop_cli.demo.jobs import INSTRUCTIONS, RUNAWAYS, SOUND, DemoJob, ScriptedTurn
+from tailstop_cli.demo.jobs import INSTRUCTIONS, RUNAWAYS, SOUND, DemoJob, ScriptedStep
 from tailstop_cli.scripted_provider import Message, ScriptedProvider, tool_request
 
 
 class Agents:
     def __init__(self, page_url: str | None) -> None:
         self.page_url = page_url
-        self.moves: dict[str, ScriptedTurn | None] = {}  # by conversation: what the scripted model says next
+        self.moves: dict[str, ScriptedStep | None] = {}  # by conversation: what the scripted model says next
         self.provider = ScriptedProvider(self._reply).__enter__()
         self.client = OpenAI(base_url=self.provider.base_url, api_key="demo")
         self.numbers = itertools.count(1)
@@ -49,8 +49,8 @@ class Agents:
 
     def _converse(self, job: DemoJob, random: Random, pause: float) -> None:
         messages: list[Any] = [{"role": "system", "content": INSTRUCTIONS}, {"role": "user", "content": job.task}]
-        moves: Iterator[ScriptedTurn] = job.script(random)
-        move: ScriptedTurn | None = next(moves)
+        moves: Iterator[ScriptedStep] = job.script(random)
+        move: ScriptedStep | None = next(moves)
         while move:
             with tailstop.agent(name := move.agent):
                 while move and move.agent == name:
@@ -61,7 +61,7 @@ class Agents:
                 if not move:
                     self._step(job, messages, None, pause)
 
-    def _step(self, job: DemoJob, messages: list[Any], move: ScriptedTurn | None, pause: float) -> None:
+    def _step(self, job: DemoJob, messages: list[Any], move: ScriptedStep | None, pause: float) -> None:
         time.sleep(pause)
         self.moves[conversation := str(id(messages))] = move
         reply = self.client.chat.completions.create(model=job.model, messages=messages, user=conversation)

@@ -10,14 +10,14 @@ WORDS = ["account", "invoice", "order", "refund", "policy", "shipping", "warrant
 
 
 @dataclass
-class ScriptedTurn:
+class ScriptedStep:
     agent: str
     tool: str
     arguments: dict[str, object]
     result: str
 
 
-Script = Callable[[Random], Iterator[ScriptedTurn]]
+Script = Callable[[Random], Iterator[ScriptedStep]]
 
 
 @dataclass
@@ -36,58 +36,58 @@ def _long_tailed(random: Random, typical: float) -> range:
     return range(max(1, round(typical * random.lognormvariate(0, 0.55))))
 
 
-def refund(random: Random) -> Iterator[ScriptedTurn]:
+def refund(random: Random) -> Iterator[ScriptedStep]:
     customer = random.randrange(1000, 9999)
-    yield ScriptedTurn("support", "lookup_account", {"customer": customer}, f"Account {customer}: {_prose(random, 60)}")
+    yield ScriptedStep("support", "lookup_account", {"customer": customer}, f"Account {customer}: {_prose(random, 60)}")
     for page in _long_tailed(random, 1.5):
-        yield ScriptedTurn("support", "list_orders", {"customer": customer, "page": page}, _prose(random, 120))
-    yield ScriptedTurn("support", "issue_refund", {"customer": customer}, f"Refunded ${random.randrange(5, 200)}")
+        yield ScriptedStep("support", "list_orders", {"customer": customer, "page": page}, _prose(random, 120))
+    yield ScriptedStep("support", "issue_refund", {"customer": customer}, f"Refunded ${random.randrange(5, 200)}")
 
 
-def research(random: Random) -> Iterator[ScriptedTurn]:
+def research(random: Random) -> Iterator[ScriptedStep]:
     for _ in _long_tailed(random, 3):
-        yield ScriptedTurn("researcher", "search", {"query": _prose(random, 4)}, _prose(random, 90))
-        yield ScriptedTurn("researcher", "read_page", {"page": random.randrange(10**6)}, _prose(random, 300))
+        yield ScriptedStep("researcher", "search", {"query": _prose(random, 4)}, _prose(random, 90))
+        yield ScriptedStep("researcher", "read_page", {"page": random.randrange(10**6)}, _prose(random, 300))
 
 
-def fix_bug(random: Random) -> Iterator[ScriptedTurn]:
+def fix_bug(random: Random) -> Iterator[ScriptedStep]:
     for failing in reversed(_long_tailed(random, 3)):
         path = f"{random.choice(WORDS)}_{failing}.py"
-        yield ScriptedTurn("coder", "read_file", {"path": path}, _prose(random, 250))
-        yield ScriptedTurn("coder", "edit_file", {"path": path, "text": _prose(random, 20)}, f"Changed {path}")
-        yield ScriptedTurn("coder", "run_tests", {}, f"{40 - failing} passed, {failing} to go")
+        yield ScriptedStep("coder", "read_file", {"path": path}, _prose(random, 250))
+        yield ScriptedStep("coder", "edit_file", {"path": path, "text": _prose(random, 20)}, f"Changed {path}")
+        yield ScriptedStep("coder", "run_tests", {}, f"{40 - failing} passed, {failing} to go")
 
 
-def stuck_retry(random: Random) -> Iterator[ScriptedTurn]:
+def stuck_retry(random: Random) -> Iterator[ScriptedStep]:
     yield from itertools.islice(refund(random), 2)
-    yield from itertools.repeat(ScriptedTurn("support", "issue_refund", {"order": 7741}, "Error: the bank timed out"))
+    yield from itertools.repeat(ScriptedStep("support", "issue_refund", {"order": 7741}, "Error: the bank timed out"))
 
 
-def shuffled(random: Random) -> Iterator[ScriptedTurn]:
+def shuffled(random: Random) -> Iterator[ScriptedStep]:
     yield from itertools.islice(fix_bug(random), 3)
     calls = [
-        ScriptedTurn("coder", "read_file", {"path": "billing.py"}, _prose(random, 250)),
-        ScriptedTurn("coder", "search_code", {"text": "round_total"}, "billing.py:88"),
-        ScriptedTurn("coder", "run_tests", {}, "37 passed, 3 to go"),
+        ScriptedStep("coder", "read_file", {"path": "billing.py"}, _prose(random, 250)),
+        ScriptedStep("coder", "search_code", {"text": "round_total"}, "billing.py:88"),
+        ScriptedStep("coder", "run_tests", {}, "37 passed, 3 to go"),
     ]
     while True:
         yield from random.sample(calls, len(calls))
 
 
-def back_and_forth(random: Random) -> Iterator[ScriptedTurn]:
+def back_and_forth(random: Random) -> Iterator[ScriptedStep]:
     yield next(refund(random))
     while True:
-        yield ScriptedTurn("support", "hand_off", {"to": "billing"}, "This is for billing.")
-        yield ScriptedTurn("billing", "hand_off", {"to": "support"}, "This is for support.")
+        yield ScriptedStep("support", "hand_off", {"to": "billing"}, "This is for billing.")
+        yield ScriptedStep("billing", "hand_off", {"to": "support"}, "This is for support.")
 
 
-def one_search(random: Random) -> Iterator[ScriptedTurn]:
+def one_search(random: Random) -> Iterator[ScriptedStep]:
     return itertools.islice(research(random), 1)
 
 
-def swelling(random: Random) -> Iterator[ScriptedTurn]:
+def swelling(random: Random) -> Iterator[ScriptedStep]:
     for page in itertools.count(1):
-        yield ScriptedTurn("researcher", "read_page", {"report": "annual", "page": page}, _prose(random, 2500))
+        yield ScriptedStep("researcher", "read_page", {"report": "annual", "page": page}, _prose(random, 2500))
 
 
 SOUND = [
