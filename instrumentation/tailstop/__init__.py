@@ -7,10 +7,9 @@ if TYPE_CHECKING:
     from tailstop.core.policies import Delegation, Escalation, LeanContext, Policy, Routing, State, ToolPolicy, WhenLow
     from tailstop.sdk.agents import agent
     from tailstop.sdk.errors import Refused, RunKilled
-    from tailstop.sdk.marked import operation_id, repeat
     from tailstop.sdk.runs import Run, current_run, run
     from tailstop.sdk.runtime import init, shutdown
-    from tailstop.sdk.tools import tool
+    from tailstop.sdk.tools import operation_id, repeat, tool
 
 __all__ = [
     "Delegation",
@@ -45,8 +44,8 @@ _MODULES = {
     "Refused": "errors",
     "RunKilled": "errors",
     "tool": "tools",
-    "operation_id": "marked",
-    "repeat": "marked",
+    "operation_id": "tools",
+    "repeat": "tools",
 }
 
 if not TYPE_CHECKING:

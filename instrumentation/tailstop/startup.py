@@ -10,7 +10,7 @@ from tailstop.sdk import runtime
 from tailstop.sdk.context import SCOPE_VARIABLE, encode, inherited_scope
 
 if TYPE_CHECKING:
-    from tailstop.guard import Scope
+    from tailstop.guard.scope import Scope
 
 __all__ = ["Instrumentor", "environment", "inherited_scope"]
 

@@ -7,7 +7,7 @@ from urllib.parse import unquote_plus
 from msgspec import structs
 
 from tailstop.core import attributes
-from tailstop.guard import Scope
+from tailstop.guard.scope import Scope
 from tailstop.ledger import Agent
 
 TRACEPARENT = re.compile(r"(?!ff)[0-9a-f]{2}-(?!0{32})([0-9a-f]{32})-([0-9a-f]{16})-[0-9a-f]{2}(-.*)?")

@@ -83,8 +83,12 @@ def test_a_deadline_ends_a_hang(gateway, provider, books, run_id, reply):
 @pytest.mark.parametrize("stream", [False, True])
 def test_a_broken_reply_reaches_the_caller_broken_and_is_charged(gateway, provider, books, run_id, stream):
     provider.script = Reply(break_after=1)
-    with pytest.raises(urllib3.exceptions.ProtocolError):
-        gateway.chat(run=run_id, stream=stream).read()
+    reply = gateway.chat(run=run_id, stream=stream)
+    if stream:
+        with pytest.raises(urllib3.exceptions.ProtocolError):
+            reply.read()
+    else:
+        assert reply.status == 502 and "broke" in reply.json()["error"]["message"]
     assert books.settled(run_id).spent.nanos > 0
 
 

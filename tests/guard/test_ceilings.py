@@ -4,13 +4,16 @@ import base64
 import gzip
 import json
 import random
+import time
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from tailstop.guard import Go, Refusal
+from tailstop.core.refusal import Refusal
+from tailstop.guard.model_call import begin_call
 from tailstop.ledger import Kill
-from tests.guard.driver import in_run
+from tailstop.providers.routes import socket_family
+from tests.guard.driver import NeverSent, canned, in_run
 from tests.guard.formats import ANTHROPIC, CHAT, CONVERSE, GEMINI, RESPONSES, every_format
 from tests.support.provider import Reply, in_turn
 from tests.support.waiting import eventually
@@ -18,24 +21,27 @@ from tests.support.waiting import eventually
 
 def held_tokens(agent, wire, messages, **more):
     """The bound on a request's input, from its hold."""
-    body = json.dumps(wire.body(messages, limit=1) | more).encode()
-    call = agent.guard.begin("POST", agent.provider.url + wire.path(False), {}, body, in_run())
-    assert isinstance(call.admit(), Go)
-    tokens = agent.state().held.tokens - 1
-    call.fail("not sent", sent=False)
-    return tokens
+    held = []
+
+    def note_the_hold(edits):
+        held.append(agent.state().held.tokens - 1)
+        raise NeverSent
+
+    agent.send(wire.path(False), wire.body(messages, limit=1) | more, answer=note_the_hold)
+    return held[0]
 
 
 @every_format
 def test_a_refusal_has_the_providers_shape_and_names_the_budget(agent, provider, wire):
     agent.configure("budgets: [{name: tiny, max_usd: 0.000001}]")
 
-    refusal = agent.ask(wire).refusal
+    outcome = agent.ask(wire)
 
+    refusal, reply = outcome.refusal, outcome.error_reply
     assert (refusal.killed, refusal.rule, provider.calls) == (True, "tiny", 0)
-    assert refusal.status == {"gemini": 402, "converse": 400}.get(wire.name, 429)
-    assert refusal.headers["x-should-retry"] == "false"
-    error = json.loads(refusal.body)
+    assert reply.status == {"gemini": 402, "converse": 400}.get(wire.name, 429)
+    assert reply.headers["x-should-retry"] == "false"
+    error = json.loads(reply.body)
     assert "tiny" in error.get("error", error)["message"]
 
 
@@ -83,7 +89,9 @@ def test_no_paid_route_escapes_a_spent_budget(agent, provider, path, body):
     ],
 )
 def test_free_routes_and_other_services_are_left_alone(agent, method, path, api):
-    assert agent.guard.begin(method, agent.provider.url + path, {}, b'{"text": "Hello"}', in_run(), api) is None
+    assert (
+        begin_call(agent.guard, method, agent.provider.url + path, {}, b'{"text": "Hello"}', in_run(), api=api) is None
+    )
 
 
 @every_format
@@ -192,12 +200,18 @@ def test_a_signed_request_is_never_edited(agent, provider):
 def test_a_compressed_request_is_read_and_edited(agent):
     body = gzip.compress(json.dumps(CHAT.body([CHAT.user("Hello")])).encode())
     headers = {"content-encoding": "gzip", "accept-encoding": "gzip, br, zstd"}
-    call = agent.guard.begin("POST", agent.provider.url + CHAT.path(False), headers, body, in_run(max_usd=0.01))
+    sent = []
 
-    go = call.admit()
+    agent.send(
+        CHAT.path(False),
+        body,
+        in_run(max_usd=0.01),
+        headers=headers,
+        answer=lambda edits: sent.append(edits) or canned(b"{}"),
+    )
 
-    assert json.loads(gzip.decompress(go.body))["max_completion_tokens"] < 1250
-    assert go.headers["accept-encoding"] == "gzip"
+    assert json.loads(gzip.decompress(sent[0].body))["max_completion_tokens"] < 1250
+    assert sent[0].headers["accept-encoding"] == "gzip"
 
 
 @every_format
@@ -296,17 +310,19 @@ def test_what_the_provider_holds_or_does_itself_is_held_too(agent, provider):
 
 
 @every_format
-def test_a_kill_cuts_a_stream_at_its_next_chunk(agent, provider, wire):
+def test_a_kill_cuts_a_stream_that_is_being_read(agent, provider, wire):
     provider.script = Reply("word " * 500, stall_after=400)
 
     def kill_at_five(outcome):
         if len(outcome.chunks) == 5:
             agent.ledger.do(Kill("job", reason="Enough"))
+        if len(outcome.chunks) >= 5:
+            time.sleep(0.05)
 
     outcome = agent.ask(wire, stream=True, on_chunk=kill_at_five)
 
-    assert (len(outcome.chunks), outcome.refusal.reason) == (5, "Enough")
-    assert b"Enough" in outcome.refusal.event
+    assert len(outcome.chunks) < 5 + 20 and outcome.refusal.reason == "Enough"
+    assert b"Enough" in outcome.chunks[-1]
     assert agent.steps[0]["tailstop.cost.estimated"] and agent.state().held.nanos == 0
     eventually(lambda: provider.disconnects)
 
@@ -332,12 +348,21 @@ def test_a_deadline_ends_a_stalled_read(agent, provider):
 def test_a_websocket_is_refused_only_under_a_ceiling(agent, caplog):
     url = agent.provider.url.replace("http", "ws") + "/v1/realtime?model=gpt-realtime"
 
-    refusal = agent.guard.unmetered(url, in_run("capped", max_usd=1))
+    refusal = agent.do(agent.guard.admit_unmetered(in_run("capped", max_usd=1)))
 
     assert "WebSocket" in refusal.reason and not refusal.killed
-    assert agent.guard.unmetered(url, in_run("open")) is None
+    assert agent.do(agent.guard.admit_unmetered(in_run("open"))) is None
     assert "its cost is in no figure" in caplog.text
-    assert agent.guard.unmetered(url.replace("v1/realtime", "chat"), in_run("capped", max_usd=1)) is None
+    assert socket_family(url) and not socket_family(url.replace("v1/realtime", "chat"))
+
+
+def test_a_stream_does_not_read_the_ledger_at_each_chunk(agent, provider, monkeypatch):
+    provider.script, operations, do = Reply("word " * 2000), [], agent.ledger.do
+    monkeypatch.setattr(agent.ledger, "do", lambda operation: operations.append(operation) or do(operation))
+
+    outcome = agent.ask(stream=True, scope=in_run(max_usd=1))
+
+    assert len(outcome.chunks) > 2000 and len(operations) < 50
 
 
 class TestOurOwnFaults:

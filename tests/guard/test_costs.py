@@ -6,8 +6,7 @@ import time
 
 import pytest
 
-from tailstop.guard import Go
-from tests.guard.driver import in_run
+from tests.guard.driver import canned, in_run
 from tests.guard.formats import ANTHROPIC, CHAT, GEMINI, RESPONSES, Anthropic, Chat, every_format
 from tests.support.provider import Reply, in_turn
 
@@ -217,7 +216,7 @@ def test_a_background_response_is_held_until_it_is_fetched_and_charged_once(agen
 def test_a_background_response_that_is_never_fetched_becomes_an_estimate(agent):
     agent.ask(RESPONSES, limit=10_000, more={"background": True})
 
-    agent.guard.end(in_run())
+    agent.do(agent.guard.end(in_run()))
 
     assert agent.steps[0][ESTIMATED] and agent.usd() >= 0.08
     assert agent.state().held.nanos == 0
@@ -260,13 +259,10 @@ def test_a_reply_without_usage_is_estimated(agent, provider, wire, stream):
 def test_a_page_of_html_passes_through(agent, wire, kind, status):
     page = b"<html><body>\n\nBad gateway</body></html>"
     body = json.dumps(wire.body([wire.user("Hello")], stream=True)).encode()
-    call = agent.guard.begin("POST", agent.provider.url + wire.path(True), {}, body, in_run())
-    assert isinstance(call.admit(), Go)
 
-    call.respond(status, {"content-type": kind})
+    outcome = agent.send(wire.path(True), body, answer=lambda _: canned(page, status, {"content-type": kind}))
 
-    assert call.feed(page) + call.drain() == page
-    assert call.finish() is None
+    assert (outcome.body, outcome.refusal) == (page, None)
     assert (agent.usd() > 0, agent.state().held.nanos) == (status == 200, 0)
 
 

@@ -243,7 +243,9 @@ class TestDelegation:
         kind = "handoff" if limit == "max_handoffs" else "agent"
 
         refusals = [
-            agent.guard.mark(in_run(agents=[Agent(f"agent{n}", f"worker{n}")], depth=n), kind, f"agent{n + 1}")
+            agent.do(
+                agent.guard.mark(in_run(agents=[Agent(f"agent{n}", f"worker{n}")], depth=n), kind, f"agent{n + 1}")
+            )
             for n in (1, 2, 3)
         ]
 

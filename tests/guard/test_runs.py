@@ -7,9 +7,10 @@ from pathlib import Path
 import pytest
 
 from tailstop.core import fingerprints
-from tailstop.guard import Go, identity
+from tailstop.guard import identity
+from tailstop.guard.transport import Edits
 from tailstop.ledger import Agent, Kill
-from tests.guard.driver import in_run
+from tests.guard.driver import canned, in_run
 from tests.guard.formats import ANTHROPIC, CHAT, CONVERSE, GEMINI, RESPONSES, every_format
 from tests.support.provider import Reply, in_turn, looping
 
@@ -17,10 +18,10 @@ UNNAMED = in_run("")
 KEY = "sk-ant-api03-" + "Ab1" * 20
 
 
-def use_tool(guard, name, arguments, result, scope=None):
-    tool = guard.begin_tool(name, arguments, scope or in_run())
-    assert isinstance(tool.admit(), Go)
-    return tool.finish(result)
+def use_tool(agent, name, arguments, result, scope=None, guard=None):
+    tool = agent.tool(name, arguments, scope, guard)
+    assert agent.do(tool.admit()) is None
+    return agent.do(tool.finish(result))
 
 
 def picture(n):
@@ -135,7 +136,7 @@ class TestUnnamedCalls:
         scope = in_run("", session="ticket")
 
         runs = {agent.ask(CHAT, [CHAT.user(text)], scope).run_id for text in ("One", "Two")}
-        use_tool(agent.another_guard("mcp"), "lookup", {}, "found", scope)
+        use_tool(agent, "lookup", {}, "found", scope, guard=agent.another_guard("mcp"))
 
         assert runs == {agent.tool_calls[0]["tailstop.run.id"]}
 
@@ -171,10 +172,10 @@ class TestToolCalls:
 
     def test_a_hook_an_mcp_guard_and_the_transcript_report_one_call(self, agent):
         agent.configure("prices: [{tool: '*lookup', per_call: 0.5}]")
-        hook = agent.guard.begin_tool("crm_lookup", {"id": 1, "verbose": False}, in_run())
-        hook.admit()
-        use_tool(agent.another_guard("mcp"), "lookup", {"id": 1}, "Ann")
-        hook.finish("Ann")
+        hook = agent.tool("crm_lookup", {"id": 1, "verbose": False}, in_run())
+        agent.do(hook.admit())
+        use_tool(agent, "lookup", {"id": 1}, "Ann", guard=agent.another_guard("mcp"))
+        agent.do(hook.finish("Ann"))
         assert agent.usd() == 0.5
 
         calls = [("a", "crm_lookup", {"id": 1}, "Ann"), ("b", "unhooked", {}, "ok")]
@@ -183,7 +184,7 @@ class TestToolCalls:
         assert [call["gen_ai.tool.name"] for call in agent.tool_calls] == ["lookup", "unhooked"]
 
     def test_a_function_with_another_name_is_known_by_its_arguments(self, agent):
-        use_tool(agent.guard, "find_account", {"id": 1}, "Ann")
+        use_tool(agent, "find_account", {"id": 1}, "Ann")
 
         agent.ask(CHAT, [CHAT.user("Hello"), *CHAT.used([("a", "lookup", {"id": 1}, "Ann")])])
 
@@ -194,7 +195,7 @@ class TestToolCalls:
             def __repr__(self):
                 raise RuntimeError("detached")
 
-        use_tool(agent.guard, "lookup", {"id": 1}, Unprintable())
+        use_tool(agent, "lookup", {"id": 1}, Unprintable())
 
         assert (len(agent.tool_calls), agent.state().spent.tool_calls) == (1, 1)
 
@@ -208,9 +209,9 @@ class TestToolCalls:
 
     def test_a_tools_budget_refuses_the_tool_and_not_the_run(self, agent):
         agent.configure("budgets: [{name: once, per: tool, max_steps: 1}]")
-        use_tool(agent.guard, "refund", {}, "done")
+        use_tool(agent, "refund", {}, "done")
 
-        refusal = agent.guard.begin_tool("refund", {}, in_run()).admit()
+        refusal = agent.do(agent.tool("refund", {}).admit())
 
         assert (refusal.rule, refusal.killed) == ("once", False)
         assert agent.ask().status == 200
@@ -280,13 +281,16 @@ class TestTwoGuards:
 
     def through_both(self, agent, messages, scope):
         body = json.dumps(CHAT.body(messages)).encode()
-        call = agent.guard.begin("POST", f"{agent.provider.url}/openai{CHAT.path(False)}", {}, body, scope)
-        go = call.admit()
-        outcome = self.relay(agent, go.headers, go.body or body)
-        refusal = outcome.refusal
-        call.respond(refusal.status if refusal else 200, refusal.headers if refusal else {})
-        call.feed(refusal.body if refusal else outcome.body)
-        return go, call.finish()
+        sent = []
+
+        def gateway(edits):
+            sent.append(edits)
+            outcome = self.relay(agent, edits.headers, edits.body or body)
+            error = outcome.error_reply
+            return canned(error.body, error.status, error.headers) if error else canned(outcome.body)
+
+        refusal = agent.send(f"/openai{CHAT.path(False)}", body, scope, answer=gateway).refusal
+        return sent[0], refusal
 
     def test_a_call_is_charged_once(self, agent, provider):
         messages = [CHAT.user("Hello"), *CHAT.used([("a", "lookup", {}, "Ann")])]
@@ -307,9 +311,9 @@ class TestTwoGuards:
 
     def test_a_header_that_is_used_again_or_made_up_escapes_nothing(self, agent, provider):
         agent.configure("policies: [{routing: {model: gpt-4.1-mini}}]")
-        go, _ = self.through_both(agent, [CHAT.user("Hello")], in_run())
+        edits, _ = self.through_both(agent, [CHAT.user("Hello")], in_run())
 
-        for headers in (go.headers, {"x-tailstop-call": b"job".hex() + "/0123"}):
+        for headers in (edits.headers, {"x-tailstop-call": b"job".hex() + "/0123"}):
             self.relay(agent, headers, CHAT.body([CHAT.user("Again")]), in_run())
 
         assert [request.model for request in provider.requests] == ["gpt-4.1-mini"] * 3
@@ -319,10 +323,11 @@ class TestTwoGuards:
     @pytest.mark.parametrize("host", ["https://api.openai.com", "http://127.0.0.1:1"])
     def test_a_provider_is_not_told_of_us(self, agent, host):
         body = json.dumps(CHAT.body([CHAT.user("Hello")])).encode()
-        call = agent.guard.begin("POST", f"{host}/v1/chat/completions", {}, body, in_run())
+        sent = []
 
-        assert call.admit() == Go()
-        call.fail("never sent", sent=False)
+        agent.send(f"{host}/v1/chat/completions", body, answer=lambda edits: sent.append(edits) or canned(b"{}"))
+
+        assert sent == [Edits()]
 
 
 class TestContent:
@@ -338,7 +343,7 @@ class TestContent:
 
         agent.ask(CHAT, list(self.MESSAGES[:1]))
         agent.ask(CHAT, list(self.MESSAGES))
-        use_tool(agent.guard, "mail", {"to": object(), "authorization": "hunter2"}, {"sent": True})
+        use_tool(agent, "mail", {"to": object(), "authorization": "hunter2"}, {"sent": True})
 
         said = json.loads(agent.steps[0]["gen_ai.input.messages"])
         assert said == [{"role": "user", "parts": [{"type": "text", "content": "My order is late"}]}]

@@ -7,11 +7,10 @@ import random
 import pytest
 from botocore.eventstream import EventStreamBuffer
 
-from tailstop.guard import Go
 from tailstop.providers.reading import Reading
 from tailstop.providers.routes import find_route
 from tailstop.providers.streams import aws_frame
-from tests.guard.driver import in_run
+from tests.guard.driver import canned, in_run
 from tests.guard.formats import CHAT, CONVERSE, every_format
 from tests.support.provider import Reply
 
@@ -88,11 +87,8 @@ def test_odd_values_in_a_request_or_its_reply_are_no_fault_of_ours(agent, provid
     for number in range(150):
         body = json.dumps(with_odd_value(request, dice) if number % 3 else request).encode()
         scope = in_run(f"job{number}", dice.choice(["plain", "shaped"]), max_usd=dice.choice([0.001, 5]))
-        call = agent.guard.begin("POST", provider.url + wire.path(False), {}, body, scope, "openai")
-        if isinstance(call.admit(), Go):
-            call.respond(200, {"content-type": "application/json"})
-            call.feed(json.dumps(with_odd_value(reply, dice)).encode())
-            call.finish()
+        response = canned(json.dumps(with_odd_value(reply, dice)).encode())
+        if agent.send(wire.path(False), body, scope, api="openai", answer=lambda _, response=response: response).status:
             assert agent.state(scope.run.id).held.nanos == 0
             assert 0 <= agent.steps[-1]["tailstop.cost.nanos"] < 2**63
 
@@ -104,14 +100,10 @@ def test_anthropic_on_bedrock_is_read_through_its_wrapping(agent, provider):
         {"type": "message_stop"},
     ]
     url = f"{provider.url}/model/{CONVERSE.model}/invoke-with-response-stream"
-    call = agent.guard.begin("POST", url, {}, b'{"messages": [], "max_tokens": 200}', in_run())
-    call.admit()
+    payloads = [json.dumps({"bytes": base64.b64encode(json.dumps(event).encode()).decode()}) for event in events]
+    frames = b"".join(aws_frame({":event-type": "chunk"}, payload.encode()) for payload in payloads)
 
-    call.respond(200, {"content-type": AWS})
-    for event in events:
-        payload = json.dumps({"bytes": base64.b64encode(json.dumps(event).encode()).decode()}).encode()
-        call.feed(aws_frame({":event-type": "chunk"}, payload))
-    call.finish()
+    agent.send(url, {"messages": [], "max_tokens": 200}, answer=lambda _: canned(frames, 200, {"content-type": AWS}))
 
     assert agent.usd() == pytest.approx(0.0045)
 
@@ -119,7 +111,7 @@ def test_anthropic_on_bedrock_is_read_through_its_wrapping(agent, provider):
 def test_botocore_reads_the_frame_that_ends_a_cut_stream(agent):
     frames = EventStreamBuffer()
 
-    frames.add_data(agent.ask(CONVERSE, scope=in_run(max_usd=1e-6)).refusal.event)
+    frames.add_data(agent.ask(CONVERSE, scope=in_run(max_usd=1e-6)).error_reply.event)
 
     [frame] = frames
     assert frame.headers[":message-type"] == "exception" and b"Tailstop stopped run job" in frame.payload

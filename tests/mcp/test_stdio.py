@@ -12,7 +12,7 @@ from pathlib import Path
 import psutil
 import pytest
 
-from tailstop.guard import Scope
+from tailstop.guard.scope import Scope
 from tailstop.ledger import Ceilings, RunInfo
 from tailstop.startup import environment
 from tests.support.gateway import Books

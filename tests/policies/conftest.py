@@ -1,6 +1,6 @@
 import pytest
 
-from tailstop.sdk.marked import by_name
+from tailstop.sdk.tools import marked_by_name
 from tests.ledger.conftest import world
 from tests.sdk.conftest import ask, client, guarded, provider, shared_provider
 
@@ -11,7 +11,7 @@ __all__ = ["ask", "client", "guarded", "provider", "shared_provider", "world"]
 def forget_marked_tools():
     """Until it is collected, one test's `refund` would lend its settings to a framework's `refund` in the next."""
     yield
-    by_name.clear()
+    marked_by_name.clear()
 
 
 @pytest.fixture

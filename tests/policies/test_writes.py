@@ -112,7 +112,7 @@ def test_a_dry_run_records_writes_and_spoils_no_real_one(guarded, marked, paid):
 
 
 def test_an_outage_refuses_a_write_spares_a_read_and_loses_no_result(home, marked, paid, monkeypatch):
-    monkeypatch.setattr("tailstop.policies.gate.OUTAGE_SECONDS", 0.1)
+    monkeypatch.setattr("tailstop.guard.tool_policy.OUTAGE_SECONDS", 0.1)
 
     @tailstop.tool(writes=True)
     def cut_the_line():

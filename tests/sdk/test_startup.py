@@ -6,7 +6,7 @@ from pathlib import Path
 from tailstop.export import deliver_spooled
 from tailstop.ledger import Ceilings, RunInfo
 from tailstop.sdk.runs import Entry
-from tailstop.sdk.runtime import runtime
+from tailstop.sdk.runtime import drive, runtime
 from tailstop.startup import environment
 from tests.sdk.harness import ROOT, run_python
 from tests.sdk.test_export import Backend
@@ -47,7 +47,7 @@ def test_opentelemetry_instrument_finds_the_entry_point(home, provider, tmp_path
 
 def test_a_supervised_program_that_swallows_everything_gets_no_more_calls(guarded, provider, tmp_path):
     entry = Entry(runtime().guard, RunInfo("job", "batch", ceilings=Ceilings(max_steps=4)))
-    entry.start()
+    drive(entry.start())
     source = """
         import os, subprocess
         from tests.sdk.jobs import call
@@ -63,7 +63,7 @@ def test_a_supervised_program_that_swallows_everything_gets_no_more_calls(guarde
     variables = {**environment(entry.scope, {"PYTHONPATH": str(ROOT)}), "TAILSTOP_CHILD_ENVIRONMENT": offered}
     assert run_python(source, tmp_path, env=variables).stdout.split() == ["offered", "chosen"]
     assert provider.calls == 4
-    assert entry.end().killed
+    assert drive(entry.end()).killed
 
 
 def test_the_applications_tracer_provider_is_left_alone_and_exiting_workers_lose_nothing(home, provider, tmp_path):
@@ -100,7 +100,7 @@ import contextlib, sys, threading, time, tailstop, tailstop.process
 
 def note(event, arguments):
     if event == "import" and threading.current_thread() is not threading.main_thread():
-        imports.append((arguments[0], tailstop.forking._lock.locked()))
+        imports.append((arguments[0], tailstop.process._import_lock.locked()))
 
 imports = []
 sys.addaudithook(note)

@@ -83,15 +83,15 @@ def mcp(
     import asyncio
 
     from tailstop.config.file import ConfigFile
-    from tailstop.driving import open_driver
+    from tailstop.guard.guard import open_proxy
     from tailstop.mcp import stdio
     from tailstop.mcp.calls import ToolCalls
     from tailstop.mcp.naming import Naming
     from tailstop.startup import inherited_scope
 
     naming = Naming(inherited_scope(), run_id, task, agent)
-    with open_driver(ConfigFile(), "mcp") as driver:
-        status = asyncio.run(stdio.serve(server, ToolCalls(driver), naming.scope_of, timeout_seconds))
+    with open_proxy(ConfigFile(), "mcp") as guard:
+        status = asyncio.run(stdio.serve(server, ToolCalls(guard), naming.scope_of, timeout_seconds))
     sys.exit(status)
 
 

@@ -15,12 +15,12 @@ import msgspec
 from tailstop.core.budgets import NO_CEILINGS
 from tailstop.core.events import NANOS_PER_USD
 from tailstop.core.format import money, plural, run_page
+from tailstop.core.refusal import Refusal
 from tailstop.errors import TailstopError
-from tailstop.guard import Refusal
 from tailstop.home import collector_address
 from tailstop.ledger import Check, Observe, RunInfo
 from tailstop.sdk.runs import Entry
-from tailstop.sdk.runtime import Runtime
+from tailstop.sdk.runtime import Runtime, drive
 from tailstop_cli.supervisor.routing import Routing
 from tailstop_cli.supervisor.tree import MARK_VARIABLE, Tree
 from tailstop_cli.supervisor.watchdog import Watchdog
@@ -55,7 +55,7 @@ class Supervisor:
                 f'no budget covers the task "{info.task}"; give --max-usd, --max-tokens, --max-steps or --max-seconds'
             )
         entry = Entry(self._runtime.guard, info)
-        refusal, _ = entry.start()
+        refusal, _ = drive(entry.start())
         if refusal:
             self._say(f"run {info.id} does not start: {refusal.rule}: {refusal.reason}")
             return KILLED_STATUS
@@ -70,7 +70,7 @@ class Supervisor:
             with _terminal_restored(), self._signals():
                 status = self._watch(self._start(command, variables), entry, tree, watchdog)
         finally:
-            kill = entry.end(f"exit status {status}" if status else None, abandon_holds=not tree.follow())
+            kill = drive(entry.end(f"exit status {status}" if status else None, abandon_holds=not tree.follow()))
             watchdog.dismiss()
         self._runtime.flush()
         self._report(info, status, kill)
@@ -100,7 +100,7 @@ class Supervisor:
         return 128 - status if status < 0 else status
 
     def _is_killed(self, entry: Entry) -> bool:
-        refusal, _ = self._runtime.guard.standing(entry.scope)
+        refusal, _ = drive(self._runtime.guard.check(entry.scope))
         return refusal is not None and refusal.killed
 
     @contextlib.contextmanager

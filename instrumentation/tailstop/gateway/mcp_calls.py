@@ -11,10 +11,10 @@ import xxhash
 from aiohttp import web
 from msgspec import structs
 
-from tailstop.driving import Driver
-from tailstop.gateway.forwarding import Exchange, break_off, pass_through, relay, streamed_reply, whole_reply
 from tailstop.gateway.naming import scope_of
-from tailstop.guard import Scope
+from tailstop.gateway.upstream import Exchange, break_off, pass_through, relay, streamed_reply, whole_reply
+from tailstop.guard.guard import Guard
+from tailstop.guard.scope import Scope
 from tailstop.mcp import messages
 from tailstop.mcp.calls import ToolCalls
 from tailstop.mcp.messages import BadMessage, Cancellation, Message, RequestId, ToolRequest
@@ -30,8 +30,8 @@ EVENT_FIELD = re.compile(rb"^(id|retry): ?([^\r\n]*)", re.MULTILINE)
 
 
 class McpFront:
-    def __init__(self, driver: Driver) -> None:
-        self._calls = ToolCalls(driver)
+    def __init__(self, guard: Guard) -> None:
+        self._calls = ToolCalls(guard)
         self._tasks: set[asyncio.Task[web.StreamResponse]] = set()
         self._cancellable: dict[tuple[str, RequestId], asyncio.Task[web.StreamResponse]] = {}
         self._salt = secrets.token_hex(8)
@@ -58,7 +58,7 @@ class McpFront:
 
     async def _list_tools(self, exchange: Exchange, body: bytes) -> web.StreamResponse:
         """The schemas are learnt before the client has the list, so before it can call a tool."""
-        splitter, learn = ServerSentEvents(), partial(self._calls.gates.learn, exchange.upstream.name)
+        splitter, learn = ServerSentEvents(), partial(self._calls.learn_schemas, exchange.upstream.name)
         async with await exchange.send(body, {"accept-encoding": "identity"}) as reply:
             if reply.content_type != "text/event-stream":
                 learn(data := await reply.content.read())

@@ -1,89 +1,69 @@
-"""Takes one model call through the guard: admit, forward, relay, settle."""
+"""The gateway's side of a model call: the transport to the upstream, and the reply's way back to the caller."""
 
-import asyncio
+from collections.abc import Callable, Mapping
+from typing import Any
 
 import aiohttp
 from aiohttp import web
 
-from tailstop.driving import Driver, Stopped
-from tailstop.gateway.errors import refused
-from tailstop.gateway.forwarding import NEVER_CONNECTED, Exchange, break_off, streamed_reply, whole_reply
-from tailstop.guard import AGAIN, Call, Refusal
+from tailstop.gateway.upstream import NEVER_CONNECTED, Exchange, break_off, refused, streamed_reply, whole_reply
+from tailstop.guard.driver import Driver
+from tailstop.guard.model_call import ModelCall
+from tailstop.guard.transport import Edits, ReplyStream
+from tailstop.providers.errors import ErrorReply
 
-SMALL_REPLY_BYTES = 1 << 20  # a reply of a known length up to this is settled, then sent in one write
 
-
-class ModelCall:
-    def __init__(self, driver: Driver, call: Call, exchange: Exchange) -> None:
-        self._driver, self._call, self._exchange = driver, call, exchange
-        self._sent = False
-        self._stream: web.StreamResponse | None = None
-
-    async def answer(self, body: bytes) -> web.StreamResponse:
-        try:
-            while (response := await self._attempt(body)) is None:
-                pass
-        except Stopped as stopped:
-            return await self._stop(stopped.refusal)
-        except (asyncio.CancelledError, ConnectionResetError) as error:
-            await self._settle_for_lost_caller(error)
-            if self._stream is None:
-                raise
-            break_off(self._exchange.request)
-            return self._stream
-        except Exception as error:
-            sent = self._sent and not isinstance(error, NEVER_CONNECTED)
-            if refusal := await self._driver.ask(self._call.fail, type(error).__name__, sent):
-                return await self._stop(refusal)
-            if self._stream is None:
-                raise
-            break_off(self._exchange.request)
-            return self._stream
+async def answer(driver: Driver, call: ModelCall, exchange: Exchange, body: bytes) -> web.StreamResponse:
+    transport = UpstreamTransport(exchange, body)
+    response: web.StreamResponse = await driver.arun(call.run(transport))
+    if (stream := transport.stream) is None:
         return response
+    try:
+        await response.prepare(exchange.request)
+        async for chunk in stream:
+            await response.write(chunk)
+    except (aiohttp.ClientError, OSError):
+        break_off(exchange.request)
+    finally:
+        await stream.aclose()  # many clients hang up on the last event, which loses nothing
+    return response
 
-    async def _attempt(self, body: bytes) -> web.StreamResponse | None:
-        """None when the guard wants the call made again."""
-        go = await self._driver.admit(self._call)
-        self._sent = True
-        sending = self._exchange.send(go.body or body, go.headers, url=go.url(self._exchange.url))
-        async with self._driver.watch(self._call), await sending as reply:
-            whole = self._call.respond(reply.status, reply.headers)
-            small = not self._call.streaming and (reply.content_length or SMALL_REPLY_BYTES) < SMALL_REPLY_BYTES
-            if whole or small:
-                data = self._call.feed(await reply.content.read()) + self._call.drain()
-                response: web.StreamResponse = whole_reply(reply, data)
-            else:
-                response = await self._relay(reply)
-        ending = await self._driver.ask(self._call.finish)
-        if ending is AGAIN:
-            return None
-        if isinstance(ending, Refusal) and (whole or self._stream is not None):
-            raise Stopped(ending)
-        return response
 
-    async def _relay(self, reply: aiohttp.ClientResponse) -> web.StreamResponse:
-        call = self._call
-        stream = self._stream = streamed_reply(reply, same_length=not call.streaming and not call.alters_reply)
-        await stream.prepare(self._exchange.request)
-        while chunk := await reply.content.readany():
-            passed = call.feed(chunk)
-            if call.due and (refusal := await self._driver.ask(call.check)):
-                raise Stopped(refusal)
-            await stream.write(passed)
-        await stream.write(call.drain())
-        return stream
+class UpstreamTransport:
+    def __init__(self, exchange: Exchange, body: bytes) -> None:
+        self._exchange, self._body = exchange, body
+        self.stream: ReplyStream | None = None
 
-    async def _stop(self, refusal: Refusal) -> web.StreamResponse:
-        if self._stream is None:
-            return refused(refusal, self._exchange.request)
-        if refusal.event and self._call.streaming:
-            await self._stream.write(refusal.event)
-        else:
-            break_off(self._exchange.request)
-        return self._stream
+    def send(self, edits: Edits, seconds: float | None) -> Any:
+        return self._exchange.send(edits.body or self._body, edits.headers, url=edits.url(self._exchange.url))
 
-    async def _settle_for_lost_caller(self, error: BaseException) -> None:
-        if self._stream is None:
-            await self._driver.ask(self._call.fail, error, self._sent)
-        else:  # many clients hang up on the last event, which loses nothing
-            await self._driver.ask(self._call.finish)
+    def never_sent(self, error: BaseException) -> bool:
+        return isinstance(error, NEVER_CONNECTED)
+
+    def head(self, response: aiohttp.ClientResponse) -> tuple[int, Mapping[str, str], bool]:
+        return response.status, response.headers, False
+
+    def chunks(self, response: aiohttp.ClientResponse) -> Any:
+        return response.content.iter_any()
+
+    def closer(self, response: aiohttp.ClientResponse) -> Callable[[], Any]:
+        async def close() -> None:
+            response.release()  # this drops the connection unless the reply was read to its end
+
+        return close
+
+    def hang_up(self, response: aiohttp.ClientResponse) -> None:
+        return None
+
+    def with_body(self, response: aiohttp.ClientResponse, body: bytes | ReplyStream, altered: bool) -> Any:
+        if isinstance(body, bytes):
+            return whole_reply(response, body)
+        self.stream = body
+        may_gain_an_error_event = "stream" in response.content_type
+        return streamed_reply(response, same_length=not (altered or may_gain_an_error_event))
+
+    def refuse(self, error: ErrorReply) -> web.Response:
+        return refused(error, self._exchange.request)
+
+    def broken(self, reason: str) -> Exception:
+        return aiohttp.ClientPayloadError(reason)

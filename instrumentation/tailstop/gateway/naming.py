@@ -7,7 +7,7 @@ from multidict import MultiMapping
 
 from tailstop.access import Denied
 from tailstop.gateway.addresses import CEILINGS, NAMES
-from tailstop.guard import Scope
+from tailstop.guard.scope import Scope
 from tailstop.ledger import Agent, Ceilings, RunInfo
 from tailstop.trace_context import MAX_NAME_LENGTH, is_name, with_task, within_trace
 

@@ -7,27 +7,26 @@ from aiohttp import web
 from aiohttp.http import HttpProcessingError
 
 from tailstop.access import Access, Denied
-from tailstop.config.file import ConfigFile
 from tailstop.core.config import Config
 from tailstop.core.upstreams import Upstream
-from tailstop.driving import Driver
-from tailstop.gateway import addresses, websockets
-from tailstop.gateway.errors import failed
-from tailstop.gateway.forwarding import KEY_HEADERS, Exchange, Route, new_session, pass_through
+from tailstop.gateway import addresses, model_calls, websockets
 from tailstop.gateway.mcp_calls import McpFront
-from tailstop.gateway.model_calls import ModelCall
 from tailstop.gateway.naming import traced_scope_of
+from tailstop.gateway.upstream import KEY_HEADERS, Exchange, UpstreamRoute, failed, new_session, pass_through
+from tailstop.guard.guard import Guard
+from tailstop.guard.model_call import begin_call
 
 MAX_REQUEST_BYTES = 128 << 20
 
 
 class Gateway:
-    def __init__(self, driver: Driver, config_file: ConfigFile, access: Access, upstreams: Sequence[Upstream]) -> None:
-        self._driver, self._config_file, self._access, self._session = driver, config_file, access, new_session()
+    def __init__(self, guard: Guard, access: Access, upstreams: Sequence[Upstream]) -> None:
+        self._guard, self._access, self._session = guard, access, new_session()
         self._upstreams = upstreams
-        self._mcp = McpFront(driver.named("mcp"))
+        self._mcp_guard = Guard(guard.ledger, guard.config_file, guard.emit, "mcp", proxy=True)
+        self._mcp = McpFront(self._mcp_guard)
         self._config: Config | None = None
-        self._routes: dict[str, Route] = {}
+        self._routes: dict[str, UpstreamRoute] = {}
 
     async def answer(self, request: web.BaseRequest) -> web.StreamResponse:
         if request.raw_path == "/healthz":
@@ -44,6 +43,7 @@ class Gateway:
     async def close(self) -> None:
         await self._mcp.close()
         await self._session.close()
+        self._mcp_guard.close()
 
     def _exchange(self, request: web.BaseRequest) -> Exchange:
         headers = request.headers
@@ -68,25 +68,25 @@ class Gateway:
             raise Denied(401, "a token is needed, in the header X-Tailstop-Token")
         self._access.role(token)
 
-    def _current_routes(self) -> dict[str, Route]:
-        if (config := self._config_file.current()) is not self._config:
+    def _current_routes(self) -> dict[str, UpstreamRoute]:
+        if (config := self._guard.config_file.current()) is not self._config:
             upstreams = [*config.with_built_ins().upstreams, *self._upstreams]
-            self._routes = {upstream.name: Route(upstream, self._session) for upstream in upstreams}
+            self._routes = {upstream.name: UpstreamRoute(upstream, self._session) for upstream in upstreams}
             self._config = config
         return self._routes
 
     async def _forward(self, exchange: Exchange) -> web.StreamResponse:
         request, api = exchange.request, exchange.upstream.api
         if request.headers.get("upgrade", "").lower() == "websocket":
-            return await websockets.relay(self._driver, exchange, traced_scope_of(exchange.said, request.headers))
+            return await websockets.relay(self._guard, exchange, traced_scope_of(exchange.said, request.headers))
         body = await _body_of(request)
         if api == "mcp":
             return await self._mcp.answer(exchange, body)
         scope = traced_scope_of(exchange.said, request.headers)
         headers = request.headers.copy()
         headers.popall("content-encoding", None)  # undone as the body was read
-        if call := self._driver.guard.begin(request.method, exchange.url, headers, body, scope, api):
-            return await ModelCall(self._driver, call, exchange).answer(body)
+        if call := begin_call(self._guard, request.method, exchange.url, headers, body, scope, api=api):
+            return await model_calls.answer(self._guard.driver, call, exchange, body)
         return await pass_through(exchange, body)
 
 

@@ -13,9 +13,9 @@ from aiohttp import web
 from tailstop.access import Access
 from tailstop.config.file import ConfigFile
 from tailstop.core.upstreams import Upstream
-from tailstop.driving import open_driver
 from tailstop.errors import log
 from tailstop.gateway.requests import Gateway
+from tailstop.guard.guard import open_proxy
 
 if sys.platform == "win32":
     from asyncio import run
@@ -65,9 +65,9 @@ async def serve(
     drain_seconds: float = 0,
 ) -> None:
     """Serves until cancelled. With no `access` it is for this machine. `upstreams` replace the file's by name."""
-    with open_driver(config_file, "gateway") as driver:
-        driver.guard.desk.prices.warm()  # else the first call holds up every other
-        gateway = Gateway(driver, config_file, access or Access("127.0.0.1", use_tokens=False), upstreams)
+    with open_proxy(config_file, "gateway") as guard:
+        guard.prices.warm()  # else the first call holds up every other
+        gateway = Gateway(guard, access or Access("127.0.0.1", use_tokens=False), upstreams)
         try:
             await Connections(gateway).serve(listener, drain_seconds)
         finally:

@@ -1,17 +1,19 @@
 """Relays a WebSocket. What passes over one is not metered, so a run with a ceiling gets none."""
 
 import asyncio
-from functools import partial
 
 import aiohttp
 from aiohttp import WSCloseCode, WSMsgType, web
 from yarl import URL
 
 from tailstop.access import Denied
-from tailstop.driving import Driver, Stopped, Watch
-from tailstop.gateway.errors import refused
-from tailstop.gateway.forwarding import Exchange
-from tailstop.guard import Scope
+from tailstop.core.refusal import Refusal
+from tailstop.gateway.upstream import Exchange, refused
+from tailstop.guard.guard import Guard
+from tailstop.guard.model_call import error_reply
+from tailstop.guard.scope import Scope
+from tailstop.guard.watchdog import CHECK_SECONDS, Stopped, Watch
+from tailstop.providers.routes import socket_family
 
 MAX_MESSAGE_BYTES = 64 << 20
 MAX_CLOSE_REASON_BYTES = 120
@@ -19,18 +21,22 @@ MAX_CLOSE_REASON_BYTES = 120
 Socket = web.WebSocketResponse | aiohttp.ClientWebSocketResponse
 
 
-async def relay(driver: Driver, exchange: Exchange, scope: Scope) -> web.StreamResponse:
+async def relay(guard: Guard, exchange: Exchange, scope: Scope) -> web.StreamResponse:
     if exchange.upstream.api == "mcp":
         raise Denied(400, "an MCP upstream is guarded over Streamable HTTP, not over a WebSocket")
-    scope = await driver.ask(driver.guard.desk.place, scope)
-    check = partial(driver.guard.unmetered, exchange.url, scope, exchange.upstream.api)
-    if refusal := await driver.ask(check):
-        return refused(refusal, exchange.request)
+    scope = await guard.driver.arun(guard.place(scope))
+    if refusal := await guard.driver.arun(guard.admit_unmetered(scope)):
+        family = socket_family(exchange.url, exchange.upstream.api) or ""
+        return refused(error_reply(refusal, family), exchange.request)
+
+    def check() -> tuple[Refusal | None, float]:
+        return guard.driver.run(guard.admit_unmetered(scope)), CHECK_SECONDS
+
     async with await _connect(exchange) as server:
         caller = web.WebSocketResponse(protocols=[server.protocol or ""], max_msg_size=MAX_MESSAGE_BYTES)
         await caller.prepare(exchange.request)
         try:
-            async with Watch(driver, check, lambda: None):
+            with Watch(guard.watchdog, check, CHECK_SECONDS):
                 await asyncio.gather(_pump(caller, server), _pump(server, caller), return_exceptions=True)
         except Stopped as stopped:
             reason = stopped.refusal.reason.encode("ascii", "replace")[:MAX_CLOSE_REASON_BYTES]

@@ -1,24 +1,31 @@
-"""What an attempt used, when the provider has said so and when it has not."""
+"""What a model call used and cost, when the provider has said so and when it has not."""
 
+import time
 from typing import Literal
 
 from msgspec import Struct, structs
 
-from tailstop.core.events import Usage
-from tailstop.core.prices import estimate_tokens
+from tailstop.core import fingerprints
+from tailstop.core.budgets import Amount
+from tailstop.core.events import Step, Usage
+from tailstop.core.prices import Prices, estimate_tokens
+from tailstop.core.refusal import Refusal
 from tailstop.providers.reading import Reading
-from tailstop.providers.types import Reply
+from tailstop.providers.routes import Route
+from tailstop.providers.types import Reply, Request
 
 UNSEEN_TOKENS = 256  # written by the provider and still on their way
 UNSEEN_TOKENS_PER_SECOND = 100  # a model that reasons shows nothing meanwhile
 UNANSWERED_TOKENS = 4096  # for a request with no output limit, unless a ceiling held more
 MOST_TOKENS = 10**9  # no real call comes near it
+LEAST_MODEL_LIMIT = 2048  # no model's own limit on output is lower
+FRAMING_EVENTS = 64  # of a stream, that carry no token
 MAYBE_BILLED = (504, 524)  # a proxy stopped waiting, and the model may have gone on
 
 Outcome = Literal["reported", "missing", "interrupted", "error", "rejected"]
 
 
-class Charge(Struct, gc=False):
+class StepCharge(Struct, gc=False):
     outcome: Outcome
     usage: Usage
     estimated: bool = False
@@ -35,16 +42,67 @@ class Sent(Struct, gc=False):
 
 
 class Ending(Struct, gc=False):
+    """How an attempt ended."""
+
     status: int = 0
-    unseen: bool = False  # the caller has seen nothing of the reply
-    refused_upstream: str = ""  # what another guard said
-    broke: str = ""  # the error that ended it
-    connected: bool = True
-    left: bool = False  # the caller or the guard ended it
+    unseen: bool = False  # the application has seen nothing of the reply, so the call can be made again
+    refused_later: Refusal | None = None  # by a second guard
+    error: str = ""  # the type of the exception that ended it
+    sent: bool = True  # the provider may have got the request
+    left: bool = False  # the application or the guard ended it
     overran: bool = False  # the guard ended it because it had used up its hold
 
 
-def reported_charge(reply: Reply) -> Charge | None:
+def charge_for(sent: Sent, ending: Ending, reading: Reading | None) -> StepCharge:
+    return (reading and _reported(reading.reply)) or _estimated(sent, ending, reading)
+
+
+def price(
+    step: Step, charge: StepCharge, reply: Reply, prices: Prices, route: Route, request: Request, held_nanos: int
+) -> None:
+    """Fills in the step from the charge and the reply."""
+    usage = charge.usage
+    if charge.error and not charge.estimated and not usage.input_tokens:
+        step.failed = True
+        return
+    if route.flat_usd:
+        step.cost_nanos, step.estimated = held_nanos, True
+        charge.outcome, charge.usage, charge.error = "reported", reply.usage or Usage(), ""
+        return
+    model = prices.priced_name(step.model, reply.model, route.provider)
+    tier, speed = reply.service_tier or request.service_tier, reply.speed or request.speed
+    tariff = prices.tariff(model, route.provider, step.end_ns, tier, speed)
+    step.cost_nanos, step.estimated = tariff.cost(usage), charge.estimated or not tariff.known
+    step.tokens, step.failed = usage.input_tokens + usage.output_tokens, charge.error != ""
+    step.context_tokens = reply.context_tokens or usage.input_tokens
+    if request.compaction or reply.compaction:
+        step.compaction = True
+    elif charge.whole and route.format.transcript_field:
+        text = reply.text
+        step.reply, step.tools_asked = fingerprints.of_text(text), len(reply.asked)
+        step.blank = not (step.reply or text.strip() or reply.asked or reply.media)
+
+
+def whole_hold(held: Amount) -> tuple[Step, StepCharge]:
+    """For a call that we failed to price."""
+    step = Step(0, time.time_ns(), tokens=held.tokens, cost_nanos=held.nanos, estimated=True)
+    return step, StepCharge("missing", Usage(held.tokens), estimated=True)
+
+
+def ended_at_limit(reply: Reply, limit: int | None) -> bool:
+    """Whether our output limit ended the reply, and not a lower one that the model has."""
+    if not (reply.at_limit and limit):
+        return False
+    written = reply.usage.output_tokens if reply.usage else limit
+    return not LEAST_MODEL_LIMIT <= written < 0.9 * limit
+
+
+def overran(reading: Reading, held_output: int) -> bool:
+    """Whether a stream has gone past what its budget pays for, as when the server ignores output limits."""
+    return reading.events > held_output + FRAMING_EVENTS
+
+
+def _reported(reply: Reply) -> StepCharge | None:
     """For a whole reply with usage that can be believed."""
     if (usage := reply.usage) is None:
         return None
@@ -52,33 +110,33 @@ def reported_charge(reply: Reply) -> Charge | None:
     if min(counts) < 0 or not 0 < max(counts) < MOST_TOKENS:
         reply.usage, reply.context_tokens = None, 0
         return None
-    return Charge("error" if reply.error else "reported", usage, False, reply.error, True) if reply.ended else None
+    return StepCharge("error" if reply.error else "reported", usage, False, reply.error, True) if reply.ended else None
 
 
-def other_charge(sent: Sent, ending: Ending, reading: Reading | None) -> Charge:
+def _estimated(sent: Sent, ending: Ending, reading: Reading | None) -> StepCharge:
     outcome: Outcome = "interrupted" if ending.left else "error"
-    if not ending.connected:
-        return Charge(outcome, Usage(), error=ending.broke or "not_sent")
+    if not ending.sent:
+        return StepCharge(outcome, Usage(), error=ending.error or "not_sent")
     if reading is None or ending.status in MAYBE_BILLED:
-        return Charge(outcome, _unanswered(sent), True, ending.broke or str(ending.status or "unanswered"))
+        return StepCharge(outcome, _unanswered(sent), True, ending.error or str(ending.status or "unanswered"))
     if ending.status >= 300:
         transient = ending.status in (408, 429) or ending.status >= 500
-        return Charge("error" if transient else "rejected", Usage(), error=str(ending.status))
+        return StepCharge("error" if transient else "rejected", Usage(), error=str(ending.status))
     reply = reading.reply
     if reply.pending and not sent.stream:
-        return Charge("interrupted", _unanswered(sent), True)
-    reply.ended |= bool(reply.finish_reason) and not ending.broke and not ending.left  # some servers never say "done"
+        return StepCharge("interrupted", _unanswered(sent), True)
+    reply.ended |= bool(reply.finish_reason) and not ending.error and not ending.left  # some servers never say "done"
     if reply.ended:
         written = sent.output_tokens if reply.at_limit and sent.output_tokens else _written(reading)
         guess = Usage(sent.input_tokens, _within(sent, written))
-        return reported_charge(reply) or Charge("missing", guess, True, reply.error, True)
+        return _reported(reply) or StepCharge("missing", guess, True, reply.error, True)
     if reading.splitter is None:
-        error = ending.broke or ("unreadable_reply" if reading.size else "")
-        return Charge(outcome if ending.broke else "missing", _unanswered(sent), True, error)
+        error = ending.error or ("unreadable_reply" if reading.size else "")
+        return StepCharge(outcome if ending.error else "missing", _unanswered(sent), True, error)
     known = reply.usage if reply.usage and reply.usage.input_tokens else Usage(sent.input_tokens)
     written = max(known.output_tokens, _within(sent, _written(reading) + _unseen(sent)))
-    outcome = "error" if reply.error else outcome if ending.broke else "interrupted"
-    return Charge(outcome, structs.replace(known, output_tokens=written), True, reply.error or ending.broke)
+    outcome = "error" if reply.error else outcome if ending.error else "interrupted"
+    return StepCharge(outcome, structs.replace(known, output_tokens=written), True, reply.error or ending.error)
 
 
 def _unseen(sent: Sent) -> int:

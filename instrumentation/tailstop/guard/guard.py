@@ -1,105 +1,253 @@
-"""The one guard, which the SDK's hooks, the gateway and the MCP guard all drive."""
+"""What all calls through one guard share: the ledger, the configuration, and what it remembers of their runs.
+
+The SDK, the gateway and the MCP proxy each have one. `model_call.py` and `tool_call.py` take a call through it.
+"""
 
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator
+from contextlib import closing, contextmanager
+from functools import partial
 from typing import Literal
 
+from msgspec import msgpack, structs
+
+from tailstop import ledger, process
 from tailstop.config.file import ConfigFile
+from tailstop.core.config import Config
 from tailstop.core.events import Mark
+from tailstop.core.lru import LruCache
+from tailstop.core.policies import Policy, policy_for
+from tailstop.core.prices import Prices
+from tailstop.core.refusal import Refusal
 from tailstop.errors import log, report_own_fault
-from tailstop.export import Span
-from tailstop.guard.answers import Refusal, in_words_of
-from tailstop.guard.background import Background
-from tailstop.guard.call import Call, Fetch
-from tailstop.guard.desk import Desk
-from tailstop.guard.prompt import Prompt
+from tailstop.export import Exporter, Span, resource
+from tailstop.guard import identity, snapshots
+from tailstop.guard.driver import Blocking, Driver, Flow
+from tailstop.guard.memory import BackgroundCalls, HeldContext, LastReply, PromptSize, Quirks, RunMemory
 from tailstop.guard.scope import Scope
 from tailstop.guard.spans import mark_span
-from tailstop.guard.tool import Tool
-from tailstop.ledger import End, Ledger, Observe, Start
-from tailstop.providers.routes import find_route, socket_family
+from tailstop.guard.transcript import Transcript
+from tailstop.guard.transport import sending
+from tailstop.guard.watchdog import Watchdog
+from tailstop.policies.lean_context import ContextTrimmer
+from tailstop.providers.routes import find_route
+
+REFRESH_SECONDS = 1.0  # how soon an edit of the collector's file reaches a guard
+REMEMBERED_BYTES = 128 << 20
+RUN_BYTES = 16_000  # what a run weighs besides its last request, which also bounds their number
+
+Clearance = tuple[Refusal | None, float | None]  # why the run must stop, and the seconds that it has left
+MarkKind = Literal["agent", "handoff", "state", "progress"]
 
 
 class Guard:
-    def __init__(self, ledger: Ledger, config_file: ConfigFile, emit: Callable[[Span], None], name: str) -> None:
-        self._told_of_unmetered = False
-        self.name, self.emit, self.remote = name, emit, not ledger.local
-        self.desk = Desk(ledger, config_file, emit, name)
-        self._background = Background()
+    """A `proxy` runs outside the agent's process, and knows of a run only what its requests show."""
+
+    def __init__(
+        self, books: ledger.Ledger, config_file: ConfigFile, emit: Callable[[Span], None], name: str, *, proxy: bool
+    ) -> None:
+        self.ledger, self.config_file, self.emit, self.name, self.proxy = books, config_file, emit, name, proxy
+        self.driver, self.watchdog = Driver(books), Watchdog()
+        self.config, self.prices = Config(), Prices()  # as of the latest call
+        self.runs: LruCache[str, RunMemory] = LruCache(REMEMBERED_BYTES)
+        self.replies: LruCache[int, tuple[LastReply, PromptSize | None]] = LruCache(1_000_000)  # by transcript
+        self.held_contexts: LruCache[str, HeldContext] = LruCache(20_000)
+        self.quirks: LruCache[tuple[str, str], Quirks] = LruCache(1000)  # by host and model
+        self.background, self.trimmer = BackgroundCalls(), ContextTrimmer()
+        self._own_config, self._collector_config, self._refresh_at = Config(), Config(), 0.0
+        self._snapshots = snapshots.folder(None)
+        self._last_placed: tuple[Scope, Scope] | None = None  # as given, and as placed
+        self._warned_of_unmetered = False
+        process.at_exit(process.ExitStage.SETTLE_CALLS, self.flush)
+        process.after_fork(self._forget_calls)
+
+    def flush(self) -> None:
+        """Settles the calls that are still open, since the process is ending."""
+        self.watchdog.abandon_all()
+        self.driver.run(self.background.give_up())
+
+    def close(self) -> None:
+        process.forget(self)
+        self.driver.close()
+        self.flush()
+        self.watchdog.close()
+
+    def _forget_calls(self) -> None:
+        """A forked child leaves its parent's calls to the parent."""
+        self.driver.reset()
+        self.watchdog.reset()
+        self.background.clear()
+        self._last_placed = None
 
     def watches(self, method: str, url: str) -> bool:
-        return (method == "POST" or bool(self._background)) and find_route(method, url) is not None
+        """A quick test, before a request's body is read."""
+        return (method == "POST" or bool(self.background)) and not sending.get() and find_route(method, url) is not None
 
-    def begin(
-        self, method: str, url: str, headers: Mapping[str, str], body: bytes, scope: Scope, api: str = ""
-    ) -> Call | None:
-        """None for a request that costs nothing or is not a model's."""
-        if (route := find_route(method, url, api)) is None:
-            return None
-        if route.fetches:
-            if route.fetches not in self._background:
-                return None
-            return Fetch(self.desk, self._background, Prompt.unread(route, headers, b""), scope)
-        try:
-            prompt = Prompt.read(route, headers, body)
-        except Exception:
-            report_own_fault("reading a request")
-            prompt = Prompt.unread(route, headers, body)
-        return Call(self.desk, self._background, prompt, scope) if prompt else None
+    # Configuration
 
-    def begin_tool(self, name: str, arguments: object, scope: Scope, call_id: str = "") -> Tool:
-        return Tool(self.desk, name, arguments, scope, call_id)
+    def refresh(self) -> Flow[None]:
+        """Takes up the collector's prices and policies. Where both files speak, the collector's has the last word."""
+        own, now = self.config_file.current(), time.monotonic()
+        if own is self._own_config and now < self._refresh_at:
+            return
+        theirs = self._collector_config = (yield ledger.ForGuards()) or self._collector_config
+        config = ledger.merge_configs(theirs, own)
+        if config != self.config:
+            self._snapshots = snapshots.folder(config.snapshots)
+            self.prices, self.config, self._last_placed = Prices(config.prices), config, None
+        self._own_config, self._refresh_at = own, now + REFRESH_SECONDS
 
-    def start(self, scope: Scope, entry: str = "") -> tuple[Refusal | None, float | None]:
+    def policy(self, scope: Scope) -> Policy | None:
+        policies = self.config.policies
+        return policy_for(policies, scope.run.task, scope.run.labels, scope.policy) if policies else scope.policy
+
+    def delegation_limits(self, scope: Scope) -> dict[str, int]:
+        policy = self.policy(scope)
+        return policy.delegation.at_most() if policy and policy.delegation else {}
+
+    # Runs
+
+    def place(self, scope: Scope, transcript: Transcript | None = None) -> Flow[Scope]:
+        """The scope with a run, and with what a kill's webhook says of that run. Every call begins here."""
+        yield from self.refresh()
+        if (last := self._last_placed) and last[0] is scope:
+            return last[1]
+        if not scope.run.id:
+            keys = identity.keys_sought(scope, transcript)
+            return self._described(identity.named(scope, (yield ledger.Recall(keys)) if keys else None))
+        self._last_placed = last = scope, self._described(scope)
+        return last[1]
+
+    def start(self, scope: Scope, entry: str = "") -> Flow[Clearance]:
         """`entry` tells apart the blocks that are in one run at once."""
-        return self.desk.ask(scope, "starting a run", lambda: Start(self.desk.place(scope).run, entry))
+        return self._ask(scope, "starting a run", lambda placed: ledger.Start(placed.run, entry), place=True)
 
-    def end(self, scope: Scope, entry: str = "", abandon_holds: bool = False) -> Refusal | None:
-        """A refusal if the run was killed."""
-        self._background.give_up(scope.run.id)
-        refusal, _ = self.desk.ask(scope, "ending a run", lambda: End(scope.run.id, entry, abandon_holds))
-        self.desk.runs.drop(scope.run.id)
+    def end(self, scope: Scope, entry: str = "", abandon_holds: bool = False) -> Flow[Refusal | None]:
+        """The kill, if the run was killed."""
+        yield from self.background.give_up(scope.run.id)
+        refusal, _ = yield from self._ask(
+            scope, "ending a run", lambda _: ledger.End(scope.run.id, entry, abandon_holds)
+        )
+        self.runs.drop(scope.run.id)
         return refusal if refusal and refusal.killed else None
 
-    def standing(self, scope: Scope) -> tuple[Refusal | None, float | None]:
-        """Whether the run must stop, and the seconds that it has left."""
-        return self.desk.standing(scope)
+    def check(self, scope: Scope) -> Flow[Clearance]:
+        return self._ask(scope, "checking a run", lambda _: ledger.Check(scope.run.id, scope.agents))
 
-    def mark(
-        self, scope: Scope, kind: Literal["agent", "handoff", "state", "progress"], name: str = "", value: int = 0
-    ) -> Refusal | None:
-        """A spawn or a handoff past a delegation limit is refused, and has not happened."""
+    def mark(self, scope: Scope, kind: MarkKind, name: str = "", value: int = 0) -> Flow[Refusal | None]:
+        """A new agent or a handoff past a delegation limit is refused, and has not happened."""
         if not scope.run.id:
             return None
         now = time.time_ns()
         mark = Mark(now, now, kind, scope.agent, scope.worker, scope.depth, name, value)
 
-        def observe() -> Observe:
-            run = self.desk.place(scope).run
-            return Observe(
-                run, [mark], scope.agents, self.desk.delegation(scope) if kind in ("agent", "handoff") else {}
-            )
+        def observe(placed: Scope) -> ledger.Observe:
+            limits = self.delegation_limits(scope) if kind in ("agent", "handoff") else {}
+            return ledger.Observe(placed.run, [mark], scope.agents, limits)
 
-        refusal, _ = self.desk.ask(scope, "recording a run's structure", observe)
+        refusal, _ = yield from self._ask(scope, "recording a run's structure", observe, place=True)
         self.emit(mark_span(scope, self.name, mark, refusal.reason if refusal and not refusal.killed else ""))
         return refusal
 
-    def unmetered(self, url: str, scope: Scope, api: str = "") -> Refusal | None:
-        """Refuses a model connection whose usage we cannot read, where a ceiling or a kill would be escaped by it."""
-        if (family := socket_family(url, api)) is None:
-            return None
+    def admit_unmetered(self, scope: Scope) -> Flow[Refusal | None]:
+        """Refuses a model connection whose usage we cannot read, where it would escape a ceiling or a kill."""
         try:
-            scope = self.desk.place(scope)
-            standing = self.desk.ledger.do(Observe(scope.run, [], scope.agents))
+            scope = yield from self.place(scope)
+            status: ledger.RunStatus = yield ledger.Observe(scope.run, [], scope.agents)
         except Exception:
             report_own_fault("checking a connection")
-            refusal = self.desk.refusal_after_fault(scope)
-        else:
-            refusal = self.desk.refusal(scope, standing.refusal) if standing.refusal else None
-            if refusal is None and standing.capped:
-                reason = "a WebSocket to a model cannot be metered, and this run has a ceiling; use HTTP"
-                refusal = Refusal(run_id=scope.run.id, rule="unmetered", reason=reason, killed=False)
-        if refusal is None and not self._told_of_unmetered:
-            self._told_of_unmetered = True
+            return self.refusal_after_fault(scope)
+        if status.refusal:
+            return (yield from self.complete(scope, status.refusal))
+        if status.capped:
+            reason = "a WebSocket to a model cannot be metered, and this run has a ceiling; use HTTP"
+            return Refusal(scope.run.id, "unmetered", reason)
+        if not self._warned_of_unmetered:
+            self._warned_of_unmetered = True
             log.warning("Tailstop cannot meter one of this program's model connections, so its cost is in no figure")
-        return refusal and in_words_of(family, refusal)
+        return None
+
+    def _described(self, scope: Scope) -> Scope:
+        snapshot = scope.run.snapshot or snapshots.location(self._snapshots, scope.run.id)
+        run = structs.replace(scope.run, snapshot=snapshot)
+        if not self.proxy:  # a proxy is not the process to stop
+            run.resource = run.resource or resource()
+        return structs.replace(scope, run=run)
+
+    def _ask(
+        self,
+        scope: Scope,
+        doing: str,
+        operation: Callable[[Scope], ledger.Operation[ledger.RunStatus]],
+        place: bool = False,
+    ) -> Flow[Clearance]:
+        """After a fault of ours the run goes on, since each of its calls is checked again."""
+        try:
+            status: ledger.RunStatus = yield operation((yield from self.place(scope)) if place else scope)
+        except Exception:
+            report_own_fault(doing)
+            return None, None
+        return (yield from self.complete(scope, status.refusal)) if status.refusal else None, status.seconds_left
+
+    # Memory
+
+    def memory(self, run_id: str, request: bytes | None = None) -> RunMemory:
+        """With `request`, that becomes the run's latest."""
+        memory = self.runs.get(run_id)
+        if memory and request is None:
+            return memory
+        memory = memory or RunMemory()
+        memory.request = request or b""
+        return self.runs.put(run_id, memory, RUN_BYTES + len(memory.request))
+
+    def held_context(self, name: str) -> Flow[HeldContext | None]:
+        """What the provider keeps under this id. Another process may have made it."""
+        if held := self.held_contexts.get(name):
+            return held
+        note: ledger.Recalled | None = yield ledger.Recall([identity.held_key(name)])
+        return msgpack.decode(note.value, type=HeldContext) if note and note.value else None
+
+    # Refusals
+
+    def complete(self, scope: Scope, refusal: Refusal) -> Flow[Refusal]:
+        """The ledger's refusal with the run's last answer and, for a kill, the place of its snapshot."""
+        memory = self.memory(scope.run.id)
+        refusal = structs.replace(refusal, last_answer=memory.last_answer)
+        if refusal.killed:
+            try:
+                refusal.snapshot = yield from self._save_snapshot(scope, refusal, memory)
+            except Exception:
+                report_own_fault("saving a snapshot")
+        return refusal
+
+    def refusal_after_fault(self, scope: Scope) -> Refusal | None:
+        """As when the ledger is out of reach: a call under a user's ceiling is refused, and others go on."""
+        ceilings = [scope.run.ceilings, *(agent.ceilings for agent in scope.agents)]
+        unlimited = all(one == ledger.Ceilings() for one in ceilings) and not scope.run.parent_id
+        if unlimited and not self.config.budgets:
+            return None
+        reason = "Tailstop could not check this call against its ceiling; its log has the cause"
+        return Refusal(scope.run.id, "fault", reason)
+
+    def _save_snapshot(self, scope: Scope, kill: Refusal, memory: RunMemory) -> Flow[str | None]:
+        """A process that only finds the run killed leaves alone the snapshot of the one that saw it happen."""
+        where = snapshots.location(self._snapshots, kill.run_id)
+        if not memory.unsaved and (memory.saved or (kill.step and snapshots.may_exist(where))):
+            return memory.saved or where
+        memory.unsaved, memory.saved = False, where
+        status: ledger.RunStatus = yield ledger.Check(kill.run_id)
+        contents = snapshots.contents(scope.run, kill, status.spent, memory)
+        saved: str | None = yield Blocking(partial(snapshots.save, where, kill.run_id, contents))
+        memory.saved = saved
+        return saved
+
+
+@contextmanager
+def open_proxy(config_file: ConfigFile, name: str) -> Iterator[Guard]:
+    """A proxy's guard, with a ledger and an exporter of its own."""
+    with (
+        closing(Exporter()) as exporter,
+        closing(ledger.open_ledger(config_file)) as books,
+        closing(Guard(books, config_file, exporter.emit, name, proxy=True)) as guard,
+    ):
+        yield guard

@@ -1,44 +1,18 @@
 """What a guard keeps between calls. It is bounded, and losing any of it loosens no ceiling."""
 
-from collections.abc import Hashable
-from typing import Generic, TypeVar
+import time
+from collections.abc import Callable
 
 from msgspec import Struct, field
 
+from tailstop.guard.driver import Flow
+from tailstop.providers.reading import Reading
 from tailstop.providers.types import Reply
 
-K = TypeVar("K", bound=Hashable)
-V = TypeVar("V")
+BACKGROUND_SECONDS = 3600  # a background response that nobody fetches is charged its hold after this long
 
 
-class Recent(Generic[K, V]):
-    """A cache of two generations. It needs no lock, so a fork can leave none held."""
-
-    def __init__(self, capacity: int) -> None:
-        self._half, self._weight = capacity // 2, 0
-        self._new: dict[K, tuple[V, int]] = {}
-        self._old: dict[K, tuple[V, int]] = {}
-
-    def get(self, key: K) -> V | None:
-        entry = self._new.get(key) or self._old.get(key)
-        return entry[0] if entry else None
-
-    def put(self, key: K, value: V, weight: int = 1) -> V:
-        if self._weight > self._half:
-            self._old, self._new, self._weight = self._new, {}, 0
-        replaced = self._new.get(key)
-        self._weight += weight - (replaced[1] if replaced else 0)
-        self._new[key] = value, weight
-        self._old.pop(key, None)
-        return value
-
-    def drop(self, key: K) -> None:
-        self._old.pop(key, None)
-        if dropped := self._new.pop(key, None):
-            self._weight -= dropped[1]
-
-
-class Measured(Struct, gc=False):
+class PromptSize(Struct, gc=False):
     """A request, and what the provider said that it weighed."""
 
     digests: list[int]
@@ -49,7 +23,7 @@ class Measured(Struct, gc=False):
     model: str = ""
 
 
-class Answered(Struct):
+class LastReply(Struct):
     """A request that got its reply."""
 
     call_id: str
@@ -58,14 +32,14 @@ class Answered(Struct):
     end_ns: int
 
 
-class Held(Struct, array_like=True):
+class HeldContext(Struct, array_like=True):
     """Context that the provider holds, which a request continues by its id."""
 
     tokens: int
     asked: list[tuple[str, str, int]]  # each tool call's id, name and fingerprint of arguments
 
 
-class Question(Struct, frozen=True, gc=False):
+class UserText(Struct, frozen=True, gc=False):
     """The user's text in the latest request."""
 
     length: int = 0
@@ -77,15 +51,15 @@ class RunMemory(Struct):
     request: bytes = b""
     reply: Reply | None = None
     last_answer: str | None = None
-    question: Question = Question()
-    answered: Answered | None = None
-    measured: dict[str, Measured] = field(default_factory=dict)  # by model
+    user_text: UserText = UserText()
+    last_reply: LastReply | None = None
+    sizes: dict[str, PromptSize] = field(default_factory=dict)  # by model
     context_tokens: int = 0
-    agents: set[tuple[str, str]] = field(default_factory=set)  # those that a gateway has seen start
-    state: str = ""
+    agents: set[tuple[str, str]] = field(default_factory=set)  # those that a proxy has seen start
+    state: str = ""  # the latest that a proxy has seen
     unsaved: bool = False  # there has been a call since the last snapshot
     saved: str | None = None  # where that snapshot is
-    advised: bool = False
+    advised: bool = False  # we have added a nudge or a budget warning to one of its requests
     unsigned_messages: int = 0  # so many first messages have thinking that an edit of ours made invalid
 
 
@@ -95,3 +69,28 @@ class Quirks(Struct):
     output_most: int = 0
     old_limit_field: bool = False
     refuses_stream_options: bool = False
+
+
+class BackgroundCall(Struct):
+    run_id: str
+    settle: Callable[[Reading | None], Flow[object]]  # with the reply that ended it, or None for an estimate
+    since: float
+
+
+class BackgroundCalls(dict[str, BackgroundCall]):
+    """Responses that go on at the provider after their request, by id. Each keeps its hold until its usage is seen."""
+
+    def add(self, response_id: str, run_id: str, settle: Callable[[Reading | None], Flow[object]]) -> None:
+        self[response_id] = BackgroundCall(run_id, settle, time.monotonic())
+
+    def settle(self, response_id: str, reading: Reading | None) -> Flow[None]:
+        if call := self.pop(response_id, None):
+            yield from call.settle(reading)
+
+    def give_up(self, run_id: str | None = None, older_than: float = 0) -> Flow[None]:
+        for response_id, call in list(self.items()):
+            if run_id in (None, call.run_id) and time.monotonic() - call.since >= older_than:
+                yield from self.settle(response_id, None)
+
+    def give_up_overdue(self) -> Flow[None]:
+        return self.give_up(older_than=BACKGROUND_SECONDS)

@@ -3,15 +3,21 @@
 import os
 import re
 import tempfile
+from datetime import UTC, datetime
 from pathlib import Path
 
 import msgspec
+from msgspec import structs
 
+from tailstop.core.events import NANOS_PER_USD
 from tailstop.core.redact import scrub
+from tailstop.core.refusal import Refusal
 from tailstop.errors import log
+from tailstop.guard.memory import RunMemory
 from tailstop.guard.transcript import key_of
 from tailstop.home import home
-from tailstop.providers.json_body import Json, encode
+from tailstop.ledger import Amount, RunInfo
+from tailstop.providers.json_body import Json, encode, read_any
 
 S3 = "s3://"
 _UNSAFE = re.compile(r"[^a-z0-9_-]")
@@ -23,6 +29,30 @@ def location(folder: str, run_id: str) -> str:
 
 def may_exist(where: str) -> bool:
     return where.startswith(S3) or Path(where).exists()
+
+
+def contents(run: RunInfo, kill: Refusal, spent: Amount, memory: RunMemory) -> Json:
+    reply = memory.reply
+    try:
+        request = read_any(memory.request) if memory.request else None
+    except ValueError:
+        request = None
+    return {
+        "run_id": kill.run_id,
+        "task": run.task,
+        "session": run.session,
+        "labels": run.labels,
+        "saved_at": datetime.now(UTC).isoformat(),
+        "rule": kill.rule,
+        "reason": kill.reason,
+        "steps": spent.steps,
+        "tool_calls": spent.tool_calls,
+        "tokens": spent.tokens,
+        "cost_usd": spent.nanos / NANOS_PER_USD,
+        "last_answer": memory.last_answer,
+        "last_reply": reply and {"text": reply.text, "tool_calls": [structs.asdict(call) for call in reply.asked]},
+        "request": request,
+    }
 
 
 def save(where: str, run_id: str, snapshot: Json) -> str | None:

@@ -11,7 +11,7 @@ from tailstop.core import attributes as keys
 from tailstop.core.events import Mark, Step, ToolCall
 from tailstop.core.redact import scrub, scrub_text
 from tailstop.export import Span, new_span_id
-from tailstop.guard.charges import Charge
+from tailstop.guard.charges import StepCharge
 from tailstop.guard.scope import Scope
 from tailstop.providers.json_body import encode, read_any
 from tailstop.providers.routes import Route
@@ -49,7 +49,7 @@ def scope_attributes(scope: Scope, guard: str) -> Attributes:
 
 
 def step_span(
-    scope: Scope, guard: str, route: Route, step: Step, charge: Charge, reply: Reply, actions: list[str]
+    scope: Scope, guard: str, route: Route, step: Step, charge: StepCharge, reply: Reply, actions: list[str]
 ) -> Span:
     usage = charge.usage
     attributes = {

@@ -3,7 +3,7 @@
 import asyncio
 from collections.abc import Callable
 from http import HTTPStatus
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import aiohttp
 from multidict import CIMultiDict, CIMultiDictProxy
@@ -11,7 +11,10 @@ from yarl import URL
 
 from tailstop.integrations import around
 from tailstop.sdk import outgoing
-from tailstop.sdk.bodies import AsyncBody
+from tailstop.sdk.runtime import adrive
+
+if TYPE_CHECKING:
+    from tailstop.guard.transport import ReplyStream
 
 BUFFER_BYTES = 1 << 20
 
@@ -30,8 +33,8 @@ def hook(_: Any) -> None:
                 outgoing.refuse_unmetered(url)
             if outgoing.watches(request.method, url):
                 body = await request.body.as_bytes() if request.body != b"" else b""
-                if guarded := outgoing.begin(request.method, url, request.headers, body):
-                    return await guarded.asend(Wire(request, body, send, decodes))
+                if call := outgoing.begin(request.method, url, request.headers, body):
+                    return await adrive(call.run(AiohttpTransport(request, body, send, decodes)))
             return await send(request)
 
         own = session._middlewares if options.get("middlewares") is None else options["middlewares"]
@@ -41,7 +44,7 @@ def hook(_: Any) -> None:
 class Content(aiohttp.StreamReader):
     """Fills itself from the guard whenever the application would wait for the socket."""
 
-    def __init__(self, source: bytes | AsyncBody[Any]) -> None:
+    def __init__(self, source: "bytes | ReplyStream") -> None:
         protocol: Any = _NoFlowControl()
         super().__init__(protocol, BUFFER_BYTES, loop=asyncio.get_running_loop())
         self._source = source
@@ -71,16 +74,16 @@ class _NoFlowControl:
     def resume_reading(self, resume_parser: bool = True) -> None: ...
 
 
-class Wire:
+class AiohttpTransport:
     def __init__(self, request: aiohttp.ClientRequest, body: bytes, send: Any, decodes: bool) -> None:
         self._request, self._body, self._send, self._decodes = request, body, send, decodes
 
-    async def send(self, go: Any, seconds: float | None) -> Any:
-        if body := go.body or self._body:
+    async def send(self, edits: Any, seconds: float | None) -> Any:
+        if body := edits.body or self._body:
             await self._request.update_body(body)
-        if go.model:
-            self._request.url = URL(go.url(str(self._request.url)), encoded=True)
-        self._request.headers.update(go.headers)
+        if edits.model:
+            self._request.url = URL(edits.url(str(self._request.url)), encoded=True)
+        self._request.headers.update(edits.headers)
         return await self._send(self._request)
 
     def never_sent(self, error: BaseException) -> bool:
@@ -102,22 +105,19 @@ class Wire:
     def hang_up(self, response: Any) -> None:
         return None
 
-    def replay(self, response: Any, body: bytes, altered: bool) -> Any:
-        return self.relay(response, body, altered)
-
-    def relay(self, response: Any, body: Any, altered: bool) -> Any:
+    def with_body(self, response: Any, body: Any, altered: bool) -> Any:
         response.content = Content(body)
         return response
 
-    def refuse(self, refusal: Any) -> Any:
+    def refuse(self, error: Any) -> Any:
         """The constructor wants a connection's writer, and its parameters change with each release."""
         request, response = self._request, object.__new__(self._request.response_class)
         response.method, response.version = request.method, request.version
-        response.status, response.reason = refusal.status, HTTPStatus(refusal.status).phrase
-        response.content = Content(refusal.body)
+        response.status, response.reason = error.status, HTTPStatus(error.status).phrase
+        response.content = Content(error.body)
         response._url = response._real_url = request.url
-        response._headers = CIMultiDictProxy(CIMultiDict(refusal.headers))
-        response._raw_headers = tuple((name.encode(), value.encode()) for name, value in refusal.headers.items())
+        response._headers = CIMultiDictProxy(CIMultiDict(error.headers))
+        response._raw_headers = tuple((name.encode(), value.encode()) for name, value in error.headers.items())
         response._request_info, response._loop = request.request_info, request.loop
         response._cache, response._traces = {}, []
         return response

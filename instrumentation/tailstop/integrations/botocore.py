@@ -12,8 +12,9 @@ from botocore.exceptions import (
 )
 
 from tailstop.integrations import around
-from tailstop.integrations.urllib3 import RawWire, refusal_as_raw
+from tailstop.integrations.urllib3 import Urllib3Transport, error_as_raw
 from tailstop.sdk import outgoing
+from tailstop.sdk.runtime import drive
 
 
 def hook(endpoint: Any) -> None:
@@ -28,37 +29,37 @@ def hook(endpoint: Any) -> None:
     def send(original: Any, self: Any, request: Any) -> Any:
         if hasattr(request, "tailstop_recipe") and outgoing.watches(request.method, request.url):
             unsigned = {name.lower(): value for name, value in request.tailstop_recipe[0]["headers"].items()}
-            if guarded := outgoing.begin(request.method, request.url, unsigned, _read_body(request)):
-                return guarded.send(Wire(request, partial(original, self)))
+            if call := outgoing.begin(request.method, request.url, unsigned, _read_body(request)):
+                return drive(call.run(BotocoreTransport(request, partial(original, self))))
         return original(self, request)
 
 
-class Wire(RawWire):
+class BotocoreTransport(Urllib3Transport):
     decodes = False
 
     def __init__(self, request: Any, send: Any) -> None:
         self._request, self._send = request, send
         self._body = _read_body(request)
 
-    def send(self, go: Any, seconds: float | None) -> Any:
+    def send(self, edits: Any, seconds: float | None) -> Any:
         """Always made anew: a signature expires while a call waits for room."""
         params, create = self._request.tailstop_recipe
         context = dict(params["context"])
         if seconds is not None:
             own = context.get("read_timeout") or context["client_config"].read_timeout
             context["read_timeout"] = min(own or seconds, seconds + 0.01)
-        edits = {
-            "url": go.url(params["url"]),
-            "body": go.body or self._body,
-            "headers": {**params["headers"], **go.headers},
+        changes = {
+            "url": edits.url(params["url"]),
+            "body": edits.body or self._body,
+            "headers": {**params["headers"], **edits.headers},
         }
-        return self._send(create({**params, **edits, "context": context}))
+        return self._send(create({**params, **changes, "context": context}))
 
     def never_sent(self, error: BaseException) -> bool:
         return isinstance(error, EndpointConnectionError | ConnectTimeoutError | ProxyConnectionError)
 
-    def refuse(self, refusal: Any) -> Any:
-        return AWSResponse(self._request.url, refusal.status, refusal.headers, refusal_as_raw(refusal))
+    def refuse(self, error: Any) -> Any:
+        return AWSResponse(self._request.url, error.status, error.headers, error_as_raw(error))
 
     def broken(self, reason: str) -> Any:
         return ResponseStreamingError(error=reason)

@@ -9,10 +9,10 @@ from crewai.tools.base_tool import BaseTool, Tool
 from crewai.tools.structured_tool import CrewStructuredTool
 from crewai.utilities.string_utils import sanitize_tool_name
 
+from tailstop.guard.watchdog import on_asyncio
 from tailstop.integrations import adapt
 from tailstop.sdk.agents import AgentBlock
 from tailstop.sdk.errors import KillSignal
-from tailstop.sdk.tasks import on_asyncio
 from tailstop.sdk.tools import ToolUse, arun_tool, run_tool
 
 

@@ -10,6 +10,7 @@ from typing import Any
 
 from tailstop.integrations import around
 from tailstop.sdk import outgoing
+from tailstop.sdk.runtime import adrive, drive
 
 TIMEOUTS = ("connect", "read", "write", "pool")
 
@@ -20,18 +21,18 @@ def hook(httpx: Any) -> None:
     @around(httpx.Client, "_send_single_request")
     def send(original: Any, client: Any, request: Any) -> Any:
         url = _watched_url(request)
-        guarded = url and outgoing.begin(request.method, url, _headers(request), request.read())
-        if not guarded:
+        call = url and outgoing.begin(request.method, url, _headers(request), request.read())
+        if not call:
             return original(client, request)
-        return guarded.send(Wire(httpx, stream, request, partial(original, client)))
+        return drive(call.run(HttpxTransport(httpx, stream, request, partial(original, client))))
 
     @around(httpx.AsyncClient, "_send_single_request")
     async def asend(original: Any, client: Any, request: Any) -> Any:
         url = _watched_url(request)
-        guarded = url and outgoing.begin(request.method, url, _headers(request), await request.aread())
-        if not guarded:
+        call = url and outgoing.begin(request.method, url, _headers(request), await request.aread())
+        if not call:
             return await original(client, request)
-        return await guarded.asend(AsyncWire(httpx, stream, request, partial(original, client)))
+        return await adrive(call.run(AsyncHttpxTransport(httpx, stream, request, partial(original, client))))
 
 
 class Headers(dict[Any, Any]):
@@ -74,28 +75,28 @@ class Stream:
             await self._source.aclose()
 
 
-class Wire:
+class HttpxTransport:
     def __init__(self, httpx: Any, stream: type[Stream], request: Any, send: Callable[[Any], Any]) -> None:
         self._httpx, self._stream, self._request, self._send = httpx, stream, request, send
 
-    def send(self, go: Any, seconds: float | None) -> Any:
+    def send(self, edits: Any, seconds: float | None) -> Any:
         """The application's own request stays as it was, for its retries and redirects."""
         request = self._request
-        if go.body is None and not go.headers and not go.model and seconds is None:
+        if edits.body is None and not edits.headers and not edits.model and seconds is None:
             return self._send(request)
         edited = object.__new__(type(request))
         edited.__dict__.update(request.__dict__, headers=request.headers.copy())
-        if go.model:
-            edited.url = self._httpx.URL(go.url(str(request.url)))
-        for name, value in go.headers.items():
+        if edits.model:
+            edited.url = self._httpx.URL(edits.url(str(request.url)))
+        for name, value in edits.headers.items():
             if name.startswith("x-tailstop-"):  # not there yet, so no search for it is needed
                 edited.headers._list.append((name.encode(), name.encode(), value.encode()))
             else:
                 edited.headers[name] = value
-        if go.body is not None:
-            edited.stream, edited._content = self._httpx.ByteStream(go.body), go.body
+        if edits.body is not None:
+            edited.stream, edited._content = self._httpx.ByteStream(edits.body), edits.body
             edited.headers.pop("transfer-encoding", None)
-            edited.headers["content-length"] = str(len(go.body))
+            edited.headers["content-length"] = str(len(edits.body))
         if seconds is not None:
             own = request.extensions.get("timeout", {})
             limits = {name: min(own.get(name) or seconds, seconds) + 0.01 for name in TIMEOUTS}
@@ -121,10 +122,7 @@ class Wire:
             return None
         return partial(_shut_down, network)
 
-    def replay(self, response: Any, body: bytes, altered: bool) -> Any:
-        return self.relay(response, body, altered)
-
-    def relay(self, response: Any, body: Any, altered: bool) -> Any:
+    def with_body(self, response: Any, body: Any, altered: bool) -> Any:
         response.request = self._request
         response.stream = self._stream(body, response.stream)
         if _is_read(response):  # by a mock or a cache; it is read again, through the guard
@@ -135,9 +133,9 @@ class Wire:
             response.headers.pop("content-length", None)
         return response
 
-    def refuse(self, refusal: Any) -> Any:
+    def refuse(self, error: Any) -> Any:
         response = self._httpx.Response(
-            refusal.status, headers=refusal.headers, stream=self._httpx.ByteStream(refusal.body), request=self._request
+            error.status, headers=error.headers, stream=self._httpx.ByteStream(error.body), request=self._request
         )
         response.elapsed = timedelta()
         return response
@@ -146,7 +144,7 @@ class Wire:
         return self._httpx.ReadError(reason, request=self._request)
 
 
-class AsyncWire(Wire):
+class AsyncHttpxTransport(HttpxTransport):
     def chunks(self, response: Any) -> Any:
         return _once(response.content) if _is_read(response) else response.stream
 

@@ -8,10 +8,10 @@ from typing import Any
 import msgspec
 
 from tailstop.integrations import adapt
-from tailstop.sdk import context, tasks
+from tailstop.sdk import context
 from tailstop.sdk.agents import AgentBlock, hand_off
 from tailstop.sdk.errors import KillSignal, RunKilled
-from tailstop.sdk.runtime import runtime
+from tailstop.sdk.runtime import adrive
 from tailstop.sdk.tools import ToolUse, arun_tool
 
 
@@ -62,7 +62,7 @@ async def _take_streamed_turn(original: Any, result: Any, bindings: Any, *args: 
 async def _follow(agent: Any) -> None:
     frame = context.current()
     if frame.scope.agents and frame.scope.agent != agent.name:
-        await tasks.ask(runtime().guard.remote, hand_off, frame, agent.name)
+        await adrive(hand_off(frame, agent.name))
 
 
 async def _execute_tool(original: Any, **options: Any) -> Any:

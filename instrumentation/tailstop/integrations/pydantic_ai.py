@@ -12,8 +12,7 @@ from pydantic_ai.tool_manager import ToolManager
 
 from tailstop.integrations import adapt
 from tailstop.sdk.agents import AgentBlock
-from tailstop.sdk.marked import PAUSES
-from tailstop.sdk.tools import ToolUse, arun_tool
+from tailstop.sdk.tools import PAUSES, ToolUse, arun_tool
 
 
 def hook(module: Any) -> None:

@@ -6,8 +6,9 @@ import requests
 import urllib3
 
 from tailstop.integrations import around
-from tailstop.integrations.urllib3 import RawWire, refusal_as_raw
+from tailstop.integrations.urllib3 import Urllib3Transport, error_as_raw
 from tailstop.sdk import outgoing
+from tailstop.sdk.runtime import drive
 
 
 def hook(_: Any) -> None:
@@ -18,24 +19,28 @@ def hook(_: Any) -> None:
         def transmit(request: Any, timeout: Any) -> Any:
             return original(adapter, request, stream, timeout, *args, **options)
 
-        guarded = outgoing.watches(request.method, request.url) and outgoing.begin(
+        call = outgoing.watches(request.method, request.url) and outgoing.begin(
             request.method, request.url, request.headers, _read_body(request)
         )
-        return guarded.send(Wire(adapter, request, timeout, transmit)) if guarded else transmit(request, timeout)
+        return (
+            drive(call.run(RequestsTransport(adapter, request, timeout, transmit)))
+            if call
+            else transmit(request, timeout)
+        )
 
 
-class Wire(RawWire):
+class RequestsTransport(Urllib3Transport):
     decodes = True
 
     def __init__(self, adapter: Any, request: Any, timeout: Any, send: Any) -> None:
         self._adapter, self._request, self._timeout, self._send = adapter, request, timeout, send
 
-    def send(self, go: Any, seconds: float | None) -> Any:
+    def send(self, edits: Any, seconds: float | None) -> Any:
         edited = self._request.copy()
-        edited.url = go.url(edited.url)
-        edited.headers.update(go.headers)
-        if go.body is not None:
-            _set_body(edited, go.body)
+        edited.url = edits.url(edited.url)
+        edited.headers.update(edits.headers)
+        if edits.body is not None:
+            _set_body(edited, edits.body)
         response = self._send(edited, self._timeout if seconds is None else _within(self._timeout, seconds + 0.01))
         response.request = self._request
         return response
@@ -47,8 +52,8 @@ class Wire(RawWire):
         cause = getattr(error.args[0], "reason", None) if error.args else None
         return isinstance(cause, urllib3.exceptions.ConnectTimeoutError | urllib3.exceptions.ProxyError)
 
-    def refuse(self, refusal: Any) -> Any:
-        return self._adapter.build_response(self._request, refusal_as_raw(refusal))
+    def refuse(self, error: Any) -> Any:
+        return self._adapter.build_response(self._request, error_as_raw(error))
 
     def broken(self, reason: str) -> Exception:
         return requests.exceptions.ChunkedEncodingError(reason)

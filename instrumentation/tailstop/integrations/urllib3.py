@@ -56,7 +56,7 @@ class Raw(io.RawIOBase):
         """The body settles itself when it is dropped."""
 
 
-class RawWire:
+class Urllib3Transport:
     decodes: bool
 
     def head(self, response: Any) -> tuple[int, Any, bool]:
@@ -76,18 +76,15 @@ class RawWire:
     def hang_up(self, response: Any) -> Callable[[], None]:
         return partial(_shut_down, response.raw)
 
-    def replay(self, response: Any, body: bytes, altered: bool) -> Any:
-        return self.relay(response, body, altered)
-
-    def relay(self, response: Any, body: Any, altered: bool) -> Any:
+    def with_body(self, response: Any, body: Any, altered: bool) -> Any:
         response.raw = Raw(body, response.raw)
         if altered:
             response.headers.pop("content-length", None)
         return response
 
 
-def refusal_as_raw(refusal: Any) -> urllib3.HTTPResponse:
-    return urllib3.HTTPResponse(io.BytesIO(refusal.body), refusal.headers, refusal.status, preload_content=False)
+def error_as_raw(error: Any) -> urllib3.HTTPResponse:
+    return urllib3.HTTPResponse(io.BytesIO(error.body), error.headers, error.status, preload_content=False)
 
 
 def _close(raw: Any) -> None:

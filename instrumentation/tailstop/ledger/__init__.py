@@ -18,6 +18,7 @@ from tailstop.ledger.outbox import Deliveries, Delivery, Redeliver, SendTest
 from tailstop.ledger.queries import AccountUse, BudgetUse, Changed, Changes, Figures, Gauges, GetRuns, RunState
 from tailstop.ledger.records import Admitted, Rejected, Resumed, RunStatus, Wait
 from tailstop.ledger.runs import Charge, Check, End, Observe, Start, Total
+from tailstop.ledger.settings import merge_configs
 from tailstop.ledger.tool_records import (
     Approvals,
     Attempt,
@@ -30,6 +31,7 @@ from tailstop.ledger.tool_records import (
     Write,
     Writes,
 )
+from tailstop.ledger.transaction import Operation
 
 __all__ = [
     "SESSION_NOTE",
@@ -73,6 +75,7 @@ __all__ = [
     "NothingWaits",
     "Notify",
     "Observe",
+    "Operation",
     "Origins",
     "Publish",
     "Recall",
@@ -100,6 +103,7 @@ __all__ = [
     "Write",
     "Writes",
     "copy",
+    "merge_configs",
     "open_ledger",
     "serve",
 ]

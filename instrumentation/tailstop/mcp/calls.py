@@ -1,82 +1,138 @@
-"""Takes one MCP tool call through the guard, whatever the transport."""
+"""Takes one MCP tool call through the guard and the tool policies, whatever the transport."""
 
 import asyncio
 import json
 from collections.abc import Awaitable, Callable
 from functools import partial
 
-from tailstop.driving import Driver, Stopped
-from tailstop.guard import Scope, Tool
-from tailstop.mcp import gates, messages
-from tailstop.mcp.messages import Message, ToolRequest
-from tailstop.policies.gate import Answer, Gate
+from msgspec import Struct
+
+from tailstop.core.lru import LruCache
+from tailstop.core.refusal import Refusal
+from tailstop.guard.driver import Abandoned, Flow, Io
+from tailstop.guard.guard import Guard
+from tailstop.guard.scope import Scope
+from tailstop.guard.tool_call import GuardedTool
+from tailstop.guard.tool_policy import Answer, ToolGate
+from tailstop.guard.watchdog import Stopped, Watch, next_check_in
+from tailstop.mcp import messages
+from tailstop.mcp.messages import Message, OwnMessage, ToolRequest
+from tailstop.policies import schemas
 
 INPUT_SECONDS = 600  # how long a call that needs the client's input stays open
+OPERATION_KEY = "tailstop/operation-id"  # in a write's `_meta`, for the server to use as an idempotency key
+MOST_SCHEMAS = 20_000
 
 # Sends the request, with this added to its `_meta`, and gives the response. When cancelled, it has the server stop.
 AskServer = Callable[[Message], Awaitable[Message]]
-Open = tuple[Tool, Gate | None]
+
+
+class OpenCall(Struct):
+    tool: GuardedTool
+    gate: ToolGate | None = None
+    sent: bool = False
+
+    def finish(self, response: Message) -> Flow[None]:
+        """A broken transport or an answer of ours leaves open whether the server applied the call."""
+        text, failed = messages.outcome(response)
+        if self.gate and (isinstance(response, OwnMessage) or "id" not in response):
+            yield from self.gate.record("unfinished")
+        elif self.gate:
+            yield from self.gate.record("failed" if failed else "done", text if failed else response.get("result"))
+        yield from self.tool.finish(text, failed)
+
+    def break_off(self, why: str) -> Flow[None]:
+        if self.gate:
+            yield from self.gate.record("unfinished" if self.sent else "unapplied")
+        yield from self.tool.finish(why, failed=True)
 
 
 class ToolCalls:
-    def __init__(self, driver: Driver) -> None:
-        self._driver = driver
-        self._awaiting_input: dict[str, tuple[Open, asyncio.Task[None]]] = {}
-        self.gates = gates.Gates(driver.guard)
+    def __init__(self, guard: Guard) -> None:
+        self._guard = guard
+        self._awaiting_input: dict[str, tuple[OpenCall, asyncio.Task[None]]] = {}
+        self._schemas: LruCache[tuple[str, str], object] = LruCache(MOST_SCHEMAS)  # by server and tool
+
+    def learn_schemas(self, server: str, data: bytes) -> None:
+        """Takes the tools' schemas from a server's message, if it lists any."""
+        response = messages.response_in(data) if b'"inputSchema"' in data else None
+        listed = messages.result_of(response or {}).get("tools")
+        for tool in listed if isinstance(listed, list) else ():
+            if isinstance(tool, dict) and isinstance(name := tool.get("name"), str):
+                self._schemas.put((server, name), tool.get("inputSchema"))
 
     async def answer(
         self, request: ToolRequest, scope: Scope, ask: AskServer, seconds: float | None, server: str = ""
     ) -> Message:
         """The response for the client: the very object that `ask` gave, unless the guard has something to say."""
         resumed = self._resume(request) if request.continues else None
-        tool, gate = call = resumed or await self._driver.ask(self._open, request, scope, server)
-        sent = bool(resumed)
-        try:
-            if resumed and (refusal := await self._driver.ask(tool.check)):
-                raise Stopped(refusal)
-            if not resumed and isinstance(answer := await self._driver.admit(gate or tool), Answer):
-                response = gates.in_servers_place(request, answer)
-            else:
-                sent, meta = True, {gates.OPERATION_KEY: gate.operation_id} if gate and gate.operation_id else {}
-                response = await self._run(tool, request, partial(ask, meta), seconds)
-        except Stopped as stopped:
-            response = messages.tool_error(request.id, stopped.refusal.message)
-        except BaseException as error:
-            await self._driver.ask(_break_off, call, sent, f"The call did not end: {type(error).__name__}")
-            raise
-        result = messages.result_of(response)
-        if result.get("resultType") == "input_required":
-            await self._suspend(_key(request, result.get("requestState")), call)
+        call = resumed or OpenCall(GuardedTool(self._guard, request.name, request.arguments, scope))
+        run = partial(self._run, call, request, ask, seconds)
+        response = await self._guard.driver.arun(self._flow(call, request, server, run))
+        if _needs_input(response):
+            await self._suspend(_key(request, messages.result_of(response).get("requestState")), call)
             return response
-        await self._driver.ask(_finish, call, response)
-        return messages.with_note(response, tool.nudge) if tool.nudge else response
+        return messages.with_note(response, call.tool.nudge) if call.tool.nudge else response
 
     async def close(self) -> None:
         for key in list(self._awaiting_input):
             await self._give_up(key)
 
-    def _open(self, request: ToolRequest, scope: Scope, server: str) -> Open:
-        tool = self._driver.guard.begin_tool(request.name, request.arguments, scope)
-        return tool, self.gates.of(server, tool)
-
-    async def _run(
-        self, tool: Tool, request: ToolRequest, ask: Callable[[], Awaitable[Message]], seconds: float | None
-    ) -> Message:
+    def _flow(
+        self, call: OpenCall, request: ToolRequest, server: str, run: Callable[[], Awaitable[Message]]
+    ) -> Flow[Message]:
         try:
-            async with asyncio.timeout(seconds) as limit, self._driver.watch(tool):
-                return await ask()
+            instead = yield from (call.tool.check() if call.sent else self._admit(call, server))
+            response: Message = _in_servers_place(request, instead) if instead else (yield Io(run))
+        except GeneratorExit:
+            raise
+        except BaseException as error:
+            kind = asyncio.CancelledError if isinstance(error, Abandoned) else type(error)
+            yield from call.break_off(f"The call did not end: {kind.__name__}")
+            raise
+        if not _needs_input(response):
+            yield from call.finish(response)
+        return response
+
+    def _admit(self, call: OpenCall, server: str) -> Flow[Refusal | Answer | None]:
+        tool = call.tool
+        if (policy := (yield from tool.policy())) is None:
+            return (yield from tool.admit())
+        call.gate = ToolGate(
+            tool,
+            policy,
+            name=tool.name,
+            rules=policy.for_tool(tool.name),
+            arguments=tool.arguments,
+            schema_fault=partial(schemas.fault_by_schema, self._schemas.get((server, tool.name)), tool.arguments),
+        )
+        return (yield from call.gate.admit())
+
+    async def _run(self, call: OpenCall, request: ToolRequest, ask: AskServer, seconds: float | None) -> Message:
+        guard, tool, call.sent = self._guard, call.tool, True
+        meta = {OPERATION_KEY: call.gate.operation_id} if call.gate and call.gate.operation_id else {}
+
+        def check() -> tuple[Refusal | None, float]:
+            return guard.driver.run(tool.check()), next_check_in(tool.seconds_left())
+
+        try:
+            async with asyncio.timeout(seconds) as limit:
+                with Watch(guard.watchdog, check, next_check_in(tool.seconds_left())):
+                    return await ask(meta)
+        except Stopped as stopped:
+            return _in_servers_place(request, stopped.refusal)
         except TimeoutError:
             if not limit.expired():
                 raise
             return messages.tool_error(request.id, f"Tailstop cancelled {request.name} after {seconds:g} seconds.")
 
-    async def _suspend(self, key: str, call: Open) -> None:
+    async def _suspend(self, key: str, call: OpenCall) -> None:
         """The client will repeat the request with the input, and that is still this call."""
         if key in self._awaiting_input:
             await self._give_up(key)
         self._awaiting_input[key] = call, asyncio.create_task(self._give_up(key, after=INPUT_SECONDS))
 
-    def _resume(self, request: ToolRequest) -> Open | None:
+    def _resume(self, request: ToolRequest) -> OpenCall | None:
         if not (waiting := self._awaiting_input.pop(_key(request, request.request_state), None)):
             return None
         waiting[1].cancel()
@@ -88,21 +144,20 @@ class ToolCalls:
         call, timer = self._awaiting_input.pop(key)
         if not after:
             timer.cancel()
-        await self._driver.ask(_break_off, call, True, "The client never gave the input that the tool asked for.")
+        await self._guard.driver.arun(call.break_off("The client never gave the input that the tool asked for."))
 
 
-def _finish(call: Open, response: Message) -> None:
-    tool, gate = call
-    if gate:
-        gates.record(gate, response)
-    tool.finish(*messages.outcome(response))
+def _in_servers_place(request: ToolRequest, instead: Refusal | Answer) -> Message:
+    """A sentence of ours is an error, since a client refuses any other result that lacks the tool's output schema."""
+    if isinstance(instead, Refusal):
+        return messages.tool_error(request.id, instead.message)
+    if instead.recorded:
+        return {"jsonrpc": "2.0", "id": request.id, "result": instead.result}
+    return messages.tool_error(request.id, instead.result)
 
 
-def _break_off(call: Open, sent: bool, why: str) -> None:
-    tool, gate = call
-    if gate:
-        gate.record("unfinished" if sent else "unapplied")
-    tool.finish(why, True)
+def _needs_input(response: Message) -> bool:
+    return messages.result_of(response).get("resultType") == "input_required"
 
 
 def _key(request: ToolRequest, state: object) -> str:

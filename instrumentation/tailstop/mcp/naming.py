@@ -4,7 +4,7 @@ import secrets
 
 from msgspec import structs
 
-from tailstop.guard import Scope
+from tailstop.guard.scope import Scope
 from tailstop.ledger import Agent, RunInfo
 from tailstop.mcp.messages import ToolRequest
 from tailstop.trace_context import with_task, within_trace

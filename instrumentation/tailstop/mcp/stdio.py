@@ -10,7 +10,7 @@ from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
 from concurrent.futures import CancelledError, ThreadPoolExecutor
 
 from tailstop.errors import TailstopError, log
-from tailstop.guard import Scope
+from tailstop.guard.scope import Scope
 from tailstop.mcp import messages
 from tailstop.mcp.calls import ToolCalls
 from tailstop.mcp.messages import MAX_MESSAGE_BYTES, BadMessage, Cancellation, Message, RequestId, ToolRequest
@@ -113,7 +113,7 @@ class Relay:
         elif response and response["id"] in self._abandoned:
             del self._abandoned[response["id"]]
         else:
-            self._calls.gates.learn("", line)
+            self._calls.learn_schemas("", line)
             await self._tell_client(line)
 
     async def _call(self, request: ToolRequest, line: bytes) -> None:

@@ -1,1 +1,1 @@
-"""The policies that can stop a tool: states, safe writes, approvals and repeats. Every guard of tools uses these."""
+"""What the policies do to a request, and how they read a tool's arguments. The guard decides when they apply."""

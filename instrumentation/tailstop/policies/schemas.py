@@ -8,9 +8,9 @@ from typing import Any
 
 import msgspec
 
-from tailstop.guard.memory import RunMemory
 from tailstop.policies import values
 from tailstop.providers.json_body import read_any, read_fields
+from tailstop.providers.types import Reply
 
 LONGEST_FAULT = 300
 _TOOL_FIELDS = ("tools", "toolConfig")
@@ -32,13 +32,13 @@ def fault_by_schema(schema: object, arguments: Any) -> str:
     return f"{error.message[:LONGEST_FAULT]} at {error.json_path}" if error else ""
 
 
-def fault_as_asked(memory: RunMemory, tool: str, call_id: str, arguments: object) -> str:
+def fault_as_asked(request: bytes, reply: Reply | None, tool: str, call_id: str, arguments: object) -> str:
     """Checks what the model wrote against the schema that it was offered. An application may add arguments."""
-    for asked in memory.reply.asked if memory.reply else ():
+    for asked in reply.asked if reply else ():
         written = values.parsed(asked.arguments or {})
         by_value = isinstance(written, dict) and isinstance(arguments, dict) and written.items() <= arguments.items()
         if asked.name == tool and (asked.id == call_id if call_id and asked.id else by_value):
-            return fault_by_schema(_offered(memory.request, tool), written)
+            return fault_by_schema(_offered(request, tool), written)
     return ""
 
 

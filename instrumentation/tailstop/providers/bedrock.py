@@ -170,4 +170,4 @@ def _name(tool: Json) -> str:
 
 
 def _result(block: Json) -> Result:
-    return Result.of(block.get("toolUseId"), block.get("content"), block.get("status") == "error")
+    return Result.of(str(block.get("toolUseId") or ""), block.get("content"), block.get("status") == "error")

@@ -10,27 +10,27 @@ from tailstop.providers.types import Format
 _HEADERS = {"content-type": "application/json", "x-should-retry": "false"}
 
 
-class Error(Struct):
+class ErrorReply(Struct):
     status: int
     headers: dict[str, str]
     body: bytes
     event: bytes  # the same, for a stream that has already begun
 
 
-def provider_error(family: str, message: str, wire: Format | None = None) -> Error:
+def provider_error(family: str, message: str, wire: Format | None = None) -> ErrorReply:
     if family == BEDROCK:
         body, kind = encode({"message": message}), "ServiceQuotaExceededException"
         event = aws_frame({":message-type": "exception", ":exception-type": "validationException"}, body)
-        return Error(400, _HEADERS | {"x-amzn-errortype": kind}, body, event)
+        return ErrorReply(400, _HEADERS | {"x-amzn-errortype": kind}, body, event)
     if family in (GEMINI, VERTEX):
         body = encode({"error": {"code": 402, "message": message, "status": "RESOURCE_EXHAUSTED"}})
-        return Error(402, dict(_HEADERS), body, b"data: %s\n\n" % body)
+        return ErrorReply(402, dict(_HEADERS), body, b"data: %s\n\n" % body)
     if family == ANTHROPIC:
         body = encode({"type": "error", "error": {"type": "billing_error", "message": message}})
-        return Error(429, dict(_HEADERS), body, b"event: error\ndata: %s\n\n" % body)
+        return ErrorReply(429, dict(_HEADERS), body, b"event: error\ndata: %s\n\n" % body)
     error = {"message": message, "type": "insufficient_quota", "param": None, "code": "insufficient_quota"}
     body = encode({"error": error})
     if wire is RESPONSES:
         failed = {"type": "response.failed", "response": {"status": "failed", "error": error}, "error": error}
-        return Error(429, dict(_HEADERS), body, b"event: response.failed\ndata: %s\n\n" % encode(failed))
-    return Error(429, dict(_HEADERS), body, b"data: %s\n\n" % body)
+        return ErrorReply(429, dict(_HEADERS), body, b"event: response.failed\ndata: %s\n\n" % encode(failed))
+    return ErrorReply(429, dict(_HEADERS), body, b"data: %s\n\n" % body)

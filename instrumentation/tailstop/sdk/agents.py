@@ -7,6 +7,7 @@ from msgspec import structs
 
 from tailstop.errors import TailstopError
 from tailstop.export import Span, new_span_id
+from tailstop.guard.driver import Flow
 from tailstop.guard.spans import scope_attributes, trace_id_of
 from tailstop.ledger import Agent, Ceilings, FollowThread, LedgerUnreachable, NotAllowed, RunInfo
 from tailstop.sdk.blocks import Block, ceilings, describe
@@ -35,10 +36,10 @@ class AgentBlock(Block[Run]):
         self._name, self._limits, self._pauses = name, limits or Ceilings(), pauses
         self._session, self._thread = None if session is None else str(session), thread
 
-    def open(self, outer: Frame) -> Run:
-        self._own_run = None if outer.scope.run.id else RunBlock(self._run_info(outer))
+    def open(self, outer: Frame) -> Flow[Run]:
+        self._own_run = None if outer.scope.run.id else RunBlock((yield from self._run_info(outer)))
         if self._own_run:
-            self._own_run.open(outer)
+            yield from self._own_run.open(outer)
             outer, self.seconds_left = self._own_run.frame, self._own_run.seconds_left
         self._outer_frame, self._start_ns = outer, time.time_ns()
         self.frame = Frame(outer.scope, stops=True, outer=outer.outer if self._own_run else outer)
@@ -49,26 +50,28 @@ class AgentBlock(Block[Run]):
                 outer.scope, agents=agents, depth=outer.scope.depth + 1, parent_id=worker
             )
             try:
-                mark(self.frame, "agent", self._name)
+                yield from mark(self.frame, "agent", self._name)
+            except GeneratorExit:
+                raise
             except BaseException as error:
-                raise self._leave(error) or error from None
+                raise (yield from self._leave(error)) or error from None
         if self._limits.max_seconds is not None:
-            self._check()
+            _, self.seconds_left = yield from runtime().guard.check(self.frame.scope)
         return Run(self.frame)
 
-    def close(self, error: BaseException | None) -> BaseException | None:
+    def close(self, error: BaseException | None) -> Flow[BaseException | None]:
         if isinstance(error, self._pauses):
             self._emit(None)
-            return self._leave(None) or error
+            return (yield from self._leave(None)) or error
         self._emit(describe(error))
-        return self._leave(error)
+        return (yield from self._leave(error))
 
-    def _run_info(self, outer: Frame) -> RunInfo:
+    def _run_info(self, outer: Frame) -> Flow[RunInfo]:
         info = RunInfo("", "", session=self._session)
         if self._thread:
             (name, resumes), info = self._thread, placed(info, outer.scope.run)
             with suppress(LedgerUnreachable, NotAllowed):
-                info.id = runtime().ledger.do(FollowThread(f"{info.task}\n{self._name}\n{name}", info, resumes))
+                info.id = yield FollowThread(f"{info.task}\n{self._name}\n{name}", info, resumes)
         return info
 
     def _emit(self, error: str | None) -> None:
@@ -80,9 +83,9 @@ class AgentBlock(Block[Run]):
         name, times = f"invoke_agent {self._name}", (self._start_ns, time.time_ns())
         runtime().exporter.emit(Span(name, trace_id_of(scope), scope.parent_id, parent_id, *times, fields, error))
 
-    def _leave(self, error: BaseException | None) -> BaseException | None:
+    def _leave(self, error: BaseException | None) -> Flow[BaseException | None]:
         if self._own_run:
-            return self._own_run.close(error)
+            return (yield from self._own_run.close(error))
         if not self._outer_frame.stops and (kill := kill_in(error)):  # the run is another process's
             return RunKilled(kill)
         return error
@@ -103,8 +106,8 @@ def agent(
     return AgentBlock(checked_name("name", name), limits)
 
 
-def hand_off(frame: Frame, to: str) -> None:
+def hand_off(frame: Frame, to: str) -> Flow[None]:
     """The frame's agent gives way to another, which keeps its place and its ceilings."""
-    mark(frame, "handoff", to)
+    yield from mark(frame, "handoff", to)
     *outer, last = frame.scope.agents
     frame.scope = structs.replace(frame.scope, agents=[*outer, structs.replace(last, name=to)])

@@ -11,46 +11,47 @@ from contextvars import Token
 from types import TracebackType
 from typing import Any, Generic, TypeVar, cast
 
+from tailstop.core.refusal import Refusal
 from tailstop.errors import TailstopError
-from tailstop.guard import Refusal
+from tailstop.guard.driver import Flow
+from tailstop.guard.watchdog import Watch
 from tailstop.ledger import Ceilings
-from tailstop.sdk import context, tasks
+from tailstop.process import in_garbage_collector
+from tailstop.sdk import context
 from tailstop.sdk.context import Frame
-from tailstop.sdk.deadlines import Deadline
 from tailstop.sdk.errors import KillSignal
-from tailstop.sdk.runtime import runtime, switch_on
+from tailstop.sdk.runtime import adrive, drive, runtime, switch_on
 
 F = TypeVar("F", bound=Callable[..., Any])
 H = TypeVar("H")  # what `as` binds
 
 
 class Block(Generic[H]):
-    """A subclass says what opening and closing mean. Both touch the ledger."""
+    """A subclass says what opening and closing mean. Both are flows, since they ask the ledger."""
 
     frame: Frame
     seconds_left: float | None = None
     _token: Token[Frame | None] | None = None
-    _deadline: Deadline | None = None
+    _deadline: Watch | None = None
 
-    def open(self, outer: Frame) -> H:
+    def open(self, outer: Frame) -> Flow[H]:
         """Sets `frame`, and `seconds_left` if there is a deadline."""
         raise NotImplementedError
 
-    def close(self, error: BaseException | None) -> BaseException | None:
+    def close(self, error: BaseException | None) -> Flow[BaseException | None]:
         """The error that is to leave the block."""
         raise NotImplementedError
 
     def __enter__(self) -> H:
-        handle = self.open(self._outer())
+        handle = drive(self.open(self._outer()))
         self._step_in()
         return handle
 
     def __exit__(self, kind: type[BaseException] | None, error: BaseException | None, _: TracebackType | None) -> None:
-        _replace(error, self.close(self._step_out(error)))
+        _replace(error, self._close(self._step_out(error)))
 
     async def __aenter__(self) -> H:
-        outer = self._outer()
-        handle = await tasks.ask(runtime().guard.remote, self.open, outer)
+        handle = await adrive(self.open(self._outer()))
         self._step_in()
         return handle
 
@@ -89,7 +90,7 @@ class Block(Generic[H]):
 
     def generate(self, items: Generator[Any, Any, Any]) -> Generator[Any, Any, Any]:
         """The generator is inside the block while it runs, and whoever reads it never is."""
-        self.open(self._outer())
+        drive(self.open(self._outer()))
         sent, error = None, None
         try:
             while True:
@@ -107,15 +108,14 @@ class Block(Generic[H]):
                 with context.inside(self.frame):
                     items.close()
             finally:
-                _replace(error, self.close(error))
+                _replace(error, self._close(error))
 
     async def agenerate(self, items: AsyncGenerator[Any, Any]) -> AsyncGenerator[Any, None]:
-        outer = self._outer()
-        await tasks.ask(runtime().guard.remote, self.open, outer)
+        await adrive(self.open(self._outer()))
         error = None
         try:
             while True:
-                with context.inside(self.frame), Deadline(self._check, self.seconds_left):
+                with context.inside(self.frame), self._watch_deadline():
                     try:
                         item = await anext(items)
                     except StopAsyncIteration:
@@ -131,10 +131,16 @@ class Block(Generic[H]):
             finally:
                 _replace(error, await self._aclose(error))
 
+    def _close(self, error: BaseException | None) -> BaseException | None:
+        if in_garbage_collector():
+            runtime().guard.watchdog.soon(lambda: drive(self.close(None)))
+            return error
+        return drive(self.close(error))
+
     async def _aclose(self, error: BaseException | None) -> BaseException | None:
         if isinstance(error, GeneratorExit):  # a coroutine that is being closed may not wait
-            return self.close(error)
-        return await tasks.ask(runtime().guard.remote, self.close, error)
+            return self._close(error)
+        return await adrive(self.close(error))
 
     def _outer(self) -> Frame:
         if self._token:
@@ -147,7 +153,7 @@ class Block(Generic[H]):
         self._token = context.enter(self.frame)
         # While a generator is suspended its task is somewhere else, and must not be cancelled there.
         if self.seconds_left is not None and not sys._getframe(2).f_code.co_flags & _GENERATORS:
-            self._deadline = Deadline(self._check, self.seconds_left).__enter__()
+            self._deadline = self._watch_deadline().__enter__()
 
     def _step_out(self, error: BaseException | None) -> BaseException | None:
         assert self._token
@@ -156,9 +162,12 @@ class Block(Generic[H]):
         refusal = deadline.end() if deadline else None
         return KillSignal(refusal) if refusal and isinstance(error, asyncio.CancelledError) else error
 
+    def _watch_deadline(self) -> Watch:
+        return Watch(runtime().guard.watchdog, self._check, self.seconds_left, KillSignal)
+
     def _check(self) -> tuple[Refusal | None, float | None]:
         """Only a deadline cancels a block. A kill waits for its next call, so that no write is cut in half."""
-        refusal, self.seconds_left = runtime().guard.standing(self.frame.scope)
+        refusal, self.seconds_left = drive(runtime().guard.check(self.frame.scope))
         return refusal, self.seconds_left
 
 

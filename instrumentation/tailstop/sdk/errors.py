@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING, Any
 from tailstop.errors import TailstopError
 
 if TYPE_CHECKING:
-    from tailstop.guard import Refusal
+    from tailstop.core.refusal import Refusal
 
 KILLED_EXIT_STATUS = 3
 

@@ -9,7 +9,7 @@ from tailstop.core.attributes import LABEL, TASK
 
 if TYPE_CHECKING:
     from tailstop.core.config import Config
-    from tailstop.guard import Scope
+    from tailstop.guard.scope import Scope
 
 
 def traced(scope: "Scope") -> "Scope":
@@ -28,7 +28,7 @@ def process_scope(config: "Config | None") -> "Scope":
     """No run, with the task and labels that the resource gives."""
     from tailstop.core.config import Config
     from tailstop.export import resource
-    from tailstop.guard import Scope
+    from tailstop.guard.scope import Scope
     from tailstop.ledger import RunInfo
 
     config, here = config or Config(), resource()

@@ -9,17 +9,19 @@ from msgspec import structs
 
 from tailstop.core import attributes, fingerprints
 from tailstop.core.policies import Policy
+from tailstop.core.refusal import Refusal
 from tailstop.errors import TailstopError
 from tailstop.export import Span, new_span_id, new_trace_id
-from tailstop.guard import Guard, Refusal, Scope
+from tailstop.guard.driver import Flow
+from tailstop.guard.guard import Guard
+from tailstop.guard.scope import Scope
 from tailstop.guard.spans import note_span, scope_attributes, trace_id_of
 from tailstop.ledger import RunInfo
 from tailstop.sdk import context, otel, progress
 from tailstop.sdk.blocks import Block, ceilings, describe
 from tailstop.sdk.context import Frame
 from tailstop.sdk.errors import KillSignal, RunKilled, kill_in
-from tailstop.sdk.runtime import runtime
-from tailstop.sdk.watchdog import in_garbage_collector
+from tailstop.sdk.runtime import drive, runtime
 
 LONGEST_NAME = 256
 MOST_LABELS = 32
@@ -47,7 +49,7 @@ class Run:
 
     def progress(self, value: Any) -> None:
         """Reports how far the job has got. A value that stays the same tells the loop rules that it is stuck."""
-        mark(self._innermost(), "progress", value=fingerprints.of_arguments([value]))
+        drive(mark(self._innermost(), "progress", value=fingerprints.of_arguments([value])))
 
     def blocked(self, reason: str) -> AbstractContextManager[None]:
         """Calls inside this block may use the stronger model of the task's routing policy, for this recorded reason."""
@@ -55,16 +57,16 @@ class Run:
 
     def enter(self, state: str, data: object = None) -> None:
         """Moves to a state. The policy's conditions get `data`. Raises Refused if the move is not allowed."""
-        progress.enter(self._innermost(), checked_name("a state", state), data)
+        drive(progress.enter(self._innermost(), checked_name("a state", state), data))
 
     def checkpoint(self, state: object) -> None:
         """Saves JSON, which `restored` gives back when a run with this id starts again."""
-        progress.checkpoint(self._innermost(), state)
+        drive(progress.checkpoint(self._innermost(), state))
 
     @property
     def restored(self) -> Any:
         """The last checkpoint from before this start of the run, or None."""
-        return progress.restored(self._innermost())
+        return drive(progress.restored(self._innermost()))
 
     def _innermost(self) -> Frame:
         frame = context.current()
@@ -80,16 +82,16 @@ class Entry:
         self.scope = structs.replace(self._above, parent_id=new_span_id())
         self._start_ns, self._began = time.time_ns(), time.monotonic_ns()
 
-    def start(self) -> tuple[Refusal | None, float | None]:
+    def start(self) -> Flow[tuple[Refusal | None, float | None]]:
         """Why the run may not start, and the seconds that it has."""
-        refusal, seconds_left = self._guard.start(self.scope, self.scope.parent_id)
+        refusal, seconds_left = yield from self._guard.start(self.scope, self.scope.parent_id)
         if refusal is None:
             self._emit("start", new_span_id(), self.scope.parent_id, self._start_ns, None)
         return refusal, seconds_left
 
-    def end(self, error: str | None = None, abandon_holds: bool = False) -> Refusal | None:
+    def end(self, error: str | None = None, abandon_holds: bool = False) -> Flow[Refusal | None]:
         """The kill, if the run was killed."""
-        kill = self._guard.end(self.scope, self.scope.parent_id, abandon_holds)
+        kill = yield from self._guard.end(self.scope, self.scope.parent_id, abandon_holds)
         # If the clock was set back, the end must still follow the steps, or they would reopen the run.
         end_ns = max(time.time_ns(), self._start_ns + time.monotonic_ns() - self._began)
         self._emit("end", self.scope.parent_id, self._above.parent_id, end_ns, "RunKilled" if kill else error)
@@ -107,21 +109,18 @@ class RunBlock(Block[Run]):
     def __init__(self, info: RunInfo, policy: Policy | None = None) -> None:
         self.info, self._policy = info, policy
 
-    def open(self, outer: Frame) -> Run:
+    def open(self, outer: Frame) -> Flow[Run]:
         self._outer_stops = outer.stops
         self._entry = Entry(runtime().guard, placed(self.info, outer.scope.run), self._policy)
-        refusal, self.seconds_left = self._entry.start()
+        refusal, self.seconds_left = yield from self._entry.start()
         if refusal:
             raise self._leaving(refusal)
         self.frame = Frame(self._entry.scope, stops=True, outer=outer)
-        progress.begin(self.frame)
+        yield from progress.begin(self.frame)
         return Run(self.frame)
 
-    def close(self, error: BaseException | None) -> BaseException | None:
-        if in_garbage_collector():
-            runtime().watchdog.soon(self._entry.end)
-            return error
-        kill = self._entry.end(describe(error))
+    def close(self, error: BaseException | None) -> Flow[BaseException | None]:
+        kill = yield from self._entry.end(describe(error))
         if isinstance(error, KillSignal | BaseExceptionGroup):
             kill = kill or kill_in(error)
         elif error is not None and not isinstance(error, Exception):
@@ -172,9 +171,9 @@ def current_run() -> Run | None:
     return Run(frame) if frame.scope.run.id else None
 
 
-def mark(frame: Frame, kind: Any, name: str = "", value: int = 0) -> None:
+def mark(frame: Frame, kind: Any, name: str = "", value: int = 0) -> Flow[None]:
     """Records an agent, a handoff, a state or progress. Raises if the guard refuses it."""
-    if refusal := runtime().guard.mark(frame.scope, kind, name, value):
+    if refusal := (yield from runtime().guard.mark(frame.scope, kind, name, value)):
         raise frame.error_for(refusal)
 
 

@@ -2,8 +2,9 @@
 
 import os
 import threading
+from collections.abc import Awaitable
 from functools import partial
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, TypeVar
 
 from tailstop.errors import TailstopError
 from tailstop.home import home
@@ -12,6 +13,9 @@ if TYPE_CHECKING:
     from opentelemetry.sdk.trace.export import SpanExporter
 
     from tailstop.config.file import ConfigFile
+    from tailstop.guard.driver import Flow
+
+T = TypeVar("T")
 
 WEBHOOK_SECONDS = 0.3  # with the exporter's wait, an exit takes under two seconds
 PLACE_VARIABLES = ("TAILSTOP_HOME", "TAILSTOP_URL", "TAILSTOP_CONFIG", "TAILSTOP_LEDGER")
@@ -21,10 +25,9 @@ class Runtime:
     def __init__(self, config_file: "ConfigFile | None", copy_to: "str | SpanExporter | None") -> None:
         from tailstop.config.file import ConfigFile
         from tailstop.export import Exporter
-        from tailstop.guard import Guard
+        from tailstop.guard.guard import Guard
+        from tailstop.guard.model_call import begin_call
         from tailstop.ledger import open_ledger
-        from tailstop.sdk.exchange import Exchange
-        from tailstop.sdk.watchdog import Watchdog
 
         self.config_file = config_file or ConfigFile()
         try:
@@ -32,17 +35,16 @@ class Runtime:
         except OSError as error:
             raise TailstopError(f"Cannot keep a ledger in {home()} ({error.strerror}); set TAILSTOP_HOME") from error
         self.exporter = Exporter(copy_to)
-        self.guard = Guard(self.ledger, self.config_file, self.exporter.emit, "sdk")
-        self.watchdog = Watchdog()
-        self.new_exchange = partial(Exchange, self.watchdog, self.guard.remote)
+        self.guard = Guard(self.ledger, self.config_file, self.exporter.emit, "sdk", proxy=False)
+        self.begin_call = partial(begin_call, self.guard)
 
     def flush(self) -> None:
-        self.watchdog.abandon_all()
+        self.guard.flush()
         self.ledger.flush(WEBHOOK_SECONDS)
         self.exporter.flush()
 
     def close(self) -> None:
-        self.watchdog.close()
+        self.guard.close()
         self.exporter.close()
         self.ledger.close()
 
@@ -112,6 +114,14 @@ def runtime() -> Runtime:
         setup = _setup or switch_on()
         setup.runtime = setup.runtime or Runtime(setup.config_file, setup.copy_to)
         return setup.runtime
+
+
+def drive(flow: "Flow[T]") -> T:
+    return runtime().guard.driver.run(flow)
+
+
+def adrive(flow: "Flow[T]") -> Awaitable[T]:
+    return runtime().guard.driver.arun(flow)
 
 
 def started() -> Runtime | None:

@@ -2,24 +2,91 @@
 
 import functools
 import inspect
-import time
-from collections.abc import Awaitable, Callable, Generator
-from typing import Any, TypeVar, Unpack, cast, overload
+from collections.abc import Awaitable, Callable, Iterable
+from contextlib import AbstractContextManager
+from typing import Any, Literal, TypedDict, TypeVar, Unpack, cast, overload
+from weakref import WeakValueDictionary
 
-from msgspec import Struct
+from msgspec import Struct, structs
 
-from tailstop.errors import TailstopError
-from tailstop.guard import Go, Refusal, Tool, Wait
+from tailstop.core.policies import Policy, ToolPolicy
+from tailstop.core.refusal import Refusal
+from tailstop.errors import TailstopError, log
+from tailstop.guard.driver import Abandoned, Flow, Io
+from tailstop.guard.tool_call import GuardedTool
+from tailstop.guard.tool_policy import Answer, ToolGate
+from tailstop.guard.watchdog import Watch
 from tailstop.ledger import Ending
-from tailstop.policies.gate import Answer, Gate
-from tailstop.sdk import context, tasks
+from tailstop.policies import schemas, values
+from tailstop.sdk import context
 from tailstop.sdk.context import Frame
-from tailstop.sdk.deadlines import Deadline
 from tailstop.sdk.errors import KillSignal, Refused
-from tailstop.sdk.marked import PAUSES, Marked, Rules, by_name, gate_of, given_back
-from tailstop.sdk.runtime import is_on, runtime, switch_on
+from tailstop.sdk.runs import checked_name
+from tailstop.sdk.runtime import adrive, drive, is_on, runtime, switch_on
 
 F = TypeVar("F", bound=Callable[..., Any])
+
+
+NeedsApproval = Callable[[dict[str, Any]], object]
+
+# By these a framework leaves a tool in order to run it again from the top, so they say that nothing was applied.
+PAUSES: list[type[BaseException]] = []
+# A framework's hook sees a call before the function does, and knows only its name.
+marked_by_name: "WeakValueDictionary[str, MarkedTool]" = WeakValueDictionary()
+
+
+class ToolOptions(TypedDict, total=False):
+    writes: bool
+    approval: bool | NeedsApproval  # a function gets the arguments, and says whether this call needs it
+    approval_seconds: float
+    retry_failed: bool
+    repeats: Literal["run", "reuse", "block"]
+    ignore: Iterable[str]  # parameters that are no part of the operation, such as a connection
+
+
+class MarkedTool:
+    """What `@tailstop.tool` says of a function besides its name."""
+
+    def __init__(
+        self,
+        function: Callable[..., Any],
+        name: str,
+        approval: bool | NeedsApproval = False,
+        ignore: Iterable[str] = (),
+        **rules: Any,
+    ) -> None:
+        parameters = inspect.signature(function).parameters
+        self._ignore = {ignore} if isinstance(ignore, str) else set(ignore)
+        if unknown := self._ignore - parameters.keys():
+            raise TailstopError(f"{name} has no parameter {min(unknown)!r} to ignore")
+        try:
+            self.rules = ToolPolicy(approval=bool(approval), **rules)
+        except (TypeError, ValueError) as error:
+            raise TailstopError(f"@tailstop.tool on {name}: {error}") from None
+        self._function, self._needs = function, approval if callable(approval) else None
+        self._defaults = {key: one.default for key, one in parameters.items() if _is_scalar(one.default)}
+        marked_by_name[name] = self
+
+    def arguments(self, given: object) -> object:
+        """Leaving out a default does not make it another call."""
+        if not isinstance(given, dict):
+            return given
+        return {name: value for name, value in (self._defaults | given).items() if name not in self._ignore}
+
+    def rules_for(self, arguments: Any) -> ToolPolicy:
+        try:
+            if self._needs and not self._needs(arguments):
+                return structs.replace(self.rules, approval=False)
+        except Exception:
+            log.exception("Could not tell whether this call needs approval, so it does")
+        return self.rules
+
+    def restored(self, result: object) -> object:
+        """A recorded result, as the type that the function says it returns."""
+        try:
+            return values.as_type(result, schemas.hints_of(self._function).get("return", Any))
+        except (TypeError, ValueError, NotImplementedError):
+            return result
 
 
 def _as_it_is(result: Any) -> tuple[Any, bool]:
@@ -30,51 +97,74 @@ class ToolUse(Struct):
     name: str
     arguments: Any  # JSON text or an object
     call_id: str = ""  # the model's
-    marked: Marked | None = None
+    marked: MarkedTool | None = None
     call: functools.partial[Any] | None = None  # of a marked function
     # A framework's ways: how to read a result as (content, failed), and give the model a reason or recorded content.
     read: Callable[[Any], tuple[Any, bool]] = _as_it_is
     refuse: Callable[[str], Any] | None = None
     answer: Callable[[Any], Any] = lambda content: content
     # These two are set while it runs.
-    guarded: Tool | None = None
+    guarded: GuardedTool | None = None
     operation_id: str | None = None
 
 
-class Execute(Struct):
-    """Asks the driver to call the tool. Its result is sent back, or its exception thrown."""
+def run_tool(use: ToolUse, call: Callable[[], Any]) -> Any:
+    def execute(frame: Frame) -> Any:
+        with context.inside(frame):
+            return call()
 
-    frame: Frame
-    guarded: Tool | None = None
-
-
-Course = Generator[Wait | Execute, Any, Any]
+    return drive(_use_tool(use, context.current(), execute))
 
 
-def course_of(use: ToolUse, frame: Frame) -> Course:
+async def arun_tool(use: ToolUse, call: Callable[[], Awaitable[Any]]) -> Any:
+    async def execute(frame: Frame) -> Any:
+        with context.inside(frame):
+            if frame.tool is None:
+                return await call()
+            guarded: GuardedTool = frame.tool.guarded
+
+            def check() -> tuple[Refusal | None, float | None]:
+                return drive(guarded.check()), guarded.seconds_left()
+
+            with Watch(guarded.guard.watchdog, check, guarded.seconds_left(), KillSignal):
+                return await call()
+
+    return await adrive(_use_tool(use, context.current(), execute))
+
+
+def _use_tool(use: ToolUse, frame: Frame, execute: Callable[[Frame], Any]) -> Flow[Any]:
     """All that happens around a tool call, for sync and async tools alike. It returns what the caller gets."""
-    if by_name and use.refuse:
-        use.marked = by_name.get(use.name)
-    outer = frame.tool if _is_reported(use, frame.tool) else None
+    if marked_by_name and use.refuse:
+        use.marked = marked_by_name.get(use.name)
+    outer: ToolUse | None = frame.tool if _is_reported(use, frame.tool) else None
     if outer and use.marked in (None, outer.marked):
-        return (yield Execute(frame.within()))
-    guarded = outer.guarded if outer else runtime().guard.begin_tool(use.name, use.arguments, frame.scope, use.call_id)
-    use.guarded, policy = guarded, guarded.policy()
-    gate = gate_of(use, guarded, policy, inner=bool(outer)) if policy or use.marked else None
-    while isinstance(answer := (gate or guarded).admit(), Wait):
-        yield from _wait(answer, gate, frame)
-    if not isinstance(answer, Go):
-        return _in_its_place(use, frame, guarded, answer, inner=bool(outer))
+        return (yield Io(functools.partial(execute, frame.within())))
+    guarded = (outer and outer.guarded) or GuardedTool(
+        runtime().guard, use.name, use.arguments, frame.scope, use.call_id
+    )
+    use.guarded, policy = guarded, (yield from guarded.policy())
+    gate = _gate(use, guarded, policy, inner=bool(outer)) if policy or use.marked else None
+    instead = yield from (gate.admit(functools.partial(_postpone, frame)) if gate else guarded.admit())
+    if isinstance(instead, Answer):
+        yield from guarded.finish(instead.result)
+        restores = use.refuse is None and instead.recorded
+        return use.marked.restored(instead.result) if use.marked and restores else use.answer(instead.result)
+    if instead:
+        yield from guarded.finish(instead.reason, failed=True)
+        if outer:
+            raise KillSignal(instead)  # past the framework's handlers, to its hook, which tells the model
+        return _refuse(use, frame, instead)
+
     use.operation_id = gate.operation_id if gate else None
     try:
-        result = yield Execute(Frame(frame.scope, frame.stops, frame, use), guarded)
+        result = yield Io(functools.partial(execute, Frame(frame.scope, frame.stops, frame, use)))
     except GeneratorExit:
         raise
     except BaseException as error:
         text = f"{type(error).__name__}: {error}"
         if gate:
-            gate.record(_ending_by(error), text)
-        guarded.finish(text, True)
+            yield from gate.record(_ending_by(error), text)
+        yield from guarded.finish(text, failed=True)
         if isinstance(error, KillSignal) and not (error.refusal.killed and frame.stops):
             return _refuse(use, frame, error.refusal)
         if isinstance(error, Refused) and use.refuse and not error.refusal.killed:
@@ -82,90 +172,62 @@ def course_of(use: ToolUse, frame: Frame) -> Course:
         raise
     content, failed = use.read(result)
     if gate:
-        gate.record("failed" if failed else "done", content)
-    guarded.finish(content, failed)  # a kill that this causes waits for the next call, so the result is not lost
+        yield from gate.record("failed" if failed else "done", content)
+    yield from guarded.finish(content, failed)  # a kill that this causes waits for the next call, so no result is lost
     return result
 
 
-def _in_its_place(use: ToolUse, frame: Frame, guarded: Tool, answer: Answer | Refusal, inner: bool) -> Any:
-    if isinstance(answer, Answer):
-        guarded.finish(answer.result)
-        return given_back(use, answer)
-    guarded.finish(answer.reason, True)
-    if inner:
-        raise KillSignal(answer)  # past the framework's handlers, to its hook, which tells the model
-    return _refuse(use, frame, answer)
+def _gate(use: ToolUse, guarded: GuardedTool, policy: Policy | None, inner: bool) -> ToolGate:
+    """`inner`: a framework's hook has admitted this call under another name, and checked its state."""
+    marked, given = use.marked, values.parsed(use.arguments)
+    arguments = marked.arguments(given) if marked else given
+
+    def schema_fault() -> str:
+        memory = guarded.guard.memory(guarded.scope.run.id)
+        asked = schemas.fault_as_asked(memory.request, memory.reply, use.name, use.call_id, given)
+        return asked or (schemas.fault_by_signature(use.call) if use.call else "")
+
+    policy = structs.replace(policy, states=None) if policy and inner else policy or Policy()
+    rules = policy.for_tool(use.name, marked.rules_for(arguments) if marked else None)
+    salt = "inner" if inner else ""
+    return ToolGate(
+        guarded, policy, name=use.name, rules=rules, arguments=arguments, schema_fault=schema_fault, salt=salt
+    )
 
 
-def _wait(wait: Wait, gate: Gate | None, frame: Frame) -> Course:
-    if gate and gate.waits_for_person:
-        for around in frame.outwards():
-            if around.tool:
-                around.tool.guarded.postpone(wait.seconds)
-    try:
-        yield wait
-    except BaseException as error:
-        if gate and not isinstance(error, GeneratorExit):
-            gate.record("unapplied")
-        raise
+def _postpone(frame: Frame, seconds: float) -> None:
+    """The tools around a call that waits for a person are not charged for that time."""
+    for around in frame.outwards():
+        if around.tool:
+            around.tool.guarded.postpone(seconds)
 
 
 def _ending_by(error: BaseException) -> Ending:
     """A kill, a cancellation or an interrupt may have come at any point of the tool's work."""
-    return (
-        "unapplied" if isinstance(error, tuple(PAUSES)) else "failed" if isinstance(error, Exception) else "unfinished"
-    )
-
-
-def run_tool(use: ToolUse, call: Callable[[], Any]) -> Any:
-    course = course_of(use, context.current())
-    step = _advance(course.send, None)
-    while not isinstance(step, StopIteration):
-        try:
-            if isinstance(step, Wait):
-                outcome = time.sleep(step.seconds)  # type: ignore[func-returns-value]
-            else:
-                with context.inside(step.frame):
-                    outcome = call()
-        except BaseException as error:
-            step = _advance(course.throw, error)
-        else:
-            step = _advance(course.send, outcome)
-    return step.value
-
-
-async def arun_tool(use: ToolUse, call: Callable[[], Awaitable[Any]]) -> Any:
-    course, remote = course_of(use, context.current()), runtime().guard.remote
-    step = await tasks.ask(remote, _advance, course.send, None)
-    while not isinstance(step, StopIteration):
-        try:
-            outcome = await (tasks.sleep(step.seconds) if isinstance(step, Wait) else _execute(step, call))
-        except GeneratorExit:
-            raise
-        except BaseException as error:
-            step = await tasks.ask(remote, _advance, course.throw, error)
-        else:
-            step = await tasks.ask(remote, _advance, course.send, outcome)
-    return step.value
+    if isinstance(error, (Abandoned, *PAUSES)):
+        return "unapplied"
+    return "failed" if isinstance(error, Exception) else "unfinished"
 
 
 @overload
-def tool(function: F, /, *, name: str | None = None, **rules: Unpack[Rules]) -> F: ...
+def tool(function: F, /, *, name: str | None = None, **rules: Unpack[ToolOptions]) -> F: ...
 @overload
-def tool(target: str | None = None, /, *, name: str | None = None, **rules: Unpack[Rules]) -> Callable[[F], F]: ...
-def tool(target: Any = None, /, *, name: str | None = None, **rules: Unpack[Rules]) -> Any:
+def tool(
+    target: str | None = None, /, *, name: str | None = None, **rules: Unpack[ToolOptions]
+) -> Callable[[F], F]: ...
+def tool(target: Any = None, /, *, name: str | None = None, **rules: Unpack[ToolOptions]) -> Any:
     """Marks a function as a tool, so that each call is admitted, timed and recorded. A refused call raises Refused."""
     if target is None or isinstance(target, str):
         return functools.partial(_as_tool, name=name or target, rules=rules)
     return _as_tool(target, name, rules)
 
 
-def _as_tool(function: F, name: str | None, rules: Rules) -> F:
+def _as_tool(function: F, name: str | None, rules: ToolOptions) -> F:
     if not callable(function) or inspect.isgeneratorfunction(function) or inspect.isasyncgenfunction(function):
         raise TailstopError(f"@tailstop.tool marks a function that returns its result, not {function!r}")
     signature = inspect.signature(function)
     tool_name = name or getattr(function, "__name__", type(function).__name__)
-    marked = Marked(function, tool_name, **rules) if any(value is not False for value in rules.values()) else None
+    marked = MarkedTool(function, tool_name, **rules) if any(value is not False for value in rules.values()) else None
     always = bool(rules.get("approval"))  # forgetting init() must not waive it
 
     def use(work: functools.partial[Any]) -> ToolUse:
@@ -208,16 +270,16 @@ def _refuse(use: ToolUse, frame: Frame, refusal: Refusal) -> Any:
     raise frame.error_for(refusal)
 
 
-def _advance(resume: Callable[[Any], Wait | Execute], value: Any) -> Wait | Execute | StopIteration:
-    try:
-        return resume(value)
-    except StopIteration as end:
-        return end
+def operation_id() -> str | None:
+    """Inside a tool that writes, its operation's id: the same at every attempt, so pass it on as an idempotency key."""
+    running = next((frame.tool for frame in context.current().outwards() if frame.tool), None)
+    return running.operation_id if running else None
 
 
-async def _execute(step: Execute, call: Callable[[], Awaitable[Any]]) -> Any:
-    with context.inside(step.frame):
-        if (guarded := step.guarded) is None:
-            return await call()
-        with Deadline(lambda: (guarded.check(), guarded.seconds_left()), guarded.seconds_left()):
-            return await call()
+def repeat(key: object) -> AbstractContextManager[None]:
+    """Tool calls in this block are operations of their own, though the run has made the same ones under other keys."""
+    return context.inside(context.current().within(repeat=checked_name("a repeat's key", key)))
+
+
+def _is_scalar(value: object) -> bool:
+    return value is None or isinstance(value, str | int | float)

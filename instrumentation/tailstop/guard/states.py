@@ -9,9 +9,10 @@ from msgspec import structs
 
 from tailstop.core.attributes import ACTIONS
 from tailstop.core.policies import Policy, State
+from tailstop.core.refusal import Refusal
 from tailstop.errors import log
-from tailstop.guard.answers import Refusal
-from tailstop.guard.desk import Desk
+from tailstop.guard.driver import Flow
+from tailstop.guard.guard import Guard
 from tailstop.guard.scope import Scope
 from tailstop.guard.spans import note_span
 from tailstop.ledger import LedgerUnreachable, Move, NotAllowed, Origins
@@ -21,8 +22,8 @@ MAX_REFUSED_MOVES = 3
 
 
 def move(
-    desk: Desk, scope: Scope, policy: Policy, to: str, origin: str = "", turn: str = "", data: object = None
-) -> tuple[str, Refusal | None]:
+    guard: Guard, scope: Scope, policy: Policy, to: str, origin: str = "", turn: str = "", data: object = None
+) -> Flow[tuple[str, Refusal | None]]:
     """The state that the mover is now in. With no `origin` it moves from wherever the run went last."""
     states = policy.states or {}
     bare = {name: State(next=state.next, max_visits=state.max_visits) for name, state in states.items()}
@@ -30,29 +31,36 @@ def move(
     operation = Move(scope.run, bare, to, most, origin, turn, worker=worker)
     try:
         if any(state.precondition or state.postcondition for state in states.values()):
-            origins = [origin] if origin else desk.ledger.do(Origins(scope.run.id, turn)) or [policy.state_of("")]
+            origins = [origin] if origin else (yield Origins(scope.run.id, turn)) or [policy.state_of("")]
             operation.objection = _objection(states, origins, to, data)
-        moved = desk.ledger.do(operation)
+        moved = yield operation
     except (LedgerUnreachable, NotAllowed) as error:
         reason = f"the move to {to} could not be checked: {error}"
-        return origin, Refusal(run_id=scope.run.id, rule="ledger", reason=reason, killed=False)
+        return origin, Refusal(scope.run.id, "ledger", reason)
     if moved.refusal and moved.refusal.rule in (REFUSED_MOVE, TOO_MANY_REFUSED):
         stayed = structs.replace(scope, state=moved.state)
-        desk.emit(note_span(stayed, desk.name, f"refused move to {to}", {ACTIONS: [f"state: {moved.refusal.reason}"]}))
-    return moved.state, desk.refusal(scope, moved.refusal) if moved.refusal else None
+        guard.emit(
+            note_span(stayed, guard.name, f"refused move to {to}", {ACTIONS: [f"state: {moved.refusal.reason}"]})
+        )
+    return moved.state, (yield from guard.complete(scope, moved.refusal)) if moved.refusal else None
 
 
-def latest(desk: Desk, scope: Scope, policy: Policy) -> str:
+def latest(scope: Scope, policy: Policy) -> Flow[str]:
     """Where the run went last. While the ledger is away, that is taken to be the first state."""
     try:
-        return policy.state_of("".join(desk.ledger.do(Origins(scope.run.id))[-1:]))
+        return policy.state_of("".join((yield Origins(scope.run.id))[-1:]))
     except (LedgerUnreachable, NotAllowed):
         return policy.state_of("")
 
 
-def followed(desk: Desk, scope: Scope, policy: Policy) -> Scope:
+def follow(guard: Guard, scope: Scope) -> Flow[Scope]:
     """For a proxy, whose callers name a state in a header or say nothing. A refused move leaves the run in place."""
-    state = move(desk, scope, policy, scope.state)[0] if scope.state else latest(desk, scope, policy)
+    if not (policy := guard.policy(scope)) or not policy.states:
+        return scope
+    if scope.state:
+        state, _ = yield from move(guard, scope, policy, scope.state)
+    else:
+        state = yield from latest(scope, policy)
     return structs.replace(scope, state=state)
 
 

@@ -11,11 +11,11 @@ from msgspec import Raw, Struct
 from xxhash import xxh3_64_intdigest
 
 from tailstop.core.format import count, plural
+from tailstop.core.lru import LruCache
 from tailstop.core.policies import LeanContext
 from tailstop.core.prices import Rates
 from tailstop.core.selectors import matches_any
 from tailstop.errors import log
-from tailstop.guard.memory import Recent
 from tailstop.providers.json_body import encode, read_object
 from tailstop.providers.types import Format, Request, Result, Role
 
@@ -46,10 +46,10 @@ class Outline(Struct, gc=False):
     results: list[int]  # their lengths
 
 
-class Lean:
+class ContextTrimmer:
     def __init__(self) -> None:
-        self._outlines: Recent[int, Outline] = Recent(200_000)
-        self._rewritten: Recent[tuple[int, bool, str], tuple[Raw, int, int]] = Recent(CACHE_BYTES)
+        self._outlines: LruCache[int, Outline] = LruCache(200_000)
+        self._rewritten: LruCache[tuple[int, bool, str], tuple[Raw, int, int]] = LruCache(CACHE_BYTES)
 
     def apply(self, wire: Format, messages: list[Raw], policy: LeanContext, caching: Caching) -> tuple[list[Raw], str]:
         """The messages, and what was done to them, if anything."""

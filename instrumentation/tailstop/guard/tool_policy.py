@@ -11,11 +11,13 @@ from tailstop.core import attributes
 from tailstop.core.approvals import Approval
 from tailstop.core.format import duration
 from tailstop.core.policies import Policy, ToolPolicy
+from tailstop.core.refusal import Refusal
 from tailstop.errors import report_own_fault
-from tailstop.guard import Go, Refusal, Tool, Wait, identity, spans
-from tailstop.guard.desk import Desk
+from tailstop.guard import identity, spans, states
+from tailstop.guard.driver import Flow, Sleep
+from tailstop.guard.tool_call import GuardedTool
 from tailstop.ledger import Claim, Ending, Finish, LedgerUnreachable, NotAllowed, Ruling
-from tailstop.policies import operations, states, values
+from tailstop.policies import operations, values
 
 MAX_ARGUMENT_CHARS = 200_000
 MAX_RESULT_BYTES = 1 << 20
@@ -30,14 +32,14 @@ class Answer(Struct):
     recorded: bool = True  # else it is a sentence of ours
 
 
-class Gate:
-    """`salt` tells apart two gates that one call passes in one process."""
+class ToolGate:
+    """Its methods are flows (see `driver.py`). `salt` tells apart two gates that one call passes in one process."""
 
     def __init__(
         self,
-        desk: Desk,
-        tool: Tool,
+        tool: GuardedTool,
         policy: Policy,
+        *,
         name: str,
         rules: ToolPolicy,
         arguments: object,
@@ -46,35 +48,41 @@ class Gate:
     ) -> None:
         self.name, self.rules = name, rules
         self.operation_id: str | None = None
-        self._desk, self._tool, self._policy = desk, tool, policy
-        self._claim: Claim | None = None  # until it has been ruled on
+        self._guard, self._tool, self._policy = tool.guard, tool, policy
+        self._arguments, self._schema_fault, self._salt = arguments, schema_fault, salt
         self._granted: Claim | None = None  # until its ending has been recorded
-        self._instead: Answer | Refusal | None = None
-        self._began = self._heard = time.monotonic()
-        self._asked = ""
-        self._unchecked: tuple[object, Callable[[], str], str] | None = arguments, schema_fault, salt
 
-    @property
-    def waits_for_person(self) -> bool:
-        return bool(self._claim and self._asked)
+    def admit(self, on_wait: Callable[[float], None] = lambda seconds: None) -> Flow[Refusal | Answer | None]:
+        """None lets the tool run. `on_wait` hears of each wait for a person.
 
-    def admit(self) -> Go | Wait | Refusal | Answer:
-        """A call that is answered or refused here is counted all the same, so that the loop rules see it."""
+        A call that is answered or refused here is counted all the same, so that the loop rules see it.
+        """
         try:
-            if unchecked := self._unchecked:
-                self._unchecked, self._instead = None, self._check(*unchecked)
-            if self._claim and (held_back := self._ask(self._claim)):
-                return held_back
+            instead: Refusal | Answer | None = (yield from self._check_state()) if self._policy.states else None
+            claim = None if instead or self.rules == ToolPolicy() else (yield from self._prepare())
+            if isinstance(claim, Claim):
+                ruling = yield from self._await_ruling(claim, on_wait)
+                if isinstance(ruling, Refusal):
+                    return ruling
+                instead = self._follow(claim, ruling) if ruling else None
+            else:
+                instead = instead or claim
         except Exception:
             report_own_fault("applying a tool's policy")
             return self._refuse("fault", f"Tailstop could not apply the policy of {self.name}; its log has the cause")
-        self._tool.free = self._instead is not None
-        answer = self._tool.admit()
-        if isinstance(answer, Refusal):
-            self.record("unapplied")
-        return self._instead if self._instead and isinstance(answer, Go) else answer
+        self._tool.free = instead is not None
+        try:
+            refusal = yield from self._tool.admit()
+        except GeneratorExit:
+            raise
+        except BaseException:
+            yield from self.record("unapplied")
+            raise
+        if refusal:
+            yield from self.record("unapplied")
+        return refusal or instead
 
-    def record(self, ending: Ending, result: object = None) -> None:
+    def record(self, ending: Ending, result: object = None) -> Flow[None]:
         """What became of the call. Only the first word counts."""
         if (claim := self._granted) is None:
             return
@@ -83,36 +91,33 @@ class Gate:
         if rules.repeats == "reuse" and ending == "done" and kept is None:
             ending = "failed"  # so the next call runs
         try:
-            self._desk.ledger.do(Finish(claim.run.id, claim.source, claim.operation_id, claim.attempt, ending, kept))
+            yield Finish(claim.run.id, claim.source, claim.operation_id, claim.attempt, ending, kept)
         except Exception:
             report_own_fault("recording a tool's result")
 
-    def _check(self, arguments: object, schema_fault: Callable[[], str], salt: str) -> Refusal | None:
-        refusal = self._check_state(schema_fault) if self._policy.states else None
-        return refusal or (self._prepare(arguments, salt) if self.rules != ToolPolicy() else None)
-
-    def _check_state(self, schema_fault: Callable[[], str]) -> Refusal | None:
+    def _check_state(self) -> Flow[Refusal | None]:
         tool, policy = self._tool, self._policy
-        if self._desk.name == "mcp":
-            tool.scope = states.followed(self._desk, tool.scope, policy)
+        if self._guard.proxy:
+            tool.scope = yield from states.follow(self._guard, tool.scope)
         name = policy.state_of(tool.scope.state)
         state = (policy.states or {}).get(name)
         if state is None or not state.allows(tool.name):
             others = f"its tools are {', '.join(state.tools)}" if state and state.tools else "it has no tools"
             return self._refuse("state", f"{tool.name} cannot be used in the state {name}; {others}")
-        if fault := schema_fault():
+        if fault := self._schema_fault():
             return self._refuse("schema", f"the arguments of {tool.name} do not fit its schema", fault)
         return None
 
-    def _prepare(self, arguments: object, salt: str) -> Refusal | None:
+    def _prepare(self) -> Flow[Claim | Refusal | None]:
+        """None when the call needs no record."""
         tool, rules = self._tool, self.rules
         dry_run = bool(rules.writes and self._policy.dry_run)
         if not tool.scope.run.id:
             if not (rules.approval or dry_run):
                 return None
-            tool.scope = self._desk.place(tool.scope)  # a run of its own, for the person to find it by
+            tool.scope = yield from self._guard.place(tool.scope)  # a run of its own, for the person to find it by
         try:
-            arguments = values.canonical(values.plain(arguments))
+            arguments = values.canonical(values.plain(self._arguments))
         except ValueError as error:
             if not (rules.writes or rules.approval):
                 return None
@@ -122,46 +127,55 @@ class Gate:
         if len(shown) > MAX_ARGUMENT_CHARS and rules.approval:
             return self._refuse("approval", f"arguments of over {MAX_ARGUMENT_CHARS:,} characters cannot be approved")
         scope = tool.scope
-        operation_id = operations.operation_id(scope.run.id, self.name, arguments, salt + scope.repeat)
-        self._claim = Claim(scope.run, self._desk.name, operation_id, operations.attempt(tool.id), self.name, rules)
-        self._claim.arguments, self._claim.dry_run = shown[:MAX_ARGUMENT_CHARS], dry_run
-        self._claim.agents, self._claim.remember = scope.agents, identity.session_note(scope)
-        return None
+        operation_id = operations.operation_id(scope.run.id, self.name, arguments, self._salt + scope.repeat)
+        return Claim(
+            scope.run,
+            source=self._guard.name,
+            operation_id=operation_id,
+            attempt=operations.attempt(tool.id),
+            tool=self.name,
+            rules=rules,
+            arguments=shown[:MAX_ARGUMENT_CHARS],
+            dry_run=dry_run,
+            agents=scope.agents,
+            remember=identity.session_note(scope),
+        )
 
-    def _ask(self, claim: Claim) -> Wait | Refusal | None:
-        try:
-            ruling = self._desk.ledger.do(claim)
-        except (LedgerUnreachable, NotAllowed) as error:
-            return self._without_ledger(error)
-        self._heard = time.monotonic()
-        if ruling.refusal:
-            return self._desk.refusal(self._tool.scope, ruling.refusal)
-        if ruling.kind not in ("busy", "waiting"):
-            self._claim, self._instead = None, self._follow(claim, ruling)
-            return None
-        if ruling.rival and operations.has_died(ruling.rival):
-            self._claim = structs.replace(claim, dead=ruling.rival)
-        if ruling.approval and ruling.approval.id != self._asked:
-            self._announce(ruling.approval)
-        return self._pause()
-
-    def _without_ledger(self, error: Exception) -> Wait | Refusal | None:
-        """One who waits for a person rides out an outage for as long as the answer may take."""
-        if not (self.rules.writes or self.rules.approval):
-            self._claim = None
-            return None
-        patience = max(OUTAGE_SECONDS, self.rules.approval_seconds if self._asked else 0)
-        if isinstance(error, LedgerUnreachable) and time.monotonic() - self._heard < patience:
-            return self._pause()
-        return self._refuse("ledger", f"{self.name} was not run, since it could not be recorded", str(error))
-
-    def _pause(self) -> Wait:
-        return Wait(min(max((time.monotonic() - self._began) / 10, SHORTEST_POLL_SECONDS), LONGEST_POLL_SECONDS))
+    def _await_ruling(self, claim: Claim, on_wait: Callable[[float], None]) -> Flow[Ruling | Refusal | None]:
+        """Polls while a person or another attempt is in the way. None when a read may go on without the ledger."""
+        began = heard = time.monotonic()
+        approval_id = ""
+        while True:
+            try:
+                ruling: Ruling = yield claim
+            except (LedgerUnreachable, NotAllowed) as error:
+                if not (self.rules.writes or self.rules.approval):
+                    return None
+                # A call that waits for a person rides out an outage for as long as the answer may take.
+                patience = max(OUTAGE_SECONDS, self.rules.approval_seconds if approval_id else 0)
+                if isinstance(error, NotAllowed) or time.monotonic() - heard >= patience:
+                    return self._refuse(
+                        "ledger", f"{self.name} was not run, since it could not be recorded", str(error)
+                    )
+            else:
+                heard = time.monotonic()
+                if ruling.refusal:
+                    return (yield from self._guard.complete(self._tool.scope, ruling.refusal))
+                if ruling.kind not in ("busy", "waiting"):
+                    return ruling
+                if ruling.rival and operations.has_died(ruling.rival):
+                    claim = structs.replace(claim, dead=ruling.rival)
+                if ruling.approval and ruling.approval.id != approval_id:
+                    approval_id = ruling.approval.id
+                    self._announce(ruling.approval)
+            seconds = min(max((time.monotonic() - began) / 10, SHORTEST_POLL_SECONDS), LONGEST_POLL_SECONDS)
+            if approval_id:
+                on_wait(seconds)
+            yield Sleep(seconds)
 
     def _announce(self, approval: Approval) -> None:
-        self._asked = approval.id
         about = {attributes.ESCALATED: approval.question, attributes.ACTIONS: [f"approval: waits for {approval.id}"]}
-        self._desk.emit(spans.note_span(self._tool.scope, self._desk.name, f"approval of {approval.tool}", about))
+        self._guard.emit(spans.note_span(self._tool.scope, self._guard.name, f"approval of {approval.tool}", about))
 
     def _follow(self, claim: Claim, ruling: Ruling) -> Answer | Refusal | None:
         name, rules, actions = self.name, self.rules, self._tool.actions
@@ -191,7 +205,7 @@ class Gate:
         """`detail` may quote arguments, so only the model gets it."""
         self._tool.actions.append(f"{rule}: {reason}")
         reason += f": {detail}" if detail else ""
-        return Refusal(run_id=self._tool.scope.run.id, rule=rule, reason=reason, killed=False)
+        return Refusal(self._tool.scope.run.id, rule, reason)
 
 
 def _declined(approval: Approval) -> str:

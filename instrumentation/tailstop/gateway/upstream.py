@@ -7,6 +7,7 @@ from urllib.parse import unquote, urlsplit
 from urllib.request import getproxies, proxy_bypass
 
 import aiohttp
+import msgspec
 from aiohttp import web
 from multidict import CIMultiDict, MultiMapping
 from yarl import URL
@@ -15,6 +16,7 @@ from tailstop.access import Denied, is_loopback
 from tailstop.core.upstreams import Upstream
 from tailstop.gateway.addresses import Address
 from tailstop.gateway.naming import OWN_HEADERS
+from tailstop.providers.errors import ErrorReply
 
 CONNECT_SECONDS = 30
 HOP_BY_HOP = {"connection", "keep-alive", "te", "trailer", "transfer-encoding", "upgrade", "proxy-authorization"}
@@ -37,7 +39,7 @@ def new_session() -> aiohttp.ClientSession:
     )
 
 
-class Route:
+class UpstreamRoute:
     """What is worked out once for an upstream."""
 
     def __init__(self, upstream: Upstream, session: aiohttp.ClientSession) -> None:
@@ -61,7 +63,7 @@ class Route:
 class Exchange:
     """One caller's request to one upstream."""
 
-    def __init__(self, request: web.BaseRequest, address: Address, route: Route) -> None:
+    def __init__(self, request: web.BaseRequest, address: Address, route: UpstreamRoute) -> None:
         self.request, self.route, self.upstream, self.said = request, route, route.upstream, address.said
         self.headers = CIMultiDict(
             [
@@ -149,3 +151,20 @@ async def relay(
     except (aiohttp.ClientError, OSError):
         break_off(exchange.request)
     return response
+
+
+def refused(error: ErrorReply, request: web.BaseRequest) -> web.Response:
+    # Codex ends its turn on a 429 too, but then shows its own words in place of the budget's name.
+    status = 400 if request.headers.get("originator", "").startswith("codex") else error.status
+    return web.Response(status=status, headers=error.headers, body=error.body)
+
+
+def failed(status: int, cause: str) -> web.Response:
+    """One body that the SDKs of all three providers read. Only trouble with the upstream is worth a retry."""
+    error = {"type": "tailstop_gateway_error", "code": status, "message": f"Tailstop gateway: {cause}"}
+    return web.Response(
+        status=status,
+        headers={} if status in (502, 504) else {"x-should-retry": "false"},
+        content_type="application/json",
+        body=msgspec.json.encode({"type": "error", "error": error}),
+    )

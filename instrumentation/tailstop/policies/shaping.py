@@ -4,7 +4,6 @@ from msgspec import Raw, Struct
 
 from tailstop.core.format import percent
 from tailstop.core.policies import Escalation, Routing, State
-from tailstop.guard.scope import Scope
 from tailstop.providers.json_body import Json, encode, read_any, read_object
 from tailstop.providers.types import Format
 
@@ -12,24 +11,24 @@ _TOOL_FIELDS = ("tools", "tool_choice", "parallel_tool_calls", "toolConfig", "to
 _NO_TOOLS = State(tools=[])
 
 
-class Choice(Struct):
+class ModelChoice(Struct):
     model: str
     why: str = ""
-    allowance: Escalation | None = None
+    escalation: Escalation | None = None
 
 
-def choose_model(routing: Routing, asked: str, state: str, scope: Scope, used: float, may_escalate: bool) -> Choice:
+def choose_model(routing: Routing, asked: str, *, state: str, agent: str, blocker: str, used: float) -> ModelChoice:
     """The model for escalation is reached with a blocker, or not at all."""
     stronger = routing.escalation
-    if stronger and may_escalate and scope.blocker:
-        return Choice(stronger.model, f"escalated for the blocker: {scope.blocker}", stronger)
+    if stronger and blocker:
+        return ModelChoice(stronger.model, f"escalated for the blocker: {blocker}", stronger)
     if routing.when_low and 1 - used <= routing.when_low.left:
-        return Choice(routing.when_low.model, f"{percent(max(1 - used, 0))} of the budget is left")
+        return ModelChoice(routing.when_low.model, f"{percent(max(1 - used, 0))} of the budget is left")
     if model := routing.states.get(state):
-        return Choice(model, f"in state {state}")
-    if model := routing.agents.get(scope.agent):
-        return Choice(model, f"for agent {scope.agent}")
-    return Choice(routing.model, "the task's model") if routing.model else Choice(asked)
+        return ModelChoice(model, f"in state {state}")
+    if model := routing.agents.get(agent):
+        return ModelChoice(model, f"for agent {agent}")
+    return ModelChoice(routing.model, "the task's model") if routing.model else ModelChoice(asked)
 
 
 def offer_tools(fields: Json, wire: Format, states: dict[str, State], state: str) -> str:

@@ -6,7 +6,7 @@ import string
 
 from msgspec import Raw
 
-from tailstop.guard.memory import Measured
+from tailstop.guard.memory import PromptSize
 from tailstop.guard.transcript import pieces_of
 from tailstop.providers.json_body import FILES, IMAGES, MEDIA, Json, encode, read_any
 from tailstop.providers.types import Request
@@ -46,13 +46,13 @@ def _unescaped(found: re.Match[bytes]) -> bytes:
     return characters.encode(errors="surrogatepass")
 
 
-def measure(request: Request, digests: list[int], last: Measured | None) -> Measured:
+def measure(request: Request, digests: list[int], last: PromptSize | None) -> PromptSize:
     """`tokens` is the bound. What the last request also had weighs at most what that whole request did."""
     pieces, size = pieces_of(request), len(request.body)
     other_bytes = max(size - sum(map(len, pieces)), 0)
     if last is None:
         guessed = _guess(pieces) + _framing(request, other_bytes)
-        return Measured(digests, size, other_bytes, guessed, guessed)
+        return PromptSize(digests, size, other_bytes, guessed, guessed)
     new, old = _divide(pieces, digests, last.digests)
     of_new = _guess(new)
     bound = last.tokens + of_new + max(other_bytes - last.other_bytes, 0) + FRAMING_TOKENS
@@ -60,10 +60,10 @@ def measure(request: Request, digests: list[int], last: Measured | None) -> Meas
         bound += TOOL_PROMPT_TOKENS
     kept = (size - sum(map(len, new))) / (last.size or 1)
     if kept >= MOSTLY or 3 * bound < 2 * size:  # a fresh guess would be little lower, if at all
-        return Measured(digests, size, other_bytes, bound, int(last.guessed * min(kept, 1)) + of_new)
+        return PromptSize(digests, size, other_bytes, bound, int(last.guessed * min(kept, 1)) + of_new)
     guessed = of_new + _guess(old) + _framing(request, other_bytes)
     unexplained = max(last.tokens - last.guessed, 0)
-    return Measured(digests, size, other_bytes, min(bound, guessed + unexplained), guessed)
+    return PromptSize(digests, size, other_bytes, min(bound, guessed + unexplained), guessed)
 
 
 def _framing(request: Request, other_bytes: int) -> int:

@@ -1,0 +1,373 @@
+"""A model request on its way out: what it can cost, how policies shape it, and what its reply teaches the guard."""
+
+import gzip
+import time
+from collections.abc import Mapping
+from functools import lru_cache, partial
+
+from msgspec import Struct, msgpack
+
+from tailstop import ledger
+from tailstop.core import fingerprints
+from tailstop.core.events import NANOS_PER_USD, Mark, Step
+from tailstop.core.policies import Escalation, Policy, Routing
+from tailstop.core.prices import Tariff
+from tailstop.core.refusal import Refusal
+from tailstop.errors import report_own_fault
+from tailstop.export import new_trace_id
+from tailstop.guard import charges, identity, input_bound, spans
+from tailstop.guard.charges import LEAST_MODEL_LIMIT, StepCharge
+from tailstop.guard.driver import Blocking, Flow
+from tailstop.guard.guard import Guard
+from tailstop.guard.memory import HeldContext, LastReply, PromptSize, Quirks, RunMemory, UserText
+from tailstop.guard.scope import Scope
+from tailstop.guard.transcript import SeenCall, Transcript, digests_of, reply_key, tool_calls_in
+from tailstop.guard.transport import Edits
+from tailstop.policies import shaping
+from tailstop.policies.lean_context import Caching
+from tailstop.providers import rejections
+from tailstop.providers.json_body import Json, encode, read_fields, with_field
+from tailstop.providers.reading import READABLE_ENCODINGS, inflate
+from tailstop.providers.routes import OPAQUE, RESPONSES, Route
+from tailstop.providers.types import Reply, Request
+
+ESCALATION = "escalation"  # the name of the allowance for a stronger model, and the rule of its refusals
+REJECTION_STATUSES = (400, 422)
+MOST_CHOICES = 10_000
+LARGEST_LIMIT = 1_000_000
+COMPRESSION_RATIO = 4  # assumed of a body that we cannot unpack
+REPLY_WEIGHT = 50  # what a remembered reply takes besides its digests, so that many short runs fill little memory
+
+_GZIP_MAGIC = b"\x1f\x8b"
+
+
+class ModelRequest:
+    """`transcript` is the request as the application wrote it, and `shown` as the provider will see it."""
+
+    def __init__(
+        self, route: Route, request: Request, headers: Mapping[str, str], readable: bool = True, zipped: bool = False
+    ) -> None:
+        self.route, self.wire, self.headers = route, route.format, headers
+        self.transcript = Transcript(self.wire, request)
+        self.readable, self.streams = readable, request.stream or route.streams
+        self._signed, self._zipped = headers.get("authorization", "").startswith("AWS4-"), zipped
+        self.editable = readable and not self._signed
+        self.asked_for_usage = False  # by an edit of ours, so the application must not see the answer
+        self.unshape()
+
+    @classmethod
+    def read(cls, route: Route, headers: Mapping[str, str], body: bytes) -> "ModelRequest | None":
+        """None when only the path looked like a model's."""
+        if route.fetches:
+            return cls.unread(route, headers, b"")
+        zipped = body.startswith(_GZIP_MAGIC)  # not the header, since a gateway may have unpacked the body already
+        try:
+            request = route.format.request(inflate(body) if zipped else body)
+            is_model_call = route.certain or request.model or route.format is RESPONSES
+            return cls(route, request, headers, zipped=zipped) if is_model_call else None
+        except ValueError:
+            return cls.unread(route, headers, body) if route.certain else None
+        except Exception:
+            report_own_fault("reading a request")
+            return cls.unread(route, headers, body)
+
+    @classmethod
+    def unread(cls, route: Route, headers: Mapping[str, str], body: bytes) -> "ModelRequest":
+        return cls(route, Request(body=body, model=OPAQUE.request(body).model), headers, readable=False)
+
+    def as_unread(self) -> "ModelRequest":
+        return self.unread(self.route, self.headers, self.transcript.request.body)
+
+    def unshape(self) -> None:
+        self.shown, self.digests = self.transcript.request, self.transcript.digests
+        self.model, self.shaped = self.route.model or self.shown.model, False
+
+    def reshape(self, fields: Json, model: str) -> None:
+        if model != self.model and (self.shown.model or not self.route.model):
+            fields["model"] = model
+        self.shown = self.wire.request(encode(fields))
+        self.digests, self.model, self.shaped = digests_of(self.shown), model, True
+
+    def drop_thinking(self, first_messages: int) -> str:
+        """Some models bind a thinking block to all that came before it, and take none whose past was edited."""
+        messages = shaping.without_thinking(self.wire, self.shown.messages, first_messages)
+        self.reshape(read_fields(self.shown.body) | {self.wire.transcript_field: messages}, self.model)
+        return "thinking: left out the blocks that the provider had bound to the transcript before our edits"
+
+    def cost(self, tariff: Tariff, input_tokens: int, quirks: Quirks) -> ledger.CallCost:
+        """The most that the request can cost, for the ledger to hold."""
+        request = self.shown
+        choices = min(max(request.choices, 1), MOST_CHOICES)
+        if self.route.flat_usd:
+            flat_nanos = round(self.route.flat_usd * choices * NANOS_PER_USD)
+            return ledger.CallCost(input_nanos=0 if tariff.free else flat_nanos)
+        if not self.readable and self.headers.get("content-encoding"):
+            input_tokens *= COMPRESSION_RATIO
+        if request.server_tools:
+            input_tokens += input_bound.SERVER_TOOL_TOKENS
+        rates = tariff.rates(input_tokens)
+        written = {"": 0.0, "5m": rates.cache_write, "1h": rates.cache_write_1h}[request.cache_write]
+        fees = rates.request + request.server_tools * input_bound.SERVER_SEARCHES * rates.web_search
+        longest = input_bound.OUTPUT_MOST_TOKENS
+        most = quirks.output_most or min(tariff.context_window or longest, longest)
+        can_limit = self.editable and self.wire.can_limit
+        if not can_limit:
+            most = min(most, input_bound.UNLIMITED_OUTPUT_TOKENS)
+        limit = request.output_limit
+        if limit is not None and not 0 <= limit <= LARGEST_LIMIT:  # local servers take either for "no limit"
+            limit = None
+        return ledger.CallCost(
+            input_tokens=input_tokens,
+            input_nanos=round(input_tokens * max(rates.input, written) + fees),
+            output_rate=max(rates.output, rates.reasoning),
+            output_limit=limit,
+            output_most=max(most, limit or 0) if self.wire.writes else 0,
+            choices=choices,
+            least_output=min(max(request.least_output, 1), LARGEST_LIMIT),
+            can_limit=can_limit,
+            streams=self.streams,
+        )
+
+    def edits(self, limit: int | None, advice: str, quirks: Quirks) -> Edits:
+        request, body, edits = self.shown, self.shown.body, self.unedited()
+        self.asked_for_usage = self.editable and not request.reports_usage and not quirks.refuses_stream_options
+        if advice:
+            body = with_field(body, self.wire.transcript_field, self.wire.with_advice(request.messages, advice))
+        if limit is not None:
+            if quirks.old_limit_field and request.output_limit is None:
+                request.limit_field = "max_tokens"
+            body = self.wire.with_limit(request, body, limit)
+        if self.asked_for_usage:
+            body = self.wire.with_usage_report(body)
+        if self.route.model and self.model != self.route.model:
+            edits.model = self.model
+        if self.shaped or body is not request.body:
+            edits.body = gzip.compress(body, 1) if self._zipped else body
+        return edits
+
+    def unedited(self) -> Edits:
+        """Only the encodings that we cannot read are taken out of what it accepts."""
+        readable = None if self._signed else _readable_encodings(self.headers.get("accept-encoding", ""))
+        return Edits(headers={"accept-encoding": readable} if readable else {})
+
+
+@lru_cache(64)
+def _readable_encodings(accepted: str) -> str | None:
+    """The encodings that both the caller and we can undo, or None if that is all of the caller's."""
+    offers = [offer.strip() for offer in accepted.split(",")]
+    kept = [offer for offer in offers if offer.partition(";")[0].strip().lower() in READABLE_ENCODINGS]
+    return None if kept == offers else ", ".join(kept) or "identity"
+
+
+class CallPlan(Struct, kw_only=True):
+    """All that was worked out about a call before the ledger was asked."""
+
+    admit: ledger.Admit
+    memory: RunMemory
+    quirks: Quirks
+    size: PromptSize  # of what the request shows
+    input_tokens: int  # with the context that the provider holds
+    tool_calls: list[SeenCall]  # those that the transcript reports, in the order of `admit.reports`
+    actions: list[str]  # what the guard did to the call, for its span
+    has_policy: bool
+    limit: int | None = None  # on output, which the ledger set
+
+    def record_counted(self, guard: Guard, scope: Scope, answer: ledger.Admitted | ledger.Rejected) -> None:
+        """Writes spans for the tool calls and marks that the ledger has just counted."""
+        for position, seen in enumerate(self.tool_calls):
+            if position not in answer.repeated:
+                span = spans.tool_span(scope, guard.name, seen.report.call, seen.call.id)
+                if guard.config.capture_content:
+                    span.attributes |= spans.tool_content(seen.call.arguments, seen.result.text)
+                guard.emit(span)
+        for mark in self.admit.marks:
+            if isinstance(answer, ledger.Admitted):
+                guard.emit(spans.mark_span(scope, guard.name, mark))
+            elif mark.kind == "agent":
+                self.memory.agents.discard((scope.agent, scope.worker))
+            else:
+                self.memory.state = ""
+
+    def undo_rejected_edit(self, guard: Guard, request: ModelRequest, error: str, took_over: bool) -> bool:
+        """Whether the provider's error is about an edit of ours. If so, the next attempt leaves that edit out."""
+        quirks, memory = self.quirks, self.memory
+        added_limit = self.limit is not None and self.admit.cost.output_limit is None and not took_over
+        edited_messages = (self.has_policy or memory.advised) and memory.unsigned_messages < len(request.shown.messages)
+        if request.asked_for_usage and rejections.knows_no_field(error, "stream_options"):
+            quirks.refuses_stream_options = True
+        elif added_limit and not quirks.old_limit_field and rejections.knows_no_field(error, "max_completion_tokens"):
+            quirks.old_limit_field = True
+        elif added_limit and self.limit and rejections.limit_too_large(error):
+            if LEAST_MODEL_LIMIT <= (most := rejections.stated_output_most(error)) < self.limit:
+                quirks.output_most = most
+            self.limit = None
+        elif edited_messages and rejections.thinking_is_invalid(error):
+            memory.unsigned_messages = len(request.shown.messages)
+            self.actions.append(request.drop_thinking(memory.unsigned_messages))
+        else:
+            return False
+        guard.quirks.put((request.route.host, request.model), quirks)
+        return True
+
+    def record_reply(
+        self, guard: Guard, request: ModelRequest, scope: Scope, reply: Reply, charge: StepCharge
+    ) -> tuple[Step, dict[int, bytes]]:
+        """The priced step, and the notes that the ledger is to keep for other processes."""
+        cost, shown = self.admit.cost, request.shown
+        step = Step(0, time.time_ns(), model=request.model, user_message=self._user_message(request, reply))
+        charges.price(step, charge, reply, guard.prices, request.route, shown, cost.input_nanos)
+        self._remember(guard, request, reply, step, charge)
+        if charge.usage.output_tokens > (self.limit or cost.output_most) * cost.choices:
+            # The server wrote more than we thought it could, so it may know only the older name for a limit.
+            self.quirks.output_most, self.quirks.old_limit_field = 0, not request.route.own_host
+            guard.quirks.put((request.route.host, request.model), self.quirks)
+        has_notes = scope.unnamed or shown.stored or shown.continues
+        return step, _notes(guard, request, scope, reply, step) if has_notes else {}
+
+    def _user_message(self, request: ModelRequest, reply: Reply) -> int:
+        """Some agents keep their whole history in one message. What they have added to it is then the message."""
+        text, last = request.transcript.user_text(one_off=not reply.asked), self.memory.user_text
+        known = last.length if hash(text[: last.length]) == last.digest else 0
+        if not text or known < len(text):
+            self.memory.user_text = last = UserText(len(text), hash(text), fingerprints.of_request(text[known:]))
+        return last.fingerprint
+
+    def _remember(self, guard: Guard, request: ModelRequest, reply: Reply, step: Step, charge: StepCharge) -> None:
+        transcript, memory, size = request.transcript, self.memory, None
+        if charge.outcome == "reported" and not (request.shown.continues or request.shown.cache):
+            memory.sizes[step.model] = size = self.size
+            # Reasoning can come back in the next request as a mere id.
+            size.tokens, size.model = step.context_tokens + charge.usage.reasoning_tokens, step.model
+        if step.failed or not transcript.tail:
+            return
+        text = reply.text
+        memory.reply, memory.context_tokens = reply, step.context_tokens
+        if text.strip() and not (reply.at_limit and memory.last_answer):
+            memory.last_answer = text
+        memory.last_reply = LastReply(self.admit.call_id, transcript.digests, reply_key(text, reply.asked), step.end_ns)
+        guard.replies.put(transcript.key, (memory.last_reply, size), len(transcript.digests) + REPLY_WEIGHT)
+        if request.shown.cache and charge.usage.cache_read_tokens:
+            guard.held_contexts.put(request.shown.cache, HeldContext(charge.usage.cache_read_tokens, []))
+
+
+def _notes(guard: Guard, request: ModelRequest, scope: Scope, reply: Reply, step: Step) -> dict[int, bytes]:
+    notes = identity.session_note(scope)
+    if scope.unnamed and request.wire.transcript_field:
+        notes |= identity.notes_left(request.transcript, reply, step.failed)
+    for name in () if step.failed else identity.held_names(request.transcript, reply):
+        asked = [(call.id, call.name, fingerprints.of_arguments(call.arguments)) for call in reply.asked]
+        notes[identity.held_key(name)] = msgpack.encode(guard.held_contexts.put(name, HeldContext(step.tokens, asked)))
+    return notes
+
+
+def plan_call(
+    guard: Guard, request: ModelRequest, scope: Scope, shaped_already: bool, may_escalate: bool
+) -> Flow[CallPlan | Refusal]:
+    """`shaped_already`: an earlier guard has applied the policies and counted the tool calls."""
+    transcript = request.transcript
+    request.unshape()
+    memory = guard.memory(scope.run.id, transcript.request.body if transcript.tail else None)
+    is_ours = bool(transcript.tail) and not shaped_already
+    policy = guard.policy(scope) if is_ours else None
+    actions: list[str] = []
+    escalation = None
+    if policy or memory.unsigned_messages:
+        shaped = yield from _shape(guard, request, scope, policy, memory, may_escalate)
+        if isinstance(shaped, Refusal):
+            return shaped
+        actions, escalation = shaped
+
+    last_reply, last_size = (transcript.earlier and guard.replies.get(transcript.earlier)) or (None, None)
+    if not last_reply or (memory.last_reply and memory.last_reply.digests == transcript.digests):
+        last_reply = memory.last_reply
+    if last_size is None or last_size.model != request.model:  # another model counts the same text differently
+        last_size = memory.sizes.get(request.model)
+    shown = request.shown
+    size = input_bound.measure(shown, request.digests, last_size)
+    input_tokens, held = size.tokens, None
+    if held_name := shown.continues or shown.cache:
+        held = yield from guard.held_context(held_name)
+        input_tokens += held.tokens if held else max(memory.context_tokens, input_bound.HELD_CONTEXT_TOKENS)
+
+    tier = "" if shown.service_tier == "flex" else shown.service_tier  # flex may not be served
+    tariff = guard.prices.tariff(request.model, request.route.provider, time.time_ns(), tier, shown.speed)
+    quirks = guard.quirks.get((request.route.host, request.model)) or Quirks()
+    cost = request.cost(tariff, input_tokens + (input_bound.ADVICE_TOKENS if is_ours else 0), quirks)
+    tool_calls = tool_calls_in(transcript, scope, last_reply, held) if is_ours and transcript.results else []
+    admit = ledger.Admit(scope.run, new_trace_id(), cost, scope.agents, reports=[seen.report for seen in tool_calls])
+    admit.takes_advice = request.editable and transcript.takes_advice
+    if escalation:
+        ceilings = ledger.Ceilings(max_usd=escalation.max_usd, max_steps=escalation.max_calls)
+        admit.allowance = ledger.Allowance(ESCALATION, ceilings)
+    if guard.proxy and not shaped_already:
+        admit.marks, admit.at_most = _implied_marks(scope, memory), guard.delegation_limits(scope)
+    return CallPlan(
+        admit=admit,
+        memory=memory,
+        quirks=quirks,
+        size=size,
+        input_tokens=input_tokens,
+        tool_calls=tool_calls,
+        actions=actions,
+        has_policy=policy is not None,
+    )
+
+
+def _implied_marks(scope: Scope, memory: RunMemory) -> list[Mark]:
+    """A proxy learns that an agent has started, or entered a state, from its first call there."""
+    marks, now = [], time.time_ns()
+    if scope.agents and (scope.agent, scope.worker) not in memory.agents:
+        memory.agents.add((scope.agent, scope.worker))
+        marks.append(Mark(now, now, "agent", scope.agent, scope.worker, scope.depth))
+    if scope.state and scope.state != memory.state:
+        memory.state = scope.state
+        marks.append(Mark(now, now, "state", scope.agent, scope.worker, scope.depth, scope.state))
+    return marks
+
+
+def _shape(
+    guard: Guard, request: ModelRequest, scope: Scope, policy: Policy | None, memory: RunMemory, may_escalate: bool
+) -> Flow[tuple[list[str], Escalation | None] | Refusal]:
+    """Applies the policy to the request. Gives what was done, and the escalation that the call is under."""
+    if not request.editable:
+        return ["policy: not applied, since the request is signed or unreadable"], None
+    actions, escalation = list[str](), None
+    if policy:
+        routing, state = policy.routing or Routing(), policy.state_of(scope.state)
+        used = (yield ledger.Check(scope.run.id, scope.agents)).used if routing.when_low else 0.0
+        blocker = scope.blocker if may_escalate else ""
+        choice = shaping.choose_model(
+            routing, request.model, state=state, agent=scope.agent, blocker=blocker, used=used
+        )
+        if routing.escalation and not choice.why and choice.model == routing.escalation.model:
+            reason = f"{choice.model} is for escalations, and this call gives no blocker"
+            return Refusal(scope.run.id, ESCALATION, reason)
+        apply = partial(_apply_policy, guard, request, policy, state, choice)
+        runs_users_code = policy.context and policy.context.summariser
+        actions, escalation = (yield Blocking(apply)) if runs_users_code else apply()
+    if memory.unsigned_messages:
+        actions.append(request.drop_thinking(memory.unsigned_messages))
+    return actions, escalation
+
+
+def _apply_policy(
+    guard: Guard, request: ModelRequest, policy: Policy, state: str, choice: shaping.ModelChoice
+) -> tuple[list[str], Escalation | None]:
+    wire, shown = request.wire, request.shown
+    fields: Json = read_fields(shown.body)
+    done = {}
+    try:
+        if policy.states and shown.tools:
+            done["tools"] = shaping.offer_tools(fields, wire, policy.states, state)
+        if policy.context:
+            rates = guard.prices.tariff(choice.model, request.route.provider, time.time_ns()).base
+            caching = Caching.of(wire, shown, rates)
+            messages, done["context"] = guard.trimmer.apply(wire, shown.messages, policy.context, caching)
+            fields |= {wire.transcript_field: messages} if done["context"] else {}
+    except (AttributeError, KeyError, TypeError, ValueError):  # the provider will say what is wrong with it
+        return ["policy: not applied, since the request's tools or messages are malformed"], None
+    if choice.model != request.model or choice.escalation:
+        done["route"] = f"{request.model} to {choice.model}, {choice.why}"
+    if actions := [f"{kind}: {what}" for kind, what in done.items() if what]:
+        request.reshape(fields, choice.model)
+    return actions, choice.escalation
