@@ -160,7 +160,7 @@ MAX_CHOICES = 200
 MAX_VALUES_PER_LABEL = 20
 
 
-class ModelUse(Struct):
+class ModelFigures(Struct):
     model: str
     runs: int
     calls: int
@@ -172,7 +172,7 @@ class ModelUse(Struct):
     loop_rate: float
 
 
-class ToolUse(Struct):
+class ToolFigures(Struct):
     tool: str
     runs: int
     calls: int
@@ -199,7 +199,7 @@ class Choices(Struct):
     newest: datetime | None
 
 
-def by_model(store: Store, selection: Selection) -> list[ModelUse]:
+def by_model(store: Store, selection: Selection) -> list[ModelFigures]:
     where, parameters = selection.where()
     rows = store.query(
         f"""SELECT model, count(*) AS runs, sum(model_steps)::BIGINT AS calls, sum(model_errors)::BIGINT AS errors,
@@ -209,10 +209,10 @@ def by_model(store: Store, selection: Selection) -> list[ModelUse]:
         FROM run_models WHERE {where} GROUP BY model ORDER BY sum(model_cost_usd) DESC, model LIMIT {MAX_ROWS}""",
         parameters,
     )
-    return msgspec.convert(rows.to_pylist(), list[ModelUse])
+    return msgspec.convert(rows.to_pylist(), list[ModelFigures])
 
 
-def by_tool(store: Store, selection: Selection) -> list[ToolUse]:
+def by_tool(store: Store, selection: Selection) -> list[ToolFigures]:
     where, parameters = selection.where()
     rows = store.query(
         f"""SELECT tool, count(*) AS runs, sum(tool_uses)::BIGINT AS calls, sum(tool_errors)::BIGINT AS errors,
@@ -221,7 +221,7 @@ def by_tool(store: Store, selection: Selection) -> list[ToolUse]:
         FROM run_tools WHERE {where} GROUP BY tool ORDER BY calls DESC, tool LIMIT {MAX_ROWS}""",
         parameters,
     )
-    return msgspec.convert(rows.to_pylist(), list[ToolUse])
+    return msgspec.convert(rows.to_pylist(), list[ToolFigures])
 
 
 def choices(store: Store) -> Choices:

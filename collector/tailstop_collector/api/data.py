@@ -26,7 +26,7 @@ router = APIRouter(tags=["data"])
 Name = Annotated[str, Meta(min_length=1)]
 
 
-class Question(Struct, forbid_unknown_fields=True):
+class SqlQuestion(Struct, forbid_unknown_fields=True):
     sql: Annotated[str, Meta(min_length=1, max_length=100_000)]
     format: Format = "json"
 
@@ -75,8 +75,8 @@ def export(
     )
 
 
-@router.post("/sql", openapi_extra=returns(dict[str, list[Any]], takes=Question))
-def ask(parts: Parts, body: Annotated[Question, body_of(Question)]) -> Response:
+@router.post("/sql", openapi_extra=returns(dict[str, list[Any]], takes=SqlQuestion))
+def ask(parts: Parts, body: Annotated[SqlQuestion, body_of(SqlQuestion)]) -> Response:
     """Answer one SELECT over `runs`, `run_models`, `run_tools` and `spans`."""
     parts.writer.sync_ledger()
     return _download(

@@ -85,14 +85,14 @@ class Conflicts(Struct):
         return bool(self.moves or self.stale_runs)
 
 
-class Database(Protocol):
+class SqlReader(Protocol):
     def query(self, sql: str, parameters: Parameters = None) -> pa.Table: ...
     def stream(self, sql: str, parameters: Parameters = None) -> AbstractContextManager[pa.RecordBatchReader]: ...
     def ask(self, sql: str, seconds: float) -> AbstractContextManager[pa.RecordBatchReader]: ...
 
 
 class Store(ABC):
-    database: Database
+    database: SqlReader
     next_seq: int
     scan_rest = 0  # a periodic scan of all runs pauses this many times as long as it took
 
