@@ -217,3 +217,22 @@ def test_a_few_dry_runs_give_roomy_ceilings_and_a_warning(collector, tailstop, r
     assert 20 * STEP_USD <= budget.max_usd <= 81 * STEP_USD
     assert "Too little data" in result.stderr
     assert "with no outcome counted as successful" in result.stderr
+
+
+def test_a_backtest_replays_every_limit_within_a_run_and_names_what_it_leaves_out(replayed, tailstop, tmp_path):
+    draft = tmp_path / "draft.yaml"
+    draft.write_text(
+        "require_ceiling: true\n"
+        "policies: [{context: {max_result_chars: 4000}}]\n"
+        "budgets:\n"
+        "  - {name: calls, max_tool_calls: 35, expected_steps: 35, max_concurrent: 2}\n"
+        "  - {name: each-tool, per: tool, max_steps: 35}\n"
+        "  - {name: short-replies, max_output_tokens: 100}\n"
+    )
+    output = tailstop("rules", "backtest", str(draft), "--task=replayed", "--status=finished", "--json").stdout
+    entries = {entry["name"]: entry for entry in json.loads(output)["entries"]}
+
+    assert [entries[name]["alone"]["runs"] for name in ("calls", "calls.expected", "each-tool")] == [2, 2, 2]
+    assert "without max_concurrent" in entries["calls"]["note"]
+    left_out = [name for name, entry in entries.items() if not entry["replayed"]]
+    assert left_out == ["short-replies", "policies", "require_ceiling"]

@@ -33,7 +33,7 @@ _LEAST_GAIN = 0.005  # of a task's wasted spend; less is not worth a line in the
 _CEILING_LEAST_TIMES = 2
 _CEILING_MOST_TIMES = {"steps": 4, "cost_usd": 8, "tokens": 8}
 _CEILING_RISK_SHARE = 0.03
-# A ceiling replaces the backstop, so it goes above that only for runs that need it.
+# A ceiling lifts the backstop in its measure, so it goes above the backstop only for runs that need it.
 _BACKSTOP = {"steps": BUILT_IN_BUDGETS[0].max_steps, "cost_usd": BUILT_IN_BUDGETS[0].max_usd}
 
 

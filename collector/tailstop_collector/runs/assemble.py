@@ -345,7 +345,8 @@ class Assembly:
         if record.mark:
             self.events.append(Mark(at_ns, record.end_ns, record.mark, *lane, record.mark_name, record.mark_value))
         elif not (record.guard or self._has_guarded_steps) and lane[1] == record.span_id:
-            self.events.append(Mark(at_ns, at_ns, "agent", *lane))
+            outer = self._lane(node.above, lanes)[0] if node.above else ""
+            self.events.append(Mark(at_ns, at_ns, "agent", *lane, outer))
 
     def _lane(self, node: Node, lanes: dict[Node, Lane], hops: int = 0) -> Lane:
         """An ancestor that is still open is taken for a worker's span once it has two spans inside it."""

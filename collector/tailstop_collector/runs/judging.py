@@ -13,7 +13,6 @@ from tailstop.core.meter import Meter, ObservedRun
 from tailstop.core.runs import Flag
 from tailstop.core.verdicts import Baselines, Verdict
 from tailstop.ledger import Charge, Kill, Notify, Total
-from tailstop_collector.runs.fold import See
 from tailstop_collector.runs.state import LedgerPort, Memo, Tracked, kill_of
 
 
@@ -25,16 +24,17 @@ class Judging:
 
     def catch_up(self, run: Tracked) -> None:
         """Folds and judges the events that are new."""
-        summary, fold, guarded = run.summary, run.memo.fold, run.guarded
-        task, labels, now = summary.task, summary.labels, fold.now
+        summary, fold, events = run.summary, run.memo.fold, run.assembly.events
+        if run.guarded:
+            see = partial(self._meter.see, fold.now.facts, task=summary.task, labels=summary.labels)
+            for _ in fold.advance(events, see, run.checkpoints):
+                pass
+            return
+        observed = self._observed(run.memo, RunInfo(run.id, summary.task, labels=summary.labels), run.killable)
         tokens, time_ns = summary.input_tokens + summary.output_tokens, summary.end_ns - summary.start_ns
-        totals = Amount(summary.cost_nanos, tokens, summary.steps, summary.tool_calls, time_ns)
-        observed = self._observed(run.memo, RunInfo(run.id, task, labels=labels), run.killable)
-        observed.expect(totals)
-        see: See = partial(self._meter.see, now.facts, task=task, labels=labels) if guarded else observed.see
-        for verdict in fold.advance(run.assembly.events, see, run.checkpoints):
-            if not guarded:
-                self.act(run, verdict)
+        observed.expect(Amount(summary.cost_nanos, tokens, summary.steps, summary.tool_calls, time_ns))
+        for verdict in fold.advance(events, observed.see, run.checkpoints):
+            self.act(run, verdict)
 
     def watches_clock(self, task: str) -> bool:
         return self._meter.has_deadlines or self._meter.has_timed_rules(task)

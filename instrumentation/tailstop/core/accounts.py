@@ -26,7 +26,7 @@ from tailstop.core.budgets import (
     in_words,
     window,
 )
-from tailstop.core.events import NS_PER_SECOND, Event, Step, ToolCall
+from tailstop.core.events import NS_PER_SECOND, Event, Mark, Step, ToolCall
 
 RUN = ""  # the key of a run's own account
 DAY_NS = 86_400 * NS_PER_SECOND
@@ -214,16 +214,22 @@ class InnerAccounts(Struct, array_like=True):
     latest: list[str] = []  # the path of the latest event
 
     def agents_of(self, event: Event) -> list[Agent]:
-        """Outermost first. An event names only its own agent, so a new worker is placed inside the latest one."""
+        """The event's agent and those around it, outermost first."""
         if not event.agent:
             return []
         worker = f"{event.agent}\n{event.worker}\n{event.depth}"
         if worker not in self.paths:
             if len(self.paths) >= MAX_WORKERS:
                 del self.paths[next(iter(self.paths))]
-            self.paths[worker] = [*self.latest[: max(event.depth - 1, 0)], event.agent]
+            self.paths[worker] = [*self._around(event), event.agent]
         self.latest = self.paths[worker]
         return [Agent(name) for name in self.latest]
+
+    def _around(self, event: Event) -> list[str]:
+        """A new worker is inside the agent that its start names or, failing that, inside the latest to act."""
+        if isinstance(event, Mark) and event.kind == "agent" and event.name:
+            return next((path for path in reversed(self.paths.values()) if path[-1] == event.name), [event.name])
+        return self.latest[: max(event.depth - 1, 0)]
 
 
 def charge_afterwards(call: Step | ToolCall, limits: Iterable[AppliedLimit], run: Account) -> None:

@@ -69,7 +69,7 @@ class Mark(Struct, tag=True, gc=False, omit_defaults=True):
     agent: str = ""
     worker: str = ""
     depth: int = 0
-    name: str = ""  # the agent handed to, or the state entered
+    name: str = ""  # the agent handed to, the state entered, or the agent around one that starts
     value: Fingerprint = 0  # what `progress` reported
 
 

@@ -82,6 +82,7 @@ class Room(Struct, gc=False):
 
 
 def fit(past: PastCalls, limits: list[AppliedLimit], cost: CallCost, is_tool: bool) -> Fits | Overrun | Busy:
+    """`want` is the longest reply that the call could get: by its own limit, a budget's cap, or else the model's."""
     own = cost.output_limit
     want = cost.output_most if own is None or not cost.output_most else own
     capped = False
@@ -131,7 +132,7 @@ def _counted_out(applied: AppliedLimit, is_tool: bool) -> Measure | None:
 def _within(
     room: Room, applied: AppliedLimit, past: PastCalls, cost: CallCost, want: int, chosen: bool
 ) -> Fits | Overrun | Busy:
-    """`chosen`: the request or a budget's cap set `want`, which otherwise is all that the model might write."""
+    """Sizes the call under the tightest limit. `chosen` says that the request or a budget's cap set `want`."""
     least = min(cost.least_output, want) if cost.can_limit else want
     if room.alone < least:
         return _too_little(applied, room.measure, cost, least)

@@ -47,6 +47,19 @@ def test_the_step_of_a_kill_does_not_depend_on_batching(pipeline, config, kill):
     assert pipeline.run("whole").hit_ceiling == config.startswith("budgets")
 
 
+def test_a_tools_budget_alerts_once_and_its_account_outlasts_a_restart(pipeline):
+    config = "budgets: [{name: searches, per: tool, max_steps: 4}]"
+    pipeline.restart(config)
+    spans = list(run_spans("a", 8, loop=False, ended=False))
+    pipeline.send(spans[:6])
+    pipeline.restart(config)
+    pipeline.send(spans[6:])
+
+    run = pipeline.run("a")
+    assert [(flag.rule, flag.action, flag.step) for flag in run.flags] == [("searches", "alert", 5)]
+    assert run.hit_ceiling and not run.kill
+
+
 def test_the_backstop_stops_a_run_with_no_ceiling(pipeline):
     pipeline.send(run_spans("a", 1003, ended=False))
     assert kill_of(pipeline.run("a")) == ("backstop", 1001)
