@@ -15,10 +15,8 @@ def observed(budgets, **more):
     return ObservedRun(Meter(parse(f"budgets: [{budgets}]").with_built_ins()), RunInfo("run", "task"), **more)
 
 
-def step(at, agent="", depth=0, usd=0.1):
-    return Step(
-        at * SECOND, (at + 1) * SECOND, agent, agent, depth, tokens=100, cost_nanos=round(usd * 1e9), tools_asked=1
-    )
+def step(at, agent="", depth=0):
+    return Step(at * SECOND, (at + 1) * SECOND, agent, agent, depth, tokens=100, cost_nanos=10**8, tools_asked=1)
 
 
 def start(at, agent, depth, inside=""):

@@ -34,7 +34,7 @@ class Effect(Struct):
             self.saved_tokens += tokens
 
 
-class Entry(Struct):
+class BacktestEntry(Struct):
     """One rule or budget, or something else in the file that would have changed the runs."""
 
     name: str
@@ -63,7 +63,7 @@ class Hit(Struct):
 
 
 class Backtest(Struct):
-    entries: list[Entry]
+    entries: list[BacktestEntry]
     runs: int = 0
     steps: int = 0
     successes: int = 0
@@ -99,13 +99,13 @@ def backtest(store: Store, config: Config, selection: Selection, name: str | Non
     return report
 
 
-def _entries(store: Store, config: Config) -> list[Entry]:
+def _entries(store: Store, config: Config) -> list[BacktestEntry]:
     silent = silences(store, config)
     entries = []
     for rule in config.rules:
         skipped = "is switched off" if not rule.enabled else "watches a window of time" if rule.over else None
         note = f"not replayed, as it {skipped}" if skipped else silent.get(rule.name)
-        entries.append(Entry(rule.name, "rule", rule.then, rule.shadow, not skipped, note))
+        entries.append(BacktestEntry(rule.name, "rule", rule.then, rule.shadow, not skipped, note))
     for budget in config.budgets:
         entries += _budget_entries(budget)
     not_replayed = {
@@ -115,14 +115,14 @@ def _entries(store: Store, config: Config) -> list[Entry]:
     }
     for name, (given, cause) in not_replayed.items():
         if given:
-            entries.append(Entry(name, "setting", "none", replayed=False, note=f"not replayed, as {cause}"))
+            entries.append(BacktestEntry(name, "setting", "none", replayed=False, note=f"not replayed, as {cause}"))
     return entries
 
 
-def _budget_entries(budget: Budget) -> list[Entry]:
+def _budget_entries(budget: Budget) -> list[BacktestEntry]:
     """The budget's own, and one for the alert of its `expected_steps`."""
     entries = [
-        Entry(limit.name, "budget", "kill" if limit.stops and budget.per != "tool" else "alert")
+        BacktestEntry(limit.name, "budget", "kill" if limit.stops and budget.per != "tool" else "alert")
         for limit in limits_of(budget)
     ]
     own = entries[0]
@@ -148,7 +148,9 @@ def _count(report: Backtest, run: Run, facts: Facts) -> None:
         report.assumed_successes += run.outcome is None
 
 
-def _credit(report: Backtest, entries: dict[str, Entry], success: bool, facts: Facts, trips: list[Trip]) -> None:
+def _credit(
+    report: Backtest, entries: dict[str, BacktestEntry], success: bool, facts: Facts, trips: list[Trip]
+) -> None:
     end = Trip(trips[0].verdict, facts.cost_nanos, facts.tokens)
     kills = [trip for trip in trips if trip.kills]
     if kills:

@@ -29,7 +29,7 @@ MAX_RUNS = 50_000
 _BOLDNESS = (0.5, 0.35, 0.2, 0.1, 0)  # half of the room is left for chance, since the rate is an upper bound
 
 
-class History(Struct):
+class TaskHistory(Struct):
     """One task's ended runs."""
 
     examples: list[Example] = []
@@ -108,12 +108,12 @@ def _recent(selection: Selection) -> tuple[str, dict[str, object]]:
     return f"id IN ({ids})", parameters
 
 
-def _histories(replayer: Replayer, runs: Iterable[tuple[Run, list[Event]]]) -> dict[str, History]:
+def _histories(replayer: Replayer, runs: Iterable[tuple[Run, list[Event]]]) -> dict[str, TaskHistory]:
     replayed = defaultdict(list)
     for run, events in runs:
         replayed[run.task].append((run, example_of(replayer, run, events)))
     return {
-        task: History(
+        task: TaskHistory(
             [example for _, example in sorted(pairs, key=lambda pair: pair[0].id)],
             priced=any(run.cost_usd for run, _ in pairs),
             assumed_successes=sum(succeeded(run) and run.outcome is None for run, _ in pairs),
@@ -139,7 +139,7 @@ def example_of(replayer: Replayer, run: Run, events: Sequence[Event]) -> Example
     return Example(succeeded(run), facts.steps, spend, saved_now, climbs)
 
 
-def _calibrated(histories: Mapping[str, History], rate: float) -> tuple[dict[str, Thresholds], dict[str, Tried]]:
+def _calibrated(histories: Mapping[str, TaskHistory], rate: float) -> tuple[dict[str, Thresholds], dict[str, Tried]]:
     """The boldest thresholds whose way of learning kept to the rate on the runs that were held out."""
     held_out = {task: _folds(history.examples) for task, history in histories.items()}
     trainings = [
@@ -169,7 +169,7 @@ def _all_but(fold: int, folds: list[list[Example]]) -> list[Example]:
     return [example for index, examples in enumerate(folds) if index != fold for example in examples]
 
 
-def _options(histories: Mapping[str, History], examples: Mapping[str, Sequence[Example]]) -> dict[str, Options]:
+def _options(histories: Mapping[str, TaskHistory], examples: Mapping[str, Sequence[Example]]) -> dict[str, Options]:
     return {
         task: Options(examples[task], "cost_usd" if history.priced else "tokens")
         for task, history in histories.items()
@@ -181,7 +181,7 @@ def _keeps_to(successes: Tried, rate: float) -> bool:
     return sum(saved is not None for _, saved in successes) <= rate * len(successes)
 
 
-def _score(tasks: Sequence[tuple[History, Tried]]) -> Score:
+def _score(tasks: Sequence[tuple[TaskHistory, Tried]]) -> Score:
     good = [(example, saved) for _, tried in tasks for example, saved in tried if example.success]
     bad = [(example, saved) for _, tried in tasks for example, saved in tried if not example.success]
     wasted = sum(example.spend for example, _ in bad) or 1
@@ -224,7 +224,7 @@ def _advise(suggestion: Suggestion, advice: TaskAdvice, name: str, thresholds: T
         advice.rule = when
 
 
-def _notes(histories: Mapping[str, History], overall: Score, rate: float) -> Iterator[str]:
+def _notes(histories: Mapping[str, TaskHistory], overall: Score, rate: float) -> Iterator[str]:
     counts = {task: sum(example.success for example in history.examples) for task, history in histories.items()}
     if overall.successes * rate < 1:
         yield f"Too little data to confirm {percent(rate)}: only {plural(overall.successes, 'successful run')}."

@@ -7,9 +7,9 @@ from fnmatch import fnmatchcase
 from operator import itemgetter
 from typing import Any
 
-from tailstop.core.conditions import compiled, explained
 from tailstop.core.config import Config
 from tailstop.core.events import NANOS_PER_USD, NS_PER_SECOND
+from tailstop.core.expressions import compiled, explained
 from tailstop.core.rules import Rule, window_seconds
 from tailstop.ledger import Alerts, Ledger, SetAlerts
 from tailstop_collector.analytics.baselines import aggregate

@@ -157,7 +157,8 @@ class AppliedLimit(Struct, gc=False):
 
     def passed(self, now_ns: int) -> Measure | None:
         """The first measure of which more has been used than the limit allows."""
-        return self.limit.passed_by(self.account, self.used("time_ns", now_ns))
+        limit = self.limit
+        return limit.passed_by(self.account, 0 if limit.time_ns == UNLIMITED else self.used("time_ns", now_ns))
 
 
 class Breach(Struct, array_like=True, gc=False):

@@ -1,8 +1,14 @@
-"""Reads the language of a rule's `when` into a tree. Faults are ValueErrors that say what to write instead."""
+"""The language of a rule's `when`: `parse` reads it into a tree, and `compiled` makes a function of that.
 
+The function is made of closures, so no text is ever run as code. A fault is a ValueError that says what to write.
+"""
+
+import math
+import operator
 import re
-from collections.abc import Collection, Iterator
+from collections.abc import Callable, Collection, Iterator, Mapping
 from difflib import get_close_matches
+from typing import Any, TypeVar
 
 from msgspec import Struct
 
@@ -41,17 +47,17 @@ class Statistic(Struct, frozen=True):
         return f"{self.function}({self.fact})"
 
 
-class Operation(Struct, frozen=True):
+class Compound(Struct, frozen=True):
     operator: str
     operands: tuple["Node", ...]  # one for `not`, two or more for `and` and `or`, else two
     text: str  # as it was written
     depth: int
 
 
-Node = Number | Fact | Statistic | Operation
+Node = Number | Fact | Statistic | Compound
 
 
-def parse(text: str, facts: Collection[str], measurable: Collection[str]) -> Operation:
+def parse(text: str, facts: Collection[str], measurable: Collection[str]) -> Compound:
     """A condition on `facts`, and on statistics of the `measurable` ones."""
     if len(text) > MAX_LENGTH:
         raise ValueError(f"the condition has {len(text):,} characters, and the limit is {MAX_LENGTH:,}")
@@ -59,13 +65,13 @@ def parse(text: str, facts: Collection[str], measurable: Collection[str]) -> Ope
     node = parser.expression(0, 0)
     if parser.token:
         raise parser.unexpected("an operator")
-    if not isinstance(node, Operation) or not _is_condition(node):
+    if not isinstance(node, Compound) or not _is_condition(node):
         raise ValueError(f'"{text.strip()}" is a number, not a condition; compare it, as in "steps > 50"')
     return node
 
 
 def leaves(node: Node) -> Iterator[Fact | Statistic]:
-    if isinstance(node, Operation):
+    if isinstance(node, Compound):
         for operand in node.operands:
             yield from leaves(operand)
     elif not isinstance(node, Number):
@@ -73,7 +79,7 @@ def leaves(node: Node) -> Iterator[Fact | Statistic]:
 
 
 def _is_condition(node: Node) -> bool:
-    return isinstance(node, Operation) and node.operator not in "+-*/"
+    return isinstance(node, Compound) and node.operator not in "+-*/"
 
 
 class _Parser:
@@ -142,15 +148,15 @@ class _Parser:
         self.expect(")")
         return Statistic(function, fact)
 
-    def operation(self, operator: str, operands: list[Node], start: int) -> Operation:
+    def operation(self, operator: str, operands: list[Node], start: int) -> Compound:
         text = " ".join(self.text[start : self.consumed].split())
         joins_conditions = operator in ("and", "or", "not")
         if any(_is_condition(operand) != joins_conditions for operand in operands):
             needs = 'conditions such as "steps > 50"' if joins_conditions else 'numbers; join conditions with "and"'
             raise ValueError(f'in "{text}", "{operator}" needs {needs}')
-        depth = 1 + max(operand.depth if isinstance(operand, Operation) else 0 for operand in operands)
+        depth = 1 + max(operand.depth if isinstance(operand, Compound) else 0 for operand in operands)
         _check_depth(depth)
-        return Operation(operator, tuple(operands), text, depth)
+        return Compound(operator, tuple(operands), text, depth)
 
 
 def _check_depth(depth: int) -> None:
@@ -173,3 +179,72 @@ def _known(name: str, names: Collection[str]) -> str:
     close = get_close_matches(name.lower(), names, n=1)
     hint = f'did you mean "{close[0]}"?' if close else f"the facts here are {', '.join(names)}"
     raise ValueError(f'unknown fact "{name}"; {hint}')
+
+
+Subject = TypeVar("Subject")
+Reader = Callable[[Subject], float]
+
+# Dividing by zero gives NaN, with which no comparison holds.
+_OPERATORS: dict[str, Callable[[Any, Any], Any]] = {
+    "<": operator.lt,
+    "<=": operator.le,
+    ">": operator.gt,
+    ">=": operator.ge,
+    "==": operator.eq,
+    "!=": lambda left, right: left < right or left > right,
+    "+": operator.add,
+    "-": operator.sub,
+    "*": operator.mul,
+    "/": lambda left, right: left / right if right else math.nan,
+}
+
+
+def compiled(node: Node, bind: Callable[[Fact | Statistic], Reader[Subject] | float]) -> Reader[Subject]:
+    """`bind` gives a leaf's value where that is known by now, or else the function that reads it."""
+    return _as_reader(_folded(node, bind))
+
+
+def explained(condition: Compound, figures: Mapping[str, float]) -> str:
+    """The condition, and the values that made it hold."""
+    names = dict.fromkeys(map(str, leaves(condition)))
+    values = ", ".join(f"{name} is {_figure(figures[name])}" for name in names)
+    return f"{condition.text} ({values})" if values else condition.text
+
+
+def _figure(value: float) -> str:
+    return f"{value:,.0f}" if abs(value) >= 1000 else f"{value:.4g}"
+
+
+def _as_reader(part: Reader[Subject] | float) -> Reader[Subject]:
+    return part if callable(part) else lambda _: part
+
+
+def _folded(node: Node, bind: Callable[[Fact | Statistic], Reader[Subject] | float]) -> Reader[Subject] | float:
+    if isinstance(node, Number):
+        return node.value
+    if not isinstance(node, Compound):
+        return bind(node)
+    if node.operator not in _OPERATORS:
+        return _joined(node.operator, [compiled(operand, bind) for operand in node.operands])
+    apply = _OPERATORS[node.operator]
+    left, right = (_folded(operand, bind) for operand in node.operands)
+    if not callable(left) and not callable(right):
+        return float(apply(left, right))
+    read = _as_reader(left)
+    if callable(right):
+        return lambda subject: apply(read(subject), right(subject))
+    return lambda subject: apply(read(subject), right)
+
+
+def _joined(word: str, parts: list[Reader[Subject]]) -> Reader[Subject]:
+    if word == "not":
+        return lambda subject: not parts[0](subject)
+    decisive = word == "or"
+
+    def holds(subject: Subject) -> bool:
+        for part in parts:
+            if bool(part(subject)) is decisive:
+                return decisive
+        return not decisive
+
+    return holds

@@ -6,7 +6,7 @@ waits for calls in flight, or is refused. The backstop never edits a request: it
 """
 
 import math
-from typing import Annotated
+from typing import Annotated, Protocol
 
 from msgspec import Meta, Struct
 
@@ -36,15 +36,21 @@ class CallCost(Struct, gc=False, omit_defaults=True):
     streams: bool = False  # so a reply that our limit cuts cannot be asked for again
 
 
-class PastCalls(Struct, gc=False):
+class PastCalls(Protocol):
     """What a run's earlier calls suggest about its next."""
 
     last_nanos: int
     last_tokens: int
     last_time_ns: int
     longest_reply: int
-    outgrown: bool  # a reply was cut short at its share of the budget
-    side_by_side: bool  # calls have been in flight together
+
+    @property
+    def outgrown(self) -> bool:
+        """A reply was cut short at its share of the budget."""
+
+    @property
+    def side_by_side(self) -> bool:
+        """Calls have been in flight together."""
 
 
 class Fits(Struct, gc=False):
@@ -123,10 +129,12 @@ def fit(past: PastCalls, limits: list[AppliedLimit], cost: CallCost, is_tool: bo
 
 def _counted_out(applied: AppliedLimit, is_tool: bool) -> Measure | None:
     """The measure in which there is no room for one more call, whatever it costs."""
-    count: Measure = "tool_calls" if is_tool else "steps"
-    if applied.left(count) <= 0:
-        return count
-    return "time_ns" if not applied.kills and applied.left("time_ns") <= 0 else None
+    limit, account = applied.limit, applied.account
+    if is_tool and account.tool_calls >= limit.tool_calls:
+        return "tool_calls"
+    if not is_tool and account.steps >= limit.steps:
+        return "steps"
+    return "time_ns" if not applied.kills and account.time_ns >= limit.time_ns else None
 
 
 def _within(

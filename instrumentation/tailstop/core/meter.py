@@ -188,13 +188,10 @@ def _account_values(
                 yield labels[label]
 
 
-def deadlines(limits: list[AppliedLimit], now_ns: int) -> list[tuple[AppliedLimit, int]]:
-    """The limits on time that end a call under way, each with the nanoseconds that it has left."""
-    return [
-        (applied, max(0, applied.left("time_ns", now_ns)))
-        for applied in limits
-        if applied.limit.time_ns != UNLIMITED and applied.limit.stops and (applied.kills or applied.tool is not None)
-    ]
+def time_left(applied: AppliedLimit, now_ns: int) -> int | None:
+    """In nanoseconds, under a limit on time. None if it is not one that ends a call under way."""
+    ends_calls = applied.limit.stops and (applied.kills or applied.tool is not None)
+    return max(0, applied.left("time_ns", now_ns)) if ends_calls else None
 
 
 def overspent(limits: list[AppliedLimit], now_ns: int) -> Overrun | None:

@@ -6,7 +6,7 @@ from typing import Annotated, Literal
 
 from msgspec import Meta, Struct
 
-from tailstop.core.expressions import Fact, Operation, Statistic, leaves, parse
+from tailstop.core.expressions import Compound, Fact, Statistic, leaves, parse
 from tailstop.core.loop_signs import SIGNS
 from tailstop.core.selectors import check_per
 
@@ -65,7 +65,7 @@ class Rule(Struct, kw_only=True, forbid_unknown_fields=True, omit_defaults=True)
         parse_condition(self.when, windowed=self.over is not None)
 
     @property
-    def condition(self) -> Operation:
+    def condition(self) -> Compound:
         return parse_condition(self.when, windowed=self.over is not None)
 
     @property
@@ -78,7 +78,7 @@ class Rule(Struct, kw_only=True, forbid_unknown_fields=True, omit_defaults=True)
 
 
 @lru_cache(maxsize=1024)
-def parse_condition(text: str, *, windowed: bool = False) -> Operation:
+def parse_condition(text: str, *, windowed: bool = False) -> Compound:
     condition = parse(text, FACTS | WINDOW_FACTS, FACTS)
     for leaf in leaves(condition):
         if isinstance(leaf, Fact) and (leaf.name in WINDOW_FACTS) != windowed:

@@ -9,10 +9,9 @@ from operator import attrgetter
 from msgspec import Struct
 
 from tailstop.core.accounts import Breach
-from tailstop.core.conditions import Reader, compiled, explained
 from tailstop.core.config import Config
 from tailstop.core.events import Event
-from tailstop.core.expressions import Fact, Node, Number, Operation, Statistic, leaves
+from tailstop.core.expressions import Compound, Fact, Node, Number, Reader, Statistic, compiled, explained, leaves
 from tailstop.core.facts import Facts
 from tailstop.core.loop_signs import SIGNS, Loop
 from tailstop.core.rules import Action, Rule
@@ -46,7 +45,7 @@ class _Check:
         self.rule, self.name, self.baselines = rule, rule.name, baselines
         condition = rule.condition
         branches = condition.operands if condition.operator == "or" else (condition,)
-        self.branches = [(branch, compiled(branch, self.bind)) for branch in branches if isinstance(branch, Operation)]
+        self.branches = [(branch, compiled(branch, self.bind)) for branch in branches if isinstance(branch, Compound)]
         self.holds = compiled(condition, self.bind)
         self.floors = _floors(condition)
 
@@ -164,10 +163,10 @@ def _is_another_loop(rule: str, loop: Loop, facts: Facts) -> bool:
 def _floors(node: Node) -> dict[str, float] | None:
     """Levels of loop facts, one of which must be reached for the condition to hold. None if there are none such."""
     match node:
-        case Operation(">" | ">=" | "==", (Fact(name), Number(value))) if name in SIGNS and value > 0:
+        case Compound(">" | ">=" | "==", (Fact(name), Number(value))) if name in SIGNS and value > 0:
             return {name: value}
-        case Operation("and", operands):
+        case Compound("and", operands):
             return next(filter(None, map(_floors, operands)), None)
-        case Operation("or", operands) if all(parts := [_floors(operand) or {} for operand in operands]):
+        case Compound("or", operands) if all(parts := [_floors(operand) or {} for operand in operands]):
             return {name: min(part.get(name, math.inf) for part in parts) for name in set().union(*parts)}
     return None

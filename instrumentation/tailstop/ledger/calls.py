@@ -59,7 +59,9 @@ class Admit(Operation[Admitted | Wait | Rejected]):
         return self.takes_over[0] if self.takes_over else self.run.id
 
     def apply(self, tx: Transaction) -> Admitted | Wait | Rejected:
-        info, earlier = handover.find(tx, self.run, self.call_id, self.takes_over, self.tool, self.source)
+        info, earlier = self.run, None
+        if self.takes_over or self.tool is not None:
+            info, earlier = handover.find(tx, self.run, self.call_id, self.takes_over, self.tool, self.source)
         chain = enter(tx, info)
         run = chain[0]
         if first_answer := self._first_answer(chain):
@@ -73,9 +75,11 @@ class Admit(Operation[Admitted | Wait | Rejected]):
         if earlier:
             handover.begin(tx, run, earlier)
 
-        fits = fit(run.past_calls(), limits, self.cost, self.tool is not None)
+        fits = fit(run, limits, self.cost, self.tool is not None)
         status = status_of(tx, chain, limits)
-        refusal = status.refusal or lacks_ceiling(tx, run, limits) or too_many_agents(run, self.marks, self.at_most)
+        refusal = status.refusal or lacks_ceiling(tx, run, limits)
+        if not refusal and self.marks:
+            refusal = too_many_agents(run, self.marks, self.at_most)
         if not refusal and (wait := self._wait(tx, run, fits)):
             if self.patient:
                 tx.discard()
@@ -107,7 +111,8 @@ class Admit(Operation[Admitted | Wait | Rejected]):
 
     def labels_in(self, run: RunRecord) -> dict[str, str] | None:
         """The call's own labels, if they say anything else than the run's."""
-        return None if self.run.labels.items() <= run.info.labels.items() else self.run.labels
+        labels = self.run.labels
+        return labels if labels and not labels.items() <= run.info.labels.items() else None
 
     def new_hold(self, answer: Admitted, now_ns: int, agents: list[Agent], labels: dict[str, str] | None) -> Hold:
         return Hold(answer, now_ns, now_ns + LEASE_NS, agents, self.tool, accounts=[], shared=[], labels=labels)
@@ -166,7 +171,7 @@ class Admit(Operation[Admitted | Wait | Rejected]):
         if advise and (nudges := run.history.nudges):
             answer.nudge = nudges.pop(self._worker, None) or nudges.pop("", None)
         if advise and status.capped and not is_tool and run.account.steps:
-            answer.pressure = pressure(run.past_calls(), limits, self.cost, fits, tx.now)
+            answer.pressure = pressure(run, limits, self.cost, fits, tx.now)
         return answer
 
 

@@ -6,8 +6,7 @@ from msgspec import Struct, field
 
 from tailstop.core.accounts import RunInfo
 from tailstop.core.format import plural
-from tailstop.core.itinerary import Itinerary
-from tailstop.core.policies import State
+from tailstop.core.policies import Itinerary, State
 from tailstop.core.refusal import Refusal
 from tailstop.ledger.kills import kill
 from tailstop.ledger.records import Receipt, RunRecord

@@ -10,8 +10,7 @@ from tailstop.core.accounts import RUN, Account, Agent, Breach, RunInfo
 from tailstop.core.budgets import NO_CEILINGS, UNLIMITED, Amount, Ceilings
 from tailstop.core.events import NS_PER_SECOND
 from tailstop.core.facts import Facts
-from tailstop.core.holds import PastCalls
-from tailstop.core.itinerary import Itinerary
+from tailstop.core.policies import Itinerary
 from tailstop.core.refusal import Refusal
 from tailstop.core.runs import Flag
 from tailstop.core.tool_dedupe import Tally
@@ -160,15 +159,13 @@ class RunRecord(Struct, array_like=True, gc=False):
     def raised(self) -> dict[str, Ceilings]:
         return self.history.raised
 
-    def past_calls(self) -> PastCalls:
-        return PastCalls(
-            last_nanos=self.last_nanos,
-            last_tokens=self.last_tokens,
-            last_time_ns=self.last_time_ns,
-            longest_reply=self.longest_reply,
-            outgrown=self.history.outgrown,
-            side_by_side=self.history.side_by_side,
-        )
+    @property
+    def outgrown(self) -> bool:
+        return self.history.outgrown
+
+    @property
+    def side_by_side(self) -> bool:
+        return self.history.side_by_side
 
     def clock_ns(self, now_ns: int) -> int:
         return self.elapsed_ns + (max(0, now_ns - self.running_since_ns) if self.running_since_ns else 0)

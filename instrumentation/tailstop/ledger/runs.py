@@ -9,7 +9,7 @@ from tailstop.core.accounts import DAY_NS, RUN, Agent, Allowance, AppliedLimit, 
 from tailstop.core.budgets import NO_CEILINGS, UNLIMITED, Amount
 from tailstop.core.events import NS_PER_SECOND, Event, Mark
 from tailstop.core.facts import PEAK_COLUMNS, Facts
-from tailstop.core.meter import ceilings_in_force, deadlines, exhausted, share_used
+from tailstop.core.meter import ceilings_in_force, exhausted, share_used, time_left
 from tailstop.core.refusal import Refusal
 from tailstop.ledger import alerts, holds
 from tailstop.ledger.kills import enforce, obey
@@ -57,16 +57,16 @@ def limits_on(
     at_ns: int | None = None,
 ) -> list[AppliedLimit]:
     """Every limit on a call, with its account loaded. Shared budgets are left out unless `at_ns` picks their window."""
-    meter = tx.settings.meter
-    limits = meter.run_limits(chain)
+    settings = tx.settings
+    meter, limits = settings.meter, settings.run_limits(chain)
     if agents or tools or allowance:
-        limits += meter.inner_limits(chain, tx.now, agents, tools, allowance)
+        limits = limits + meter.inner_limits(chain, tx.now, agents, tools, allowance)
     if at_ns is None or not meter.has_shared_budgets:
         return limits
     if budgets := meter.shared_budgets(chain, at_ns, agents, tools, labels):
         accounts = tx.accounts(budgets)
         for key, budget in budgets.items():
-            limits += budget.applied_to(accounts.setdefault(key, budget.empty), tx.now)
+            limits = limits + budget.applied_to(accounts.setdefault(key, budget.empty), tx.now)
     return limits
 
 
@@ -91,7 +91,11 @@ def status_of(tx: Transaction, chain: list[RunRecord], limits: list[AppliedLimit
     """Also kills the run if a deadline has passed, and otherwise has a tick come back for it."""
     run = chain[0]
     status = RunStatus(kill_in(chain))
-    for applied, left_ns in deadlines(limits, tx.now):
+    for applied in limits:
+        if applied.limit.caps:
+            status.capped = run.capped = True
+        if applied.limit.time_ns == UNLIMITED or (left_ns := time_left(applied, tx.now)) is None:
+            continue
         if applied.kills and not left_ns and not status.refusal:
             status.refusal = enforce(tx, run, Overrun(applied, "time_ns"))
         if status.seconds_left is None or left_ns / NS_PER_SECOND < status.seconds_left:
@@ -99,9 +103,6 @@ def status_of(tx: Transaction, chain: list[RunRecord], limits: list[AppliedLimit
         if applied.kills and applied.key == RUN:
             owner = tx.known_run(applied.run.info.id)
             owner.due_ns = min(owner.due_ns, tx.now + left_ns + GRACE_NS)
-    for applied in limits:
-        if applied.limit.caps:
-            status.capped = run.capped = True
     return status
 
 

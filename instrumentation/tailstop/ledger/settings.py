@@ -8,6 +8,7 @@ from typing import TypeVar
 import xxhash
 from msgspec import Struct, msgpack, structs
 
+from tailstop.core.accounts import RUN, AppliedLimit, MeteredRun
 from tailstop.core.budgets import LOCAL, Budget, limits_of
 from tailstop.core.config import Config
 from tailstop.core.meter import Meter
@@ -18,6 +19,8 @@ from tailstop.core.webhooks import Webhook
 # Where a budget came from, when that is not the path of a process's own file.
 COLLECTOR = "collector"
 REMOTE_PROCESS = "remote"
+
+MAX_KEPT_RUNS = 256
 
 Named = TypeVar("Named", Budget, Rule, Webhook)
 
@@ -62,6 +65,22 @@ class Settings:
         self._budgets = {limit.name: budget for budget in config.budgets for limit in limits_of(budget)}
         self._collectors_budgets = {budget.name for budget in first.budgets} if published else None
         self._own_path = own_path
+        self._run_limits: dict[str, tuple[tuple[object, ...], list[AppliedLimit]]] = {}
+
+    def run_limits(self, chain: Sequence[MeteredRun]) -> list[AppliedLimit]:
+        """The meter's answer, which must not be changed. It is kept for a lone run, as each call asks for it twice."""
+        if len(chain) > 1:
+            return self.meter.run_limits(chain)
+        run = chain[0]
+        info = run.info
+        # The kept limits refer to the run, so no other record can have its id().
+        inputs = id(run), info.labels, info.ceilings, info.lower_only, run.raised.get(RUN)
+        known = self._run_limits.get(info.id)
+        if known is None or known[0] != inputs or not known[1]:
+            if len(self._run_limits) >= MAX_KEPT_RUNS:
+                self._run_limits.clear()
+            known = self._run_limits[info.id] = inputs, self.meter.run_limits(chain)
+        return known[1]
 
     def webhook(self, name: str) -> Webhook | None:
         return _named(self.config.webhooks, name)

@@ -4,7 +4,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from tailstop.config.file import ConfigError, parse
-from tailstop.core.conditions import compiled
+from tailstop.core.expressions import compiled
 from tailstop.core.rules import parse_condition
 from tailstop_collector.analytics.selection import to_sql
 

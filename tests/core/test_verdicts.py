@@ -1,8 +1,8 @@
 import pytest
 
 from tailstop.core.events import NS_PER_SECOND
-from tests.rules.play import Play
-from tests.rules.test_loops import paging_by_offset, played, same_call
+from tests.core.play import Play
+from tests.core.test_loops import paging_by_offset, played, same_call
 
 
 def rule(when, then="kill", more=""):
@@ -71,7 +71,7 @@ def test_a_rule_on_seconds_trips_while_nothing_happens():
     run = played(paging_by_offset, 1, Play(rule("seconds > 60")))
 
     def tick(seconds):
-        return [verdict.rule for verdict in run.judge.tick(run.facts, run.now_ns + seconds * NS_PER_SECOND, "job", {})]
+        return [verdict.rule for verdict in run.meter.tick(run.facts, run.now_ns + seconds * NS_PER_SECOND, "job", {})]
 
     assert (tick(10), tick(70), tick(80)) == ([], ["mine"], [])
 

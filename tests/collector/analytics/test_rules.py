@@ -232,7 +232,7 @@ def test_a_backtest_replays_every_limit_within_a_run_and_names_what_it_leaves_ou
     output = tailstop("rules", "backtest", str(draft), "--task=replayed", "--status=finished", "--json").stdout
     entries = {entry["name"]: entry for entry in json.loads(output)["entries"]}
 
-    assert [entries[name]["alone"]["runs"] for name in ("calls", "calls.expected", "each-tool")] == [2, 2, 2]
+    assert [entries[name]["alone"]["runs"] for name in ("calls", "calls.expected", "each-tool")] == [1, 1, 1]
     assert "without max_concurrent" in entries["calls"]["note"]
     left_out = [name for name, entry in entries.items() if not entry["replayed"]]
     assert left_out == ["short-replies", "policies", "require_ceiling"]

@@ -1,4 +1,4 @@
-"""Acts out a run, call by call, before the real judge."""
+"""Acts out a run, call by call, before the real meter."""
 
 from msgspec import msgpack
 
@@ -13,7 +13,7 @@ class Play:
     """Each step costs a cent, and each event takes a second. The facts are saved and loaded as the ledger does it."""
 
     def __init__(self, config="", baselines=None, task="job", labels=None):
-        self.judge = Meter(parse(config).with_built_ins(), baselines)
+        self.meter = Meter(parse(config).with_built_ins(), baselines)
         self.task, self.labels = task, labels or {}
         self.facts = Facts()
         self.verdicts = []
@@ -52,5 +52,5 @@ class Play:
     def _see(self, shape, seconds=1, **fields):
         event = shape(self.now_ns, self.now_ns + seconds * NS_PER_SECOND, **fields)
         self.now_ns = event.end_ns
-        self.verdicts += self.judge.see(self.facts, event, self.task, self.labels)
+        self.verdicts += self.meter.see(self.facts, event, self.task, self.labels)
         self.facts = msgpack.decode(msgpack.encode(self.facts), type=Facts)

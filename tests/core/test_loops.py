@@ -7,7 +7,7 @@ import pytest
 from msgspec import msgpack
 
 from tailstop.core.story import story
-from tests.rules.play import Play
+from tests.core.play import Play
 
 PAGE = "A long page of text, with enough words in it to say something of its own about the matter in hand"
 TEST_OUTPUT = "test_refund.py::test_partial FAILED\nAssertionError: {} != 0\n{} failed, 31 passed in {}s"
