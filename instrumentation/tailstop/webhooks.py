@@ -10,6 +10,7 @@ import msgspec
 import standardwebhooks
 import urllib3
 
+from tailstop.core.format import exact_money
 from tailstop.core.webhooks import Notice, Webhook, check_url
 
 TIMEOUT = urllib3.Timeout(total=10, connect=3)
@@ -117,7 +118,7 @@ def slack_message(notice: Notice) -> dict[str, Any]:
     title = f"Drill: {title}" if data.get("drill") else title
     fields = [f"{label}: {data[name]}" for name, label in SLACK_FIELDS.items() if data.get(name) not in (None, "")]
     if "cost_usd" in data:
-        fields.append(f"Cost: ${data['cost_usd']:,.4f}")
+        fields.append(f"Cost: {exact_money(data['cost_usd'])}")
     blocks: list[dict[str, Any]] = [{"type": "header", "text": _plain(title)}]
     if data.get("reason"):
         blocks.append({"type": "section", "text": _plain(data["reason"])})

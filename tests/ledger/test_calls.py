@@ -21,6 +21,13 @@ def test_a_call_is_charged_under_its_own_labels(local):
     assert {use.value: use.cost_usd for use in local.do(BudgetUse())} == {"first": 2, "second": 3}
 
 
+def test_a_reported_tool_call_alerts_at_the_step_that_asked_for_it(local):
+    local.configure("budgets: [{name: tools, max_tool_calls: 1, then: alert}]")
+    local.call(run())
+    local.call(run(), reports=[Report(tool_call(), key, TRANSCRIPT) for key in (1, 2)])
+    assert [(flag.rule, flag.step) for flag in local.state().flags] == [("tools", 1)]
+
+
 def test_a_refusal_is_given_again_and_counted_once(local):
     local.configure("budgets: [{name: all, per: all, max_usd: 1}]")
     admit = Admit(run(), "call", fixed(2), reports=[Report(tool_call(), 1, TRANSCRIPT)])

@@ -317,7 +317,9 @@ class Settle(Operation[RunStatus]):
 
 def _charge_reported(tx: Transaction, run: RunRecord, call: ToolCall, limits: list[AppliedLimit]) -> None:
     """A tool that shows only in the transcript has run already, so its budget can alert but not refuse."""
-    charge_afterwards(call, (applied for applied in limits if applied.tool in (None, call.tool)), run.account)
+    charged = [applied for applied in limits if applied.tool in (None, call.tool)]
+    charge_afterwards(call, charged, run.account)
+    alerts.watch(tx, charged)
     own = [applied for applied in limits if applied.tool == call.tool]
     alerts.watch(tx, own, after_the_fact=True)
     if any(applied.limit.stops and applied.passed(tx.now) for applied in own):
