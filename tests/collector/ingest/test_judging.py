@@ -2,6 +2,7 @@
 
 import pytest
 
+from tailstop.errors import TailstopError
 from tailstop.ledger import BudgetUse, Ceilings, Figures, Kill, Resume, RunInfo, Start
 from tests.support.agent_spans import STEP_USD, run_spans
 from tests.support.clickhouse import DUCKDB_ONLY
@@ -117,6 +118,20 @@ def test_a_resumed_run_goes_on_until_another_limit_trips(pipeline):
     assert pipeline.run("a").kill is None
     pipeline.send(spans[20:])
     assert kill_of(pipeline.run("a")) == ("few", 13)
+
+
+def test_a_run_that_an_agents_budget_killed_needs_a_higher_ceiling_to_go_on(pipeline):
+    pipeline.restart("budgets: [{name: each, per: agent, max_steps: 3}]")
+    spans = list(run_spans("a", 9, ended=False, **{"gen_ai.agent.name": "writer"}))
+    pipeline.send(spans[:8])
+    assert kill_of(pipeline.run("a")) == ("each", 4)
+
+    with pytest.raises(TailstopError, match="higher ceiling"):
+        pipeline.ledger.do(Resume("a", by="ann"))
+    pipeline.ledger.do(Resume("a", by="ann", ceilings=Ceilings(max_steps=6)))
+    assert pipeline.run("a").kill is None
+    pipeline.send(spans[8:])
+    assert kill_of(pipeline.run("a")) == ("each", 7)
 
 
 def test_alerts_and_shadow_rules_only_flag(pipeline, receiver):
