@@ -20,7 +20,7 @@ from rich.table import Table
 
 from tailstop.core.policies import LeanContext
 from tailstop.core.prices import Prices
-from tailstop.guard.lean import Caching, Lean
+from tailstop.policies.lean_context import Caching, ContextTrimmer
 from tailstop.providers.openai_chat import OpenAIChat
 
 PRICES = Prices()
@@ -63,7 +63,7 @@ def message(role, content, **more):
 def input_cost(messages, lengths, policy, model):
     rates, partial = PRICES.tariff(model).base, MODELS[model]
     caching = Caching() if partial is None else Caching(rates.cache_write / rates.cache_read - 1, partial)
-    lean, wire, before, total = Lean(), OpenAIChat(), [], 0
+    lean, wire, before, total = ContextTrimmer(), OpenAIChat(), [], 0
     for length in lengths:
         sent = lean.apply(wire, messages[:length], policy, caching)[0] if policy else messages[:length]
         same = next((i for i, (a, b) in enumerate(zip(before, sent, strict=False)) if a != b), len(before))
