@@ -7,7 +7,7 @@ import termios
 import pytest
 
 from tailstop.ledger import GetRuns, open_ledger
-from tailstop_cli.supervisor.routing import is_our_python
+from tailstop.sdk.children import is_our_python
 from tests.support import needs
 from tests.support.collector import Collector
 from tests.support.commands import TAILSTOP, has_ended, started, tailstop

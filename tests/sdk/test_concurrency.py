@@ -1,4 +1,6 @@
+import logging.handlers
 import multiprocessing
+import queue
 import subprocess
 import sys
 import threading
@@ -65,3 +67,53 @@ def test_a_python_subprocess_stays_in_its_run_and_gets_the_providers_refusal(gua
     assert statuses[:2] == ["200", "200"]
     assert statuses[2].startswith("4")
     assert provider.calls == 2
+
+
+def test_a_worker_that_a_run_started_takes_each_jobs_run_and_survives_a_kill(guarded, provider):
+    waiting, statuses = queue.Queue(), []
+
+    def serve():
+        while text := waiting.get():
+            statuses.append(jobs.call(text))
+            waiting.task_done()
+
+    def submit(*texts):
+        for text in texts:
+            waiting.put(text)
+        waiting.join()
+
+    with pytest.raises(tailstop.RunKilled), tailstop.run("support", id="first", max_steps=1):
+        (worker := threading.Thread(target=serve)).start()
+        submit("one", "two")
+    with tailstop.run("support", id="second"):
+        submit("three")
+    submit("four")
+    waiting.put(None)
+    worker.join()
+    assert [status == 200 for status in statuses] == [True, False, True, True]
+    assert [guarded.state(name).spent.steps for name in ("first", "second")] == [1, 1]
+
+
+def test_a_librarys_thread_leaves_the_run_when_that_ends(guarded):
+    seen, records = queue.SimpleQueue(), queue.SimpleQueue()
+    handler = logging.Handler()
+    handler.emit = lambda record: seen.put(getattr(tailstop.current_run(), "id", None))
+    listener = logging.handlers.QueueListener(records, handler)
+    with tailstop.run("support", id="first"):
+        listener.start()
+        records.put(logging.makeLogRecord({}))
+        assert seen.get() == "first"
+    records.put(logging.makeLogRecord({}))
+    assert seen.get() is None
+    listener.stop()
+
+
+def test_your_own_thread_keeps_its_ceiling_after_the_block_and_its_end_is_logged(guarded, provider, caplog):
+    go = threading.Event()
+    with tailstop.run("support", max_steps=3):
+        thread = threading.Thread(target=lambda: (go.wait(), jobs.keep_calling()), daemon=True, name="straggler")
+        thread.start()
+    go.set()
+    thread.join()
+    assert provider.calls == 3
+    assert "ended the thread straggler" in caplog.text

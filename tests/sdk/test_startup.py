@@ -5,9 +5,9 @@ from pathlib import Path
 
 from tailstop.export import deliver_spooled
 from tailstop.ledger import Ceilings, RunInfo
+from tailstop.sdk.children import python_environment
 from tailstop.sdk.runs import Entry
 from tailstop.sdk.runtime import drive, runtime
-from tailstop.startup import environment
 from tests.sdk.harness import ROOT, run_python
 from tests.sdk.test_export import Backend
 from tests.support.collector import Collector
@@ -56,12 +56,10 @@ def test_a_supervised_program_that_swallows_everything_gets_no_more_calls(guarde
                 call(number)
             except BaseException:
                 pass
-        os.environ["MINE"] = "chosen"
-        print(subprocess.check_output("echo $GATEWAY $MINE", shell=True, text=True))
+        print(subprocess.check_output("echo $OPENAI_BASE_URL", shell=True, text=True))
     """
-    offered = '{"GATEWAY": "offered", "MINE": "offered"}'
-    variables = {**environment(entry.scope, {"PYTHONPATH": str(ROOT)}), "TAILSTOP_CHILD_ENVIRONMENT": offered}
-    assert run_python(source, tmp_path, env=variables).stdout.split() == ["offered", "chosen"]
+    variables = python_environment(entry.scope, {"PYTHONPATH": str(ROOT)})
+    assert "/t/run=job,task=batch/openai" in run_python(source, tmp_path, env=variables).stdout
     assert provider.calls == 4
     assert drive(entry.end()).killed
 

@@ -21,7 +21,7 @@ from tailstop.home import collector_address
 from tailstop.ledger import Check, Observe, RunInfo
 from tailstop.sdk.runs import Entry
 from tailstop.sdk.runtime import Runtime, drive
-from tailstop_cli.supervisor.routing import Routing
+from tailstop_cli.supervisor import routing
 from tailstop_cli.supervisor.tree import MARK_VARIABLE, Tree
 from tailstop_cli.supervisor.watchdog import Watchdog
 from tailstop_cli.terminal import printable
@@ -49,7 +49,7 @@ class Supervisor:
 
     def run(self, command: list[str], info: RunInfo) -> int:
         """The status to exit with."""
-        ledger, routing = self._runtime.ledger, Routing(command, self._runtime.config_file)
+        ledger = self._runtime.ledger
         if info.ceilings == NO_CEILINGS and not ledger.do(Observe(info, [])).capped:
             raise TailstopError(
                 f'no budget covers the task "{info.task}"; give --max-usd, --max-tokens, --max-steps or --max-seconds'
@@ -65,7 +65,7 @@ class Supervisor:
         status, tree = 127, Tree(uuid.uuid4().hex)
         watchdog = Watchdog(tree.mark, msgspec.json.encode(entry.scope))
         try:
-            variables = routing.environment(entry.scope)
+            variables = routing.environment(command, entry.scope, self._runtime.config_file)
             variables[MARK_VARIABLE] = f"{variables.get(MARK_VARIABLE, '')} {tree.mark}".strip()
             with _terminal_restored(), self._signals():
                 status = self._watch(self._start(command, variables), entry, tree, watchdog)

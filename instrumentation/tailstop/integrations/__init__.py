@@ -1,46 +1,12 @@
-"""Hooks each library once it is imported. A file here has a `hook` that takes the library's module."""
+"""A file here has a `hook` that takes a library's module. `tailstop.sdk.libraries` calls it when that is imported."""
 
 import functools
-import importlib
 import inspect
 from collections.abc import Callable
-from types import ModuleType
 from typing import Any
-
-import wrapt
 
 from tailstop.errors import report_own_fault
 from tailstop.sdk.runtime import is_on
-
-# The module to wait for, and the file that hooks it.
-LIBRARIES = {
-    "threading": "threading",
-    "concurrent.futures.thread": "concurrent_futures",
-    "concurrent.futures.process": "concurrent_futures",
-    "multiprocessing.process": "multiprocessing",
-    "multiprocessing.pool": "multiprocessing",
-    "subprocess": "subprocess",
-    "os": "os",
-    "httpx": "httpx",
-    "httpx2": "httpx",
-    "aiohttp": "aiohttp",
-    "requests": "requests",
-    "botocore.endpoint": "botocore",
-    "websockets.client": "websockets",
-    "mcp.shared._otel": "mcp",
-    "langchain_core.tools.base": "langchain",
-    "langgraph.pregel.main": "langgraph",
-    "agents.run": "openai_agents",
-    "pydantic_ai.agent": "pydantic_ai",
-    "crewai.crew": "crewai",
-    "litellm.rust_bridge.dispatch": "litellm",
-}
-
-
-@functools.cache
-def hook() -> None:
-    for library, file in LIBRARIES.items():
-        wrapt.register_post_import_hook(functools.partial(_hook_library, file), library)
 
 
 def around(owner: Any, name: str) -> Callable[[Callable[..., Any]], None]:
@@ -94,10 +60,3 @@ def adapt(owner: Any, name: str, wrapper: Callable[..., Any]) -> None:
         return await original(*args, **kwargs)
 
     around(owner, name)(acall if inspect.iscoroutinefunction(getattr(owner, name)) else call)
-
-
-def _hook_library(file: str, module: ModuleType) -> None:
-    try:
-        importlib.import_module(f"{__name__}.{file}").hook(module)
-    except Exception:
-        report_own_fault(f"hooking {module.__name__}")

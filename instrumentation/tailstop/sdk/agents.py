@@ -86,7 +86,7 @@ class AgentBlock(Block[Run]):
     def _leave(self, error: BaseException | None) -> Flow[BaseException | None]:
         if self._own_run:
             return (yield from self._own_run.close(error))
-        if not self._outer_frame.stops and (kill := kill_in(error)):  # the run is another process's
+        if (kill := kill_in(error)) and not self._outer_frame.signals_kill():
             return RunKilled(kill)
         return error
 

@@ -1,4 +1,9 @@
-"""The ways to put code inside a run or an agent: `with`, `async with`, and a decorator of any kind of function."""
+"""The ways to put code inside a run or an agent: `with`, `async with`, and a decorator of any kind of function.
+
+Work can outlast the code of its block: the body of a streamed response, a background task, a generator that a decorated
+function returns. A `Continuation` stands for such work. It keeps the blocks around it open, and the last to finish
+closes them.
+"""
 
 import asyncio
 import copy
@@ -6,24 +11,30 @@ import functools
 import inspect
 import math
 import sys
-from collections.abc import AsyncGenerator, Callable, Generator
-from contextvars import Token
+import time
+import weakref
+from collections.abc import AsyncGenerator, AsyncIterable, Callable, Generator, Iterable
+from contextlib import suppress
 from types import TracebackType
 from typing import Any, Generic, TypeVar, cast
 
 from tailstop.core.refusal import Refusal
-from tailstop.errors import TailstopError
+from tailstop.errors import TailstopError, log
 from tailstop.guard.driver import Flow
 from tailstop.guard.watchdog import Watch
 from tailstop.ledger import Ceilings
 from tailstop.process import in_garbage_collector
 from tailstop.sdk import context
-from tailstop.sdk.context import Frame
-from tailstop.sdk.errors import KillSignal
-from tailstop.sdk.runtime import adrive, drive, runtime, switch_on
+from tailstop.sdk.context import Binding, Frame
+from tailstop.sdk.errors import KillSignal, RunKilled, kill_in
+from tailstop.sdk.runtime import adrive, drive, runtime, started
 
 F = TypeVar("F", bound=Callable[..., Any])
 H = TypeVar("H")  # what `as` binds
+LEFT_ELSEWHERE = (
+    "A block of run %s was entered in one thread or task and left in another, so the code in between may have run "
+    "outside it, under no ceiling. Open it in the function that does the work, or in an async dependency of FastAPI"
+)
 
 
 class Block(Generic[H]):
@@ -31,7 +42,7 @@ class Block(Generic[H]):
 
     frame: Frame
     seconds_left: float | None = None
-    _token: Token[Frame | None] | None = None
+    _binding: Binding | None = None
     _deadline: Watch | None = None
 
     def open(self, outer: Frame) -> Flow[H]:
@@ -43,7 +54,7 @@ class Block(Generic[H]):
         raise NotImplementedError
 
     def __enter__(self) -> H:
-        handle = drive(self.open(self._outer()))
+        handle = drive(self._begin(self._outer()))
         self._step_in()
         return handle
 
@@ -51,7 +62,7 @@ class Block(Generic[H]):
         _replace(error, self._close(self._step_out(error)))
 
     async def __aenter__(self) -> H:
-        handle = await adrive(self.open(self._outer()))
+        handle = await adrive(self._begin(self._outer()))
         self._step_in()
         return handle
 
@@ -63,17 +74,17 @@ class Block(Generic[H]):
     def __call__(self, function: F) -> F:
         def call(*args: Any, **kwargs: Any) -> Any:
             with copy.copy(self):
-                return function(*args, **kwargs)
+                return _continued(function(*args, **kwargs))
 
         async def acall(*args: Any, **kwargs: Any) -> Any:
             async with copy.copy(self):
-                return await function(*args, **kwargs)
+                return _continued(await function(*args, **kwargs))
 
         def generate(*args: Any, **kwargs: Any) -> Any:
-            return (yield from copy.copy(self).generate(function(*args, **kwargs)))
+            return (yield from copy.copy(self).generate(function(*args, **kwargs), catchable=True))
 
         async def agenerate(*args: Any, **kwargs: Any) -> Any:
-            items = copy.copy(self).agenerate(function(*args, **kwargs))
+            items = copy.copy(self).agenerate(function(*args, **kwargs), catchable=True)
             try:
                 async for item in items:
                     yield item
@@ -88,10 +99,11 @@ class Block(Generic[H]):
         wrapper = next((wrapper for is_kind, wrapper in kinds.items() if is_kind(function)), call)
         return cast(F, functools.wraps(function)(wrapper))
 
-    def generate(self, items: Generator[Any, Any, Any]) -> Generator[Any, Any, Any]:
+    def generate(self, source: Iterable[Any], catchable: bool = False) -> Generator[Any, Any, Any]:
         """The generator is inside the block while it runs, and whoever reads it never is."""
-        drive(self.open(self._outer()))
-        sent, error = None, None
+        drive(self._begin(self._outer()))
+        self.frame.catchable = catchable
+        items, sent, error = _as_generator(source), None, None
         try:
             while True:
                 with context.inside(self.frame):
@@ -110,9 +122,10 @@ class Block(Generic[H]):
             finally:
                 _replace(error, self._close(error))
 
-    async def agenerate(self, items: AsyncGenerator[Any, Any]) -> AsyncGenerator[Any, None]:
-        await adrive(self.open(self._outer()))
-        error = None
+    async def agenerate(self, source: AsyncIterable[Any], catchable: bool = False) -> AsyncGenerator[Any, None]:
+        await adrive(self._begin(self._outer()))
+        self.frame.catchable = catchable
+        items, error = aiter(source), None
         try:
             while True:
                 with context.inside(self.frame), self._watch_deadline():
@@ -127,38 +140,70 @@ class Block(Generic[H]):
         finally:
             try:
                 with context.inside(self.frame):
-                    await items.aclose()
+                    if hasattr(items, "aclose"):
+                        await items.aclose()
             finally:
                 _replace(error, await self._aclose(error))
 
+    def _begin(self, outer: Frame) -> Flow[H]:
+        handle = yield from self.open(outer)
+        self.frame.block = self
+        self._users: set[object] = {self}  # its own code, and each continuation that has not finished
+        self._unclosed = [True]  # whoever pops this closes the block, so that two threads never both do
+        return handle
+
+    def _finish(self, error: BaseException | None, ticket: object = None) -> Flow[BaseException | None]:
+        """Its own code is done, or the continuation with this ticket. The last one closes the block.
+
+        If its own code failed or was killed, the block closes at once, since the work that it prepared will not run.
+        """
+        closes_now = ticket is None and error is not None
+        if ticket is None and error is None and len(self._users) > 1:
+            refusal, _ = yield from runtime().guard.check(self.frame.scope)
+            closes_now = refusal is not None and refusal.killed
+        self._users.discard(ticket or self)
+        if self._users and not closes_now:
+            return error
+        try:
+            self._unclosed.pop()
+        except IndexError:
+            return error
+        self.frame.ended_at = time.monotonic()
+        leaving = yield from self.close(error)
+        if error is None and isinstance(leaving, RunKilled):
+            leaving.handled = True
+        return leaving
+
     def _close(self, error: BaseException | None) -> BaseException | None:
         if in_garbage_collector():
-            runtime().guard.watchdog.soon(lambda: drive(self.close(None)))
+            runtime().guard.watchdog.soon(lambda: drive(self._finish(None)))
             return error
-        return drive(self.close(error))
+        return drive(self._finish(error))
 
     async def _aclose(self, error: BaseException | None) -> BaseException | None:
         if isinstance(error, GeneratorExit):  # a coroutine that is being closed may not wait
             return self._close(error)
-        return await adrive(self.close(error))
+        return await adrive(self._finish(error))
 
     def _outer(self) -> Frame:
-        if self._token:
+        if self._binding:
             raise TailstopError("This block is already open. Call tailstop.run() or tailstop.agent() for each use")
-        switch_on()
         runtime()
         return context.current()
 
     def _step_in(self) -> None:
-        self._token = context.enter(self.frame)
+        generator = context.enclosing_generator(sys._getframe(1))
+        self._binding = Binding(self.frame, tied_to=generator)
         # While a generator is suspended its task is somewhere else, and must not be cancelled there.
-        if self.seconds_left is not None and not sys._getframe(2).f_code.co_flags & _GENERATORS:
+        if self.seconds_left is not None and not generator:
             self._deadline = self._watch_deadline().__enter__()
 
     def _step_out(self, error: BaseException | None) -> BaseException | None:
-        assert self._token
-        context.leave(self.frame, self._token)
-        deadline, self._deadline, self._token = self._deadline, None, None
+        assert self._binding
+        in_generator = self._binding.tied_to is not None
+        if not self._binding.leave() and not in_generator and not isinstance(error, GeneratorExit):
+            log.warning(LEFT_ELSEWHERE, self.frame.scope.run.id)
+        deadline, self._deadline, self._binding = self._deadline, None, None
         refusal = deadline.end() if deadline else None
         return KillSignal(refusal) if refusal and isinstance(error, asyncio.CancelledError) else error
 
@@ -171,7 +216,72 @@ class Block(Generic[H]):
         return refusal, self.seconds_left
 
 
-_GENERATORS = inspect.CO_GENERATOR | inspect.CO_ASYNC_GENERATOR
+class Continuation(Block[None]):
+    """Work that was prepared in `frame` and runs later. If it is dropped and never runs, it still lets the run end."""
+
+    def __init__(self, frame: Frame) -> None:
+        self._prepared_in, self._ticket = frame, object()
+        self._blocks: list[Block[Any]] = [one.block for one in frame.outwards() if one.block and one.ended_at is None]
+        for block in self._blocks:
+            block._users.add(self._ticket)
+        self._if_dropped = weakref.finalize(self, _release_soon, self._blocks, self._ticket)
+
+    def open(self, outer: Frame) -> Flow[None]:
+        self.frame = Frame(self._prepared_in.scope, stops=True, outer=self._prepared_in)
+        if any(block.seconds_left is not None for block in self._blocks):
+            _, self.seconds_left = yield from runtime().guard.check(self.frame.scope)
+
+    def close(self, error: BaseException | None) -> Flow[BaseException | None]:
+        self._if_dropped.detach()
+        leaving = yield from _release(self._blocks, self._ticket, error)
+        return RunKilled(kill) if (kill := kill_in(leaving)) else leaving
+
+    def once(self, function: Callable[..., Any], is_async: bool) -> Callable[..., Any]:
+        """For a background task. Nobody waits for its result, so a kill just ends it."""
+
+        def call(*args: Any, **kwargs: Any) -> None:
+            with suppress(RunKilled), self:
+                function(*args, **kwargs)
+
+        async def acall(*args: Any, **kwargs: Any) -> None:
+            with suppress(RunKilled):
+                async with self:
+                    await function(*args, **kwargs)
+
+        return functools.wraps(function)(acall if is_async else call)
+
+
+def _release(blocks: list[Block[Any]], ticket: object, error: BaseException | None) -> Flow[BaseException | None]:
+    for block in blocks:
+        error = yield from block._finish(error, ticket)
+    return error
+
+
+def _release_soon(blocks: list[Block[Any]], ticket: object) -> None:
+    if parts := started():
+        parts.guard.watchdog.soon(lambda: drive(_release(blocks, ticket, None)))
+
+
+def _continued(result: Any) -> Any:
+    """What a decorated function returns, with a generator kept in the run. Flask's views put one first in a tuple."""
+    if inspect.isgenerator(result):
+        return Continuation(context.current()).generate(result, catchable=True)
+    if inspect.isasyncgen(result):
+        return Continuation(context.current()).agenerate(result, catchable=True)
+    if inspect.iscoroutine(result):
+        return _await_in(Continuation(context.current()), result)
+    if type(result) is tuple and result and (first := _continued(result[0])) is not result[0]:
+        return (first, *result[1:])
+    return result
+
+
+async def _await_in(continuation: Continuation, coroutine: Any) -> Any:
+    async with continuation:
+        return await coroutine
+
+
+def _as_generator(items: Iterable[Any]) -> Generator[Any, Any, Any]:
+    return (yield from items)
 
 
 def ceilings(**limits: Any) -> Ceilings:

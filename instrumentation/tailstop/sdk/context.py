@@ -1,10 +1,21 @@
-"""Where in a run the running code stands."""
+"""Where in a run the running code stands.
+
+A `Frame` is a position in a run. A context variable holds the current one, so tasks inherit it.
+
+That is not enough for a block inside a generator. A generator borrows the context of whoever resumes it: the variable
+would leak to the reader, and be missing when another thread asks for the next item. So such a block is also tied to
+the generator's Python frame, and while any is open `entered` looks for one on the call stack.
+"""
 
 import os
+import sys
+import threading
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from contextvars import ContextVar, Token
 from functools import lru_cache
+from inspect import CO_ASYNC_GENERATOR, CO_GENERATOR
+from types import FrameType
 from typing import TYPE_CHECKING, Any
 
 import msgspec
@@ -15,10 +26,13 @@ from tailstop.sdk.errors import KillSignal, as_exception
 from tailstop.sdk.runtime import Runtime, started
 
 if TYPE_CHECKING:
-    from tailstop.guard import Refusal, Scope
+    from tailstop.core.refusal import Refusal
+    from tailstop.guard.scope import Scope
     from tailstop.ledger import Checkpoint
 
 SCOPE_VARIABLE = "TAILSTOP_SCOPE"
+_ENTERING_FUNCTIONS = ("__enter__", "__aenter__", "enter_context", "enter_async_context")
+_FIXTURE_RUNNERS = ("_pytest.", "pytest_asyncio.", "anyio.pytest_plugin", "pluggy.")
 
 
 class Frame(msgspec.Struct, eq=False):
@@ -28,7 +42,9 @@ class Frame(msgspec.Struct, eq=False):
     stops: bool = False  # a block above will turn KillSignal into RunKilled
     outer: "Frame | None" = None
     tool: Any = None  # the ToolUse that is being executed
-    stale: bool = False  # its block ended in another context, which could not put back the frame before it
+    block: Any = None  # the Block that opened this frame, if one did
+    catchable: bool = False  # the next kill comes as an ordinary error, so that a generator can tell its reader
+    ended_at: float | None = None  # when its block ended, on the monotonic clock
     found: "Checkpoint | msgspec.UnsetType | None" = msgspec.UNSET  # when the run started
 
     def outwards(self) -> Iterator["Frame"]:
@@ -37,22 +53,83 @@ class Frame(msgspec.Struct, eq=False):
             yield frame
             frame = frame.outer
 
+    def top_of_run(self) -> "Frame":
+        """The outermost frame of the same run."""
+        return [frame for frame in self.outwards() if frame.scope.run.id == self.scope.run.id][-1]
+
     def within(self, **changes: Any) -> "Frame":
         return Frame(msgspec.structs.replace(self.scope, **changes), self.stops, self)
 
+    def signals_kill(self) -> bool:
+        """Whether to raise a kill here as KillSignal. Ask once for each kill, since this uses up `catchable`."""
+        nearest = next((frame for frame in self.outwards() if frame.block), self)
+        catchable, nearest.catchable = nearest.catchable, False
+        return self.stops and not catchable
+
     def error_for(self, refusal: "Refusal") -> BaseException:
-        return KillSignal(refusal) if refusal.killed and self.stops else as_exception(refusal)
+        return KillSignal(refusal) if refusal.killed and self.signals_kill() else as_exception(refusal)
 
 
-_frame: ContextVar[Frame | None] = ContextVar("tailstop", default=None)
+class Binding:
+    """Puts the running code in a frame, until `leave` or until the block of the frame `until` ends.
+
+    With `tied_to` it is for the code that this Python frame calls, in whichever context that runs.
+    """
+
+    __slots__ = ("_before", "_hidden", "_left", "_reader", "_token", "_under", "frame", "tied_to", "until")
+
+    def __init__(self, frame: Frame | None, tied_to: FrameType | None = None, until: Frame | None = None) -> None:
+        self.frame, self.tied_to, self.until, self._left = frame, tied_to, until, False
+        self._before: Binding | None = _binding.get()
+        while self._before and self._before._left:
+            self._before = self._before._before
+        self._under = _nearest_on_stack() if _tied else None
+        self._reader = _task_or_thread() if tied_to else None
+        self._token: Token[Binding | None] = _binding.set(self)
+        if tied_to:
+            self._hidden = _tied.get(tied_to)
+            _tied[tied_to] = self
+
+    def leave(self) -> bool:
+        """False if this is not the context that it was made in, or it is left out of turn."""
+        if self.tied_to:
+            self._left = True
+            if self._hidden:
+                _tied[self.tied_to] = self._hidden
+            else:
+                _tied.pop(self.tied_to, None)
+            self.tied_to = None
+        binding = _binding.get()
+        while binding and binding is not self and (binding._left or binding.tied_to):
+            binding = binding._before
+        if binding is self:
+            try:
+                _binding.reset(self._token)
+                return True
+            except ValueError:
+                pass
+        self._left = True
+        return False
+
+    def applies(self) -> bool:
+        """Whether it holds for code that has it in its context, but not on its call stack."""
+        if self._left or (self.until and self.until.ended_at is not None):
+            return False
+        return self.tied_to is None or self._reader != _task_or_thread()
+
+
+_binding: ContextVar[Binding | None] = ContextVar("tailstop", default=None)
+_tied: dict[FrameType, Binding] = {}
 
 
 def entered() -> Frame | None:
     """None outside every block."""
-    frame = _frame.get()
-    while frame is not None and frame.stale:
-        frame = frame.outer
-    return frame
+    binding = _binding.get() or _of_parent_greenlet()
+    while binding and not binding.applies():
+        binding = binding._before
+    if _tied and (nearest := _nearest_on_stack()) and not (binding and binding._under is nearest):
+        return nearest.frame
+    return binding.frame if binding else None
 
 
 def current() -> Frame:
@@ -64,27 +141,60 @@ def inherited_scope() -> "Scope":
     return _root(os.environ.get(SCOPE_VARIABLE, ""), started()).scope
 
 
-def enter(frame: Frame) -> Token[Frame | None]:
-    return _frame.set(frame)
-
-
-def leave(frame: Frame, token: Token[Frame | None]) -> None:
-    """A generator can be closed by another task than the one that it ran in, or out of turn."""
-    if entered() is frame:
-        with suppress(ValueError):
-            _frame.reset(token)
-            return
-    frame.stale = True
-
-
 @contextmanager
-def inside(frame: Frame | None) -> Iterator[None]:
-    token = _frame.set(frame)
+def inside(frame: Frame | None, tied_to: FrameType | None = None) -> Iterator[None]:
+    binding = Binding(frame, tied_to)
     try:
         yield
     finally:
-        with suppress(ValueError):  # the garbage collector closes a coroutine from any context
-            _frame.reset(token)
+        binding.leave()
+
+
+def any_tied() -> bool:
+    """Whether a copy of the context may miss the current frame. Code that makes one then goes `inside(entered())`."""
+    return bool(_tied)
+
+
+def enclosing_generator(caller: FrameType | None) -> FrameType | None:
+    """The generator whose `with` statement this is, directly or through other context managers.
+
+    A generator that is itself a context manager or a test fixture yields in order to share its block, so it is not one.
+    """
+    while caller:
+        is_generator = caller.f_code.co_flags & (CO_GENERATOR | CO_ASYNC_GENERATOR)
+        resumer = caller.f_back
+        is_manager = is_generator and resumer and resumer.f_code.co_name in _ENTERING_FUNCTIONS
+        if not is_manager and caller.f_code.co_name not in _ENTERING_FUNCTIONS:
+            is_fixture = resumer and resumer.f_globals.get("__name__", "").startswith(_FIXTURE_RUNNERS)
+            return caller if is_generator and not is_fixture else None
+        caller = resumer
+    return None
+
+
+def _nearest_on_stack() -> Binding | None:
+    caller: FrameType | None = sys._getframe(1)
+    while caller:
+        if binding := _tied.get(caller):
+            return binding
+        caller = caller.f_back
+    return None
+
+
+def _task_or_thread() -> int:
+    asyncio = sys.modules.get("asyncio")
+    task = asyncio.current_task() if asyncio and asyncio._get_running_loop() else None
+    return id(task) if task else threading.get_ident()
+
+
+def _of_parent_greenlet() -> Binding | None:
+    """A bare greenlet starts with an empty context, and its class cannot be hooked. Its parent is its maker."""
+    library = sys.modules.get("greenlet")
+    greenlet = library.getcurrent() if library and hasattr(library, "getcurrent") else None
+    while library and greenlet is not None and type(greenlet) is library.greenlet and greenlet.parent is not None:
+        greenlet = greenlet.parent
+        if binding := (greenlet.gr_context or {}).get(_binding):
+            return binding  # type: ignore[no-any-return]
+    return None
 
 
 def encode(scope: "Scope") -> str:
@@ -93,7 +203,7 @@ def encode(scope: "Scope") -> str:
 
 
 def decode(text: str) -> "Scope":
-    from tailstop.guard import Scope
+    from tailstop.guard.scope import Scope
 
     try:
         return msgspec.json.decode(text, type=Scope)

@@ -27,6 +27,8 @@ class Refused(TailstopError):
 class RunKilled(Refused):
     """The run was killed, or may not start."""
 
+    handled = False  # the code in the block caught the kill and ended by itself
+
     def __init__(self, refusal: "Refusal") -> None:
         super().__init__(refusal)
         self.last_answer = refusal.last_answer

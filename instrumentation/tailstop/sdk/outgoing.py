@@ -27,7 +27,7 @@ def begin(method: str, url: str, headers: Mapping[str, str], body: bytes) -> "Mo
     begin_call, frame = runtime().begin_call, context.current()
 
     def leave_the_block(refusal: "Refusal") -> None:
-        if refusal.killed and frame.stops:
+        if refusal.killed and frame.signals_kill():
             raise KillSignal(refusal)
 
     return begin_call(method, url, headers, body, otel.traced(frame.scope), on_refusal=leave_the_block)

@@ -1,8 +1,9 @@
 """`tailstop.run`: one attempt at a job, with its ceilings."""
 
+import sys
 import time
-from collections.abc import Mapping
-from contextlib import AbstractContextManager
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from typing import Any, Literal
 
 from msgspec import structs
@@ -51,9 +52,12 @@ class Run:
         """Reports how far the job has got. A value that stays the same tells the loop rules that it is stuck."""
         drive(mark(self._innermost(), "progress", value=fingerprints.of_arguments([value])))
 
-    def blocked(self, reason: str) -> AbstractContextManager[None]:
+    @contextmanager
+    def blocked(self, reason: str) -> Iterator[None]:
         """Calls inside this block may use the stronger model of the task's routing policy, for this recorded reason."""
-        return context.inside(self._innermost().within(blocker=checked_name("a blocker", reason)))
+        frame = self._innermost().within(blocker=checked_name("a blocker", reason))
+        with context.inside(frame, tied_to=context.enclosing_generator(sys._getframe())):
+            yield
 
     def enter(self, state: str, data: object = None) -> None:
         """Moves to a state. The policy's conditions get `data`. Raises Refused if the move is not allowed."""
@@ -110,7 +114,7 @@ class RunBlock(Block[Run]):
         self.info, self._policy = info, policy
 
     def open(self, outer: Frame) -> Flow[Run]:
-        self._outer_stops = outer.stops
+        self._outer_frame = outer
         self._entry = Entry(runtime().guard, placed(self.info, outer.scope.run), self._policy)
         refusal, self.seconds_left = yield from self._entry.start()
         if refusal:
@@ -130,7 +134,8 @@ class RunBlock(Block[Run]):
     def _leaving(self, refusal: Refusal) -> BaseException:
         """An outer run's kill goes on to that run's block, past any handler around this one."""
         is_outer = refusal.run_id != self._entry.scope.run.id
-        return KillSignal(refusal) if refusal.killed and is_outer and self._outer_stops else RunKilled(refusal)
+        goes_on = refusal.killed and is_outer and self._outer_frame.signals_kill()
+        return KillSignal(refusal) if goes_on else RunKilled(refusal)
 
 
 def run(

@@ -6,8 +6,10 @@ from collections.abc import Awaitable
 from functools import partial
 from typing import TYPE_CHECKING, TypeVar
 
+from tailstop import process
 from tailstop.errors import TailstopError
 from tailstop.home import home
+from tailstop.sdk import libraries
 
 if TYPE_CHECKING:
     from opentelemetry.sdk.trace.export import SpanExporter
@@ -71,7 +73,7 @@ def init(*, copy_to: "str | SpanExporter | None" = None) -> None:
     from tailstop.config.file import ConfigFile
 
     with _lock:
-        if copy_to and _setup and _setup.copy_to != copy_to:
+        if _setup and (_setup.place != _place() or (copy_to and _setup.copy_to != copy_to)):
             shutdown()
         setup = switch_on()
         setup.config_file = setup.config_file or ConfigFile()
@@ -93,13 +95,9 @@ def switch_on() -> Setup:
     """The part of `init` that cannot fail. A bad configuration then fails the first call, and lifts no ceiling."""
     global _setup
     with _lock:
-        if _setup and _setup.place != _place():
-            shutdown()
         if _setup is None:
-            from tailstop import integrations
-
             _setup = Setup()
-            integrations.hook()
+            libraries.hook()
         return _setup
 
 
@@ -143,4 +141,5 @@ def _renew_lock() -> None:
     _lock = threading.RLock()
 
 
-os.register_at_fork(before=_before_fork, after_in_child=_renew_lock)
+process.before_fork(_before_fork)
+process.after_fork(_renew_lock)
