@@ -194,6 +194,24 @@ def test_flask(wrap, guarded, chapters):
     assert_one_run_of(2, guarded)
 
 
+def test_flask_follows_a_generator_only_if_it_is_returned_from_inside_the_block(guarded, chapters):
+    app = flask.Flask("stories")
+
+    @app.get("/inside")
+    def inside():
+        with tailstop.run("story", max_steps=2):
+            return flask.stream_with_context(chapters())
+
+    @app.get("/after")
+    def after():
+        with tailstop.run("story", max_steps=2):
+            pass
+        return chapters(3)
+
+    assert app.test_client().get("/inside").text == "chapter,chapter,sorry"
+    assert app.test_client().get("/after").text == "chapter,chapter,chapter,"
+
+
 @pytest.mark.parametrize("kind", [iter, asynchronous])
 def test_django(kind, guarded, chapters):
     async def read(response):

@@ -6,8 +6,9 @@ from typing import Any
 
 from tailstop.integrations import adapt
 from tailstop.sdk import context
-from tailstop.sdk.blocks import Continuation
+from tailstop.sdk.blocks import Continuation, Exit, watched_exits
 from tailstop.sdk.errors import RunKilled
+from tailstop.sdk.runs import RunBlock
 
 
 def hook(module: Any) -> None:
@@ -22,6 +23,8 @@ def hook(module: Any) -> None:
             adapt(module.BackgroundTask, "__init__", _background_task)
         case "werkzeug.wrappers.response":
             adapt(module.Response, "__init__", _werkzeug_response)
+        case "flask.app":
+            adapt(module.Flask, "dispatch_request", _flask_view)
         case "django.http.response":
             adapt(module.StreamingHttpResponse, "__init__", _django_response)
 
@@ -47,6 +50,22 @@ def _werkzeug_response(original: Any, response: Any, /, *args: Any, **options: A
         response.response = _body(body, _continuation())
         if hasattr(body, "close"):  # closing a generator that never started does not reach the one inside it
             response.call_on_close(body.close)
+
+
+def _flask_view(original: Any, /, *args: Any, **options: Any) -> Any:
+    """A view may return a bare generator from its block, which has ended by now. The generator enters the run again."""
+    exits: list[Exit] = []
+    token = watched_exits.set(exits)
+    try:
+        result = original(*args, **options)
+    finally:
+        watched_exits.reset(token)
+    body = result[0] if isinstance(result, tuple) and result else result
+    if not (isinstance(body, Generator) and exits and exits[-1].was_a_return()):
+        return result
+    scope = exits[-1].frame.scope
+    body = RunBlock(scope.run, scope.policy).generate(body, catchable=True)
+    return (body, *result[1:]) if isinstance(result, tuple) else body
 
 
 def _django_response(original: Any, response: Any, /, streaming_content: Any = (), *args: Any, **options: Any) -> None:

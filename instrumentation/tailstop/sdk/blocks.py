@@ -15,8 +15,9 @@ import time
 import weakref
 from collections.abc import AsyncGenerator, AsyncIterable, Callable, Generator, Iterable
 from contextlib import suppress
-from types import TracebackType
-from typing import Any, Generic, TypeVar, cast
+from contextvars import ContextVar
+from types import FrameType, TracebackType
+from typing import Any, Generic, NamedTuple, TypeVar, cast
 
 from tailstop.core.refusal import Refusal
 from tailstop.errors import TailstopError, log
@@ -35,6 +36,21 @@ LEFT_ELSEWHERE = (
     "A block of run %s was entered in one thread or task and left in another, so the code in between may have run "
     "outside it, under no ceiling. Open it in the function that does the work, or in an async dependency of FastAPI"
 )
+
+
+class Exit(NamedTuple):
+    """A `with` statement that has ended without an error."""
+
+    frame: Frame
+    caller: FrameType
+    line: int
+
+    def was_a_return(self) -> bool:
+        """Ask once the function is over. One that returned from inside the block ends on the line of its `with`."""
+        return self.caller.f_lineno == self.line
+
+
+watched_exits: ContextVar[list[Exit] | None] = ContextVar("tailstop-exits", default=None)
 
 
 class Block(Generic[H]):
@@ -60,6 +76,8 @@ class Block(Generic[H]):
 
     def __exit__(self, kind: type[BaseException] | None, error: BaseException | None, _: TracebackType | None) -> None:
         _replace(error, self._close(self._step_out(error)))
+        if error is None and (exits := watched_exits.get()) is not None:
+            exits.append(Exit(self.frame, caller := sys._getframe(1), caller.f_lineno))
 
     async def __aenter__(self) -> H:
         handle = await adrive(self._begin(self._outer()))

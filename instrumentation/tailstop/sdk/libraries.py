@@ -32,6 +32,7 @@ LIBRARIES = {
     "starlette.background": "web",
     "sse_starlette.sse": "web",
     "werkzeug.wrappers.response": "web",
+    "flask.app": "web",
     "django.http.response": "web",
     "httpx": "httpx",
     "httpx2": "httpx",
