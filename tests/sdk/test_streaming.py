@@ -174,6 +174,12 @@ def test_a_generator_that_swallows_every_error_is_still_stopped(guarded, ask):
         list(body())
 
 
+def test_a_decorated_body_inside_a_block_ends_whole(guarded, chapters):
+    with tailstop.run("story", max_steps=1):
+        response = flask.Response(tailstop.agent("writer")(chapters)())
+    assert response.get_data() == b"chapter,sorry"
+
+
 def test_a_body_that_does_not_handle_its_kill_breaks_off(guarded, ask):
     with tailstop.run("story", max_steps=1):
         response = flask.Response(ask(f"Chapter {number}").id for number in range(3))

@@ -22,8 +22,8 @@ from tailstop.ledger import Check, Observe, RunInfo
 from tailstop.sdk.runs import Entry
 from tailstop.sdk.runtime import Runtime, drive
 from tailstop_cli.supervisor import routing
-from tailstop_cli.supervisor.tree import MARK_VARIABLE, Tree
-from tailstop_cli.supervisor.watchdog import Watchdog
+from tailstop_cli.supervisor.reaper import Reaper
+from tailstop_cli.supervisor.tree import MARK_VARIABLE, ProcessTree
 from tailstop_cli.terminal import printable
 
 KILLED_STATUS = 3
@@ -62,16 +62,16 @@ class Supervisor:
         in_force = ledger.do(Check(info.id)).ceilings.given() or info.ceilings.given()
         ceilings = ", ".join(f"{name} {value:,.10g}" for name, value in in_force.items())
         self._say(f"run {info.id} starts with {ceilings or 'the ceilings of a shared budget'}")
-        status, tree = 127, Tree(uuid.uuid4().hex)
-        watchdog = Watchdog(tree.mark, msgspec.json.encode(entry.scope))
+        status, tree = 127, ProcessTree(uuid.uuid4().hex)
+        reaper = Reaper(tree.mark, msgspec.json.encode(entry.scope))
         try:
             variables = routing.environment(command, entry.scope, self._runtime.config_file)
             variables[MARK_VARIABLE] = f"{variables.get(MARK_VARIABLE, '')} {tree.mark}".strip()
             with _terminal_restored(), self._signals():
-                status = self._watch(self._start(command, variables), entry, tree, watchdog)
+                status = self._watch(self._start(command, variables), entry, tree, reaper)
         finally:
             kill = drive(entry.end(f"exit status {status}" if status else None, abandon_holds=not tree.follow()))
-            watchdog.dismiss()
+            reaper.dismiss()
         self._runtime.flush()
         self._report(info, status, kill)
         return KILLED_STATUS if kill else status
@@ -84,12 +84,12 @@ class Supervisor:
             raise TailstopError(f"cannot start {command[0]}: {error.strerror}") from error
         return self._program
 
-    def _watch(self, program: subprocess.Popen[bytes], entry: Entry, tree: Tree, watchdog: Watchdog) -> int:
+    def _watch(self, program: subprocess.Popen[bytes], entry: Entry, tree: ProcessTree, reaper: Reaper) -> int:
         tree.add(program.pid)
         followed = 0.0
         while not (killed := self._is_killed(entry)) and not self.asked_to_end and program.poll() is None:
             if time.monotonic() - followed > FOLLOW_SECONDS:
-                watchdog.watch(member.pid for member in tree.follow())
+                reaper.watch(member.pid for member in tree.follow())
                 followed = time.monotonic()
             _wait(program, POLL_SECONDS)
         if killed:

@@ -9,7 +9,7 @@ MARK_VARIABLE = "TAILSTOP_SUPERVISORS"
 TERMINATE_SECONDS = 2.0
 
 
-class Tree:
+class ProcessTree:
     """A process belongs if it descends from the program, or inherited the mark, as one that has detached still has."""
 
     def __init__(self, mark: str) -> None:

@@ -66,7 +66,7 @@ def hook(module: Any) -> None:
 # Pools and processes
 
 
-class Job:
+class RunJob:
     """A function that takes its submitter's frame with it, to another thread or, pickled, to another process."""
 
     def __init__(self, function: Callable[..., Any]) -> None:
@@ -95,18 +95,18 @@ class Job:
         switch_on()
 
 
-class ProcessJob(Job):
+class ProcessJob(RunJob):
     def killed(self, signal: KillSignal) -> None:
         sys.exit(KILLED_EXIT_STATUS)
 
 
-class PoolJob(Job):
+class PoolJob(RunJob):
     def killed(self, signal: KillSignal) -> None:
         raise RunKilled(signal.refusal) from None  # a BaseException would end the worker and hang the pool
 
 
 def _submit(original: Any, pool: Any, function: Any, /, *args: Any, **kwargs: Any) -> Any:
-    job = Job(function)
+    job = RunJob(function)
     with context.inside(None):  # the workers that this starts outlive the run
         return original(pool, job, *args, **kwargs)
 

@@ -61,7 +61,7 @@ def _flask_view(original: Any, /, *args: Any, **options: Any) -> Any:
     finally:
         watched_exits.reset(token)
     body = result[0] if isinstance(result, tuple) and result else result
-    if not (isinstance(body, Generator) and exits and exits[-1].was_a_return()):
+    if not (isinstance(body, Generator) and exits and exits[-1].frame.ended_at and exits[-1].was_a_return()):
         return result
     scope = exits[-1].frame.scope
     body = RunBlock(scope.run, scope.policy).generate(body, catchable=True)

@@ -59,6 +59,7 @@ class Block(Generic[H]):
     frame: Frame
     seconds_left: float | None = None
     _binding: Binding | None = None
+    _is_body = False  # it holds an application's generator, which may deal with a kill itself
     _deadline: Watch | None = None
 
     def open(self, outer: Frame) -> Flow[H]:
@@ -120,7 +121,7 @@ class Block(Generic[H]):
     def generate(self, source: Iterable[Any], catchable: bool = False) -> Generator[Any, Any, Any]:
         """The generator is inside the block while it runs, and whoever reads it never is."""
         drive(self._begin(self._outer()))
-        self.frame.catchable = catchable
+        self.frame.catchable = self._is_body = catchable
         items, sent, error = _as_generator(source), None, None
         try:
             while True:
@@ -142,7 +143,7 @@ class Block(Generic[H]):
 
     async def agenerate(self, source: AsyncIterable[Any], catchable: bool = False) -> AsyncGenerator[Any, None]:
         await adrive(self._begin(self._outer()))
-        self.frame.catchable = catchable
+        self.frame.catchable = self._is_body = catchable
         items, error = aiter(source), None
         try:
             while True:
@@ -188,8 +189,8 @@ class Block(Generic[H]):
             return error
         self.frame.ended_at = time.monotonic()
         leaving = yield from self.close(error)
-        if error is None and isinstance(leaving, RunKilled):
-            leaving.handled = True
+        if self._is_body and isinstance(leaving, RunKilled):
+            leaving.handled = error is None or (isinstance(error, RunKilled) and error.handled)
         return leaving
 
     def _close(self, error: BaseException | None) -> BaseException | None:

@@ -27,7 +27,7 @@ class Refused(TailstopError):
 class RunKilled(Refused):
     """The run was killed, or may not start."""
 
-    handled = False  # the code in the block caught the kill and ended by itself
+    handled = False  # it is raised after a generator that dealt with the kill and ended by itself
 
     def __init__(self, refusal: "Refusal") -> None:
         super().__init__(refusal)

@@ -5,10 +5,10 @@ import subprocess
 import sys
 from collections.abc import Iterable
 
-from tailstop_cli.supervisor.tree import Tree
+from tailstop_cli.supervisor.tree import ProcessTree
 
 
-class Watchdog:
+class Reaper:
     def __init__(self, mark: str, scope: bytes) -> None:
         self._process = subprocess.Popen(
             [sys.executable, "-P", "-m", __spec__.name, mark],
@@ -38,7 +38,7 @@ class Watchdog:
 
 
 def _keep_watch(mark: str) -> None:
-    tree, scope = Tree(mark), sys.stdin.buffer.readline()
+    tree, scope = ProcessTree(mark), sys.stdin.buffer.readline()
     for line in sys.stdin.buffer:  # the pipe closes only when the supervisor has died
         tree.add(int(line))
     tree.end()
