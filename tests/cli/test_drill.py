@@ -25,18 +25,18 @@ def test_it_passes_marks_its_webhook_and_leaves_the_figures_alone(home, receiver
 
 
 def unhook(patch, receiver, home):
-    patch.setattr(routing, "environment", lambda scope: {})
+    patch.setattr(routing, "python_environment", lambda scope: {})
 
 
 def spare_detached_workers(patch, receiver, home):
-    patch.setattr(tree.Tree, "end", lambda self: self._first.kill())
-    patch.setattr(tree.Tree, "add", lambda self, pid: setattr(self, "_first", tree.psutil.Process(pid)))
+    patch.setattr(tree.ProcessTree, "end", lambda self: self._first.kill())
+    patch.setattr(tree.ProcessTree, "add", lambda self, pid: setattr(self, "_first", tree.psutil.Process(pid)))
 
 
 def keep_holds(patch, receiver, home):
     end = Entry.end
     patch.setattr(Entry, "end", lambda self, error, abandon_holds: end(self, error))
-    patch.setattr(tree.Tree, "end", lambda self: [member.kill() for member in self.follow()])
+    patch.setattr(tree.ProcessTree, "end", lambda self: [member.kill() for member in self.follow()])
 
 
 def forget_kills(patch, receiver, home):
