@@ -14,7 +14,7 @@ import pytest
 
 from tailstop.guard.scope import Scope
 from tailstop.ledger import Ceilings, RunInfo
-from tailstop.startup import environment
+from tailstop.sdk.children import python_environment
 from tests.support.gateway import Books
 
 ECHO = [sys.executable, "-S", str(Path(__file__).with_name("echo_server.py"))]
@@ -126,7 +126,7 @@ def test_the_id_names_calls_that_name_no_run(home):
 
 def test_a_supervisors_kill_stops_the_traces_within_its_run(home):
     scope = Scope(RunInfo(id="supervised", task="job", ceilings=Ceilings(max_usd=1)))
-    with guard(env=environment(scope)) as process, Books(home) as books:
+    with guard(env=python_environment(scope)) as process, Books(home) as books:
         assert not is_refused(ask(process, call(1)))
         assert not is_refused(ask(process, call(2, _meta=IN_TRACE)))
         books.kill("supervised")

@@ -59,10 +59,10 @@ def _name_of(program: tuple[str, ...]) -> str:
 def instrument(program: tuple[str, ...]) -> None:
     """Trace and guard an unmodified Python program, such as a server. It is never ended."""
     from tailstop.config.file import ConfigFile
-    from tailstop.startup import environment
+    from tailstop.sdk.children import python_environment
 
     ConfigFile()  # a bad file stops the start, not the first call
-    variables = {**os.environ, **environment(), "TAILSTOP_INSTRUMENTED_PID": str(os.getpid())}
+    variables = {**os.environ, **python_environment(), "TAILSTOP_INSTRUMENTED_PID": str(os.getpid())}
     try:
         os.execvpe(program[0], program, variables)
     except OSError as error:
@@ -87,7 +87,7 @@ def mcp(
     from tailstop.mcp import stdio
     from tailstop.mcp.calls import ToolCalls
     from tailstop.mcp.naming import Naming
-    from tailstop.startup import inherited_scope
+    from tailstop.sdk.context import inherited_scope
 
     naming = Naming(inherited_scope(), run_id, task, agent)
     with open_proxy(ConfigFile(), "mcp") as guard:
