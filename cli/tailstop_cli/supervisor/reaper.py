@@ -43,16 +43,17 @@ def _keep_watch(mark: str) -> None:
         tree.add(int(line))
     tree.end()
 
+    # These are slow to import, and most reapers are dismissed before they get here.
     import msgspec
 
-    from tailstop.guard import Scope
+    from tailstop.guard.scope import Scope
     from tailstop.sdk.runs import Entry
     from tailstop.sdk.runtime import Runtime
 
     runtime, watched = Runtime(None, None), msgspec.json.decode(scope, type=Scope)
     entry = Entry(runtime.guard, watched.run)
     entry.scope = watched
-    entry.end("the supervisor was killed", abandon_holds=True)
+    runtime.guard.driver.run(entry.end("the supervisor was killed", abandon_holds=True))
     runtime.flush()
 
 
