@@ -20,7 +20,7 @@ from tailstop.errors import TailstopError
 from tailstop.home import collector_address
 from tailstop.ledger import Check, Observe, RunInfo
 from tailstop.sdk.runs import Entry
-from tailstop.sdk.runtime import Runtime, drive
+from tailstop.sdk.runtime import Runtime
 from tailstop_cli.supervisor import routing
 from tailstop_cli.supervisor.reaper import Reaper
 from tailstop_cli.supervisor.tree import MARK_VARIABLE, ProcessTree
@@ -44,6 +44,7 @@ def tell(line: str) -> None:
 class Supervisor:
     def __init__(self, runtime: Runtime, say: Callable[[str], None] = tell, ctrl_c_ends: bool = False) -> None:
         self._runtime, self._say, self._ctrl_c_ends = runtime, say, ctrl_c_ends
+        self._drive = runtime.guard.driver.run
         self.asked_to_end = 0
         self._program: subprocess.Popen[bytes] | None = None
 
@@ -55,7 +56,7 @@ class Supervisor:
                 f'no budget covers the task "{info.task}"; give --max-usd, --max-tokens, --max-steps or --max-seconds'
             )
         entry = Entry(self._runtime.guard, info)
-        refusal, _ = drive(entry.start())
+        refusal, _ = self._drive(entry.start())
         if refusal:
             self._say(f"run {info.id} does not start: {refusal.rule}: {refusal.reason}")
             return KILLED_STATUS
@@ -70,7 +71,7 @@ class Supervisor:
             with _terminal_restored(), self._signals():
                 status = self._watch(self._start(command, variables), entry, tree, reaper)
         finally:
-            kill = drive(entry.end(f"exit status {status}" if status else None, abandon_holds=not tree.follow()))
+            kill = self._drive(entry.end(f"exit status {status}" if status else None, abandon_holds=not tree.follow()))
             reaper.dismiss()
         self._runtime.flush()
         self._report(info, status, kill)
@@ -100,7 +101,7 @@ class Supervisor:
         return 128 - status if status < 0 else status
 
     def _is_killed(self, entry: Entry) -> bool:
-        refusal, _ = drive(self._runtime.guard.check(entry.scope))
+        refusal, _ = self._drive(self._runtime.guard.check(entry.scope))
         return refusal is not None and refusal.killed
 
     @contextlib.contextmanager
