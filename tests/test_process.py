@@ -1,9 +1,13 @@
 """Fork and exit hooks have one home, and run in a stated order."""
 
+import re
 import subprocess
 import sys
+from pathlib import Path
 
 import pytest
+
+import tailstop
 
 PROGRAM = """
 import os
@@ -35,3 +39,9 @@ def test_the_stages_run_once_and_in_order_for_objects_that_are_still_open(ending
     done = subprocess.run([sys.executable, "-c", PROGRAM + ending], capture_output=True, text=True, check=True)
     assert done.stdout.split() == ["child", "calls", "ledger", "spans"]
     assert "ZeroDivisionError" in done.stderr
+
+
+def test_no_other_module_registers_a_hook():
+    hooks = re.compile(r"register_at_fork|atexit\.register|gc\.callbacks")
+    modules = Path(tailstop.__file__).parent.rglob("*.py")
+    assert [module.name for module in modules if hooks.search(module.read_text())] == ["process.py"]
