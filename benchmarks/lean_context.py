@@ -11,6 +11,7 @@ import argparse
 import gzip
 import json
 import statistics
+import time
 from itertools import pairwise
 from pathlib import Path
 
@@ -61,7 +62,7 @@ def message(role, content, **more):
 
 
 def input_cost(messages, lengths, policy, model):
-    rates, partial = PRICES.tariff(model).base, MODELS[model]
+    rates, partial = PRICES.tariff(model, "", time.time_ns()).base, MODELS[model]
     caching = Caching() if partial is None else Caching(rates.cache_write / rates.cache_read - 1, partial)
     lean, wire, before, total = ContextTrimmer(), OpenAIChat(), [], 0
     for length in lengths:

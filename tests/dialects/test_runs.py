@@ -220,3 +220,23 @@ def test_a_batch_may_get_one_reply_wherever_its_questions_differ(ingest, prompt)
     trace, reply = new_trace(), json.dumps([{"role": "assistant", "parts": [{"type": "text", "content": "No."}]}])
     ingest.take(*[chat(trace, n, n + 0.5, more=prompt(n) | {"gen_ai.output.messages": reply}) for n in range(12)])
     assert [(run.steps, run.kill) for run in ingest.runs()] == [(12, None)]
+
+
+def test_a_guards_label_outranks_a_spans_and_a_spans_outranks_a_resources():
+    trace, resource = new_trace(), {"service.name": "app", "team": "blue", "service.version": "1"}
+    root = span(trace, 0, 9, {"tailstop.label.tier": "free"}, resource=resource)
+    inner = span(trace, 1, 8, {"team": "red", "user.id": "ann"}, parent=root, resource=resource)
+    step = chat(trace, 2, 3, more={"tailstop.guard": "sdk", "tailstop.label.tier": "gold"}, parent=inner)
+
+    assert figures(root, inner, step).labels == {"team": "red", "tier": "gold", "user": "ann", "release": "1"}
+
+
+@pytest.mark.parametrize("metadata", [{"metadata": '{"customer_id": 7}'}, {"langsmith.metadata.customer_id": "7"}])
+def test_a_frameworks_metadata_gives_labels(metadata):
+    step = chat(new_trace(), 0, 1, more=metadata)
+    assert figures(step, config="label_attributes: {customer: customer_id}").labels == {"customer": "7"}
+
+
+def test_a_call_that_names_its_run_is_no_copy_of_a_like_call_in_another(ingest):
+    ingest.take(guarded("one", new_trace(), 0, 1), chat(new_trace(), 0, 1, more={"tailstop.run.id": "other"}))
+    assert {run.id: run.steps for run in ingest.runs()} == {"one": 1, "other": 1}

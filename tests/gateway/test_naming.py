@@ -113,3 +113,23 @@ def test_what_cannot_be_understood_is_refused_with_the_cause(gateway, provider, 
     reply = gateway.chat(**said)
     assert (reply.status, provider.requests) == (400, [])
     assert cause in reply.json()["error"]["message"]
+
+
+def test_a_new_trace_for_each_call_leaves_a_session_one_run(gateway, provider, books, run_id):
+    for text in ("one", "two"):
+        gateway.chat(chat_body(text), headers=traceparent(secrets.token_hex(16)), session=run_id)
+    assert books.run(run_id).spent.steps == 2
+
+
+def test_a_new_trace_for_each_call_leaves_a_transcript_one_run(gateway, provider, books, run_id):
+    first, body = secrets.token_hex(16), chat_body(run_id)
+    gateway.chat(body, headers=traceparent(first))
+    body["messages"] += [{"role": "assistant", "content": Reply().text}, {"role": "user", "content": "More"}]
+    gateway.chat(body, headers=traceparent(secrets.token_hex(16)))
+    assert books.run(first).spent.steps == 2
+
+
+def test_baggage_gives_labels_and_headers_outrank_it(gateway, provider, books, run_id):
+    carried = "user.id=ann,tailstop.label.tier=free,tailstop.label.tailstop.own=x"
+    gateway.chat(run=run_id, labels="tier=gold", headers={"baggage": carried})
+    assert books.run(run_id).labels == {"tier": "gold", "user": "ann"}

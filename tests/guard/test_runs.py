@@ -6,8 +6,7 @@ from pathlib import Path
 
 import pytest
 
-from tailstop.core import fingerprints
-from tailstop.guard import identity
+from tailstop.core import fingerprints, identity
 from tailstop.guard.transport import Edits
 from tailstop.ledger import Agent, Kill
 from tests.guard.driver import canned, in_run
@@ -123,7 +122,7 @@ class TestUnnamedCalls:
     def test_after_a_silence_the_conversation_is_a_new_run_of_its_session_unless_killed(self, agent, monkeypatch):
         messages = [CHAT.user("Hello")]
         first = agent.ask(CHAT, messages, UNNAMED).run_id
-        monkeypatch.setattr(identity, "SILENT_SECONDS", 1e-9)
+        monkeypatch.setattr(identity, "SILENCE_SECONDS", 1e-9)
         messages += [CHAT.said(Reply().text), CHAT.user("More")]
 
         second = agent.ask(CHAT, messages, UNNAMED).run_id

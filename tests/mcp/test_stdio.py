@@ -164,3 +164,11 @@ def test_a_missing_program_is_named_and_no_server_library_is_loaded(home):
     assert (done.returncode, done.stdout) == (1, "")
     assert "cannot start no-such-server: No such file" in done.stderr
     assert not {"aiohttp", "uvloop", "mcp", "fastapi"} & {line.split()[-1] for line in done.stderr.splitlines()}
+
+
+def test_a_client_that_opens_a_trace_for_each_call_still_meets_its_ceiling(home):
+    (home / "tailstop.yaml").write_text("budgets: [{name: few, max_tool_calls: 2}]")
+    with guard() as process:
+        traces = [{"traceparent": f"00-{number:032x}-00f067aa0ba902b7-01"} for number in range(1, 10)]
+        replies = [ask(process, call(n, arguments={"n": n}, _meta=trace)) for n, trace in enumerate(traces)]
+        assert [is_refused(reply) for reply in replies] == [False] * 7 + [True] * 2

@@ -86,10 +86,10 @@ def mcp(
     from tailstop.guard.guard import open_proxy
     from tailstop.mcp import stdio
     from tailstop.mcp.calls import ToolCalls
-    from tailstop.mcp.naming import Naming
+    from tailstop.mcp.naming import StdioNaming
     from tailstop.sdk.context import inherited_scope
 
-    naming = Naming(inherited_scope(), run_id, task, agent)
+    naming = StdioNaming(inherited_scope(), run_id, task, agent)
     with open_proxy(ConfigFile(), "mcp") as guard:
         status = asyncio.run(stdio.serve(server, ToolCalls(guard), naming.scope_of, timeout_seconds))
     sys.exit(status)

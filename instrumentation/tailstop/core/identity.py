@@ -120,14 +120,15 @@ def unit_of_work(spans: Sequence[OpenSpan], now_ns: int) -> int | None:
     It is the outermost that is neither a process's whole life nor a client library's span for this one call. If such
     a span holds one that handles a request or a message, it is only the loop that takes them, and that one is the job.
     """
-    first = max((index + 1 for index, span in enumerate(spans) if outlives_work(span, now_ns)), default=0)
-    own = [index for index in range(first, len(spans)) if not _is_one_call(spans[index])]
+    own = [index for index in range(first_of_job(spans, now_ns), len(spans)) if not _is_one_call(spans[index])]
     handlers = [index for index in own if spans[index].kind in ("SERVER", "CONSUMER")]
     return next(iter(handlers or own), None)
 
 
-def outlives_work(span: OpenSpan, now_ns: int) -> bool:
-    return span.serves or now_ns - span.start_ns > MAX_WORK_NS
+def first_of_job(spans: Sequence[OpenSpan], now_ns: int) -> int:
+    """How many of the outermost spans stand for the life of a server or a process, and not for a job."""
+    lasting = (index + 1 for index, span in enumerate(spans) if span.serves or now_ns - span.start_ns > MAX_WORK_NS)
+    return max(lasting, default=0)
 
 
 def work_run_id(trace_id: str, spans: Sequence[OpenSpan], work: int) -> str:

@@ -1,7 +1,6 @@
 """What a call costs: the user's `prices` first, then genai-prices, then a cautious guess."""
 
 import re
-import time
 from collections.abc import Iterator, Sequence
 from datetime import UTC, datetime
 from fnmatch import fnmatchcase
@@ -115,17 +114,10 @@ class Prices:
         """Load the price list now, and not during the first call."""
         _providers()
 
-    def tariff(self, model: str, provider: str = "", at_ns: int = 0, service_tier: str = "", speed: str = "") -> Tariff:
+    def tariff(self, model: str, provider: str, at_ns: int, service_tier: str = "", speed: str = "") -> Tariff:
         """`provider` is a hint: a name in any spelling, or a URL. `service_tier` is the one served, or `batch`."""
-        period = (at_ns or time.time_ns()) // (_PERIOD_SECONDS * NS_PER_SECOND)
+        period = at_ns // (_PERIOD_SECONDS * NS_PER_SECOND)
         return self._tariff(model, provider, period, service_tier, speed)
-
-    def cost(
-        self, model: str, usage: Usage, provider: str = "", at_ns: int = 0, service_tier: str = "", speed: str = ""
-    ) -> tuple[int, bool]:
-        """Nanodollars, and whether they are a guess."""
-        tariff = self.tariff(model, provider, at_ns, service_tier, speed)
-        return tariff.cost(usage), not tariff.known
 
     def tool_cost(self, tool: str, tokens: int = 0) -> int:
         """Nanodollars. A tool costs nothing unless the user has priced it."""

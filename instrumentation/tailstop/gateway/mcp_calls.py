@@ -18,7 +18,7 @@ from tailstop.guard.scope import Scope
 from tailstop.mcp import messages
 from tailstop.mcp.calls import ToolCalls
 from tailstop.mcp.messages import BadMessage, Cancellation, Message, RequestId, ToolRequest
-from tailstop.mcp.naming import DEFAULT_TASK
+from tailstop.mcp.naming import DEFAULT_TASK, TraceHistory
 from tailstop.providers.streams import ServerSentEvents
 from tailstop.trace_context import with_task, within_trace
 
@@ -34,6 +34,7 @@ class McpFront:
         self._calls = ToolCalls(guard)
         self._tasks: set[asyncio.Task[web.StreamResponse]] = set()
         self._cancellable: dict[tuple[str, RequestId], asyncio.Task[web.StreamResponse]] = {}
+        self._traces = TraceHistory()
         self._salt = secrets.token_hex(8)
 
     async def answer(self, exchange: Exchange, body: bytes) -> web.StreamResponse:
@@ -67,7 +68,7 @@ class McpFront:
 
     async def _call(self, exchange: Exchange, request: ToolRequest, body: bytes) -> web.StreamResponse:
         client, call = self._client(exchange), HttpToolCall(exchange, request, body)
-        answering = call.answer(self._calls, _scope(exchange, request, client))
+        answering = call.answer(self._calls, self._scope(exchange, request, client))
         if call.closing_cancels:
             return await answering
         self._tasks.add(task := asyncio.create_task(answering))
@@ -87,19 +88,17 @@ class McpFront:
         if not task.cancelled():
             task.exception()  # the client has seen it, or has gone
 
+    def _scope(self, exchange: Exchange, request: ToolRequest, client: str) -> Scope:
+        carrier = request.meta if {"traceparent", "baggage"} & request.meta.keys() else exchange.headers
+        scope = within_trace(scope_of(exchange.said, exchange.request.headers), carrier)
+        if not (scope.run.id or scope.run.session or self._traces.is_job(client, scope.caller_trace)):
+            scope = structs.replace(scope, connection=client)
+        return with_task(scope, DEFAULT_TASK)
+
     def _client(self, exchange: Exchange) -> str:
         """A session's id lets its holder act in it, so only a hash is kept. Without one, the address must do."""
         known_by = exchange.headers.get("mcp-session-id") or f"{self._salt} {exchange.request.remote} {exchange.said}"
         return f"mcp-{exchange.upstream.name}-{xxhash.xxh3_64_hexdigest(known_by.encode(errors='replace'))}"
-
-
-def _scope(exchange: Exchange, request: ToolRequest, client: str) -> Scope:
-    carrier = request.meta if {"traceparent", "baggage"} & request.meta.keys() else exchange.headers
-    named = scope_of(exchange.said, exchange.request.headers)
-    scope = with_task(within_trace(named, carrier), DEFAULT_TASK)
-    if scope.run.id or scope.run.session:
-        return scope
-    return structs.replace(scope, run=structs.replace(scope.run, session=client))
 
 
 class HttpToolCall:

@@ -6,6 +6,7 @@ from urllib.parse import unquote
 from multidict import MultiMapping
 
 from tailstop.access import Denied
+from tailstop.core.identity import MAX_LABELS, RESERVED_LABELS
 from tailstop.gateway.addresses import CEILINGS, NAMES
 from tailstop.guard.scope import Scope
 from tailstop.ledger import Agent, Ceilings, RunInfo
@@ -16,7 +17,6 @@ OWN_HEADERS = "x-tailstop-"
 OTHER_HEADERS = {"token", "call"}  # the second is from the SDK's guard to ours
 SESSION_HEADERS = ("x-claude-code-session-id", "session-id", "session_id")
 MAX_CEILING = 10**9
-MAX_LABELS = 32
 
 
 def scope_of(in_path: dict[str, str], headers: MultiMapping[str]) -> Scope:
@@ -75,7 +75,7 @@ def _labels(text: str | None) -> dict[str, str]:
     if len(pairs) > MAX_LABELS or not all(name.strip() and equals for name, equals, _ in pairs):
         raise Denied(400, f"labels must look like team=blue,tier=free, and number at most {MAX_LABELS}")
     labels = {_name("label", unquote(name.strip())): _name("label", unquote(value.strip())) for name, _, value in pairs}
-    if any(name.startswith("tailstop.") for name in labels):
+    if any(name.startswith(RESERVED_LABELS) for name in labels):
         raise Denied(400, 'labels that start with "tailstop." are Tailstop\'s own')
     return labels
 

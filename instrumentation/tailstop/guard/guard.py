@@ -15,6 +15,7 @@ from tailstop import ledger, process
 from tailstop.config.file import ConfigFile
 from tailstop.core.config import Config
 from tailstop.core.events import Mark
+from tailstop.core.identity import Naming
 from tailstop.core.lru import LruCache
 from tailstop.core.policies import Policy, policy_for
 from tailstop.core.prices import Prices
@@ -58,6 +59,7 @@ class Guard:
         self._snapshots = snapshots.folder(None)
         self._last_placed: tuple[Scope, Scope] | None = None  # as given, and as placed
         self._warned_of_unmetered = False
+        self._use_naming(self.config)
         process.at_exit(process.ExitStage.SETTLE_CALLS, self.flush)
         process.after_fork(self._forget_calls)
 
@@ -93,6 +95,7 @@ class Guard:
         theirs = self._collector_config = (yield ledger.ForGuards()) or self._collector_config
         config = ledger.merge_configs(theirs, own)
         if config != self.config:
+            self._use_naming(config)
             self._snapshots = snapshots.folder(config.snapshots)
             self.prices, self.config, self._last_placed = Prices(config.prices), config, None
         self._own_config, self._refresh_at = own, now + REFRESH_SECONDS
@@ -112,11 +115,16 @@ class Guard:
         yield from self.refresh()
         if (last := self._last_placed) and last[0] is scope:
             return last[1]
-        if not scope.run.id:
-            keys = identity.keys_sought(scope, transcript)
-            return self._described(identity.named(scope, (yield ledger.Recall(keys)) if keys else None))
-        self._last_placed = last = scope, self._described(scope)
-        return last[1]
+        placed = self._with_labels(scope if scope.run.id else (yield from identity.find_run(scope, transcript)))
+        placed = self._with_location(placed)
+        if scope.run.id and not scope.sources:
+            self._last_placed = scope, placed
+        return placed
+
+    def describe(self, scope: Scope) -> Flow[Scope]:
+        """The scope with the task and labels that its attributes give."""
+        yield from self.refresh()
+        return self._with_labels(scope)
 
     def start(self, scope: Scope, entry: str = "") -> Flow[Clearance]:
         """`entry` tells apart the blocks that are in one run at once."""
@@ -167,7 +175,15 @@ class Guard:
             log.warning("Tailstop cannot meter one of this program's model connections, so its cost is in no figure")
         return None
 
-    def _described(self, scope: Scope) -> Scope:
+    def _with_labels(self, scope: Scope) -> Scope:
+        task, labels = self._naming.describe(scope.sources)
+        return scope.described(task, self._process_labels | labels)
+
+    def _use_naming(self, config: Config) -> None:
+        self._naming = Naming(config.task_attribute, config.label_attributes)
+        _, self._process_labels = self._naming.describe([resource()])
+
+    def _with_location(self, scope: Scope) -> Scope:
         snapshot = scope.run.snapshot or snapshots.location(self._snapshots, scope.run.id)
         run = structs.replace(scope.run, snapshot=snapshot)
         if not self.proxy:  # a proxy is not the process to stop

@@ -1,23 +1,55 @@
-"""Which run a call belongs to when nothing names it."""
+"""Finds the run of a call that names none, by the notes that earlier calls left in the ledger.
+
+`core/identity.py` makes the choice. A note's key is the hash of a trace, a session or a transcript.
+"""
 
 import time
 
 from msgspec import structs
 
+from tailstop.core.identity import MAX_WORK_NS, EarlierRun, choose_run
 from tailstop.export import new_trace_id
+from tailstop.guard.driver import Flow
 from tailstop.guard.scope import Scope
 from tailstop.guard.transcript import UNIQUE_ID_LENGTH, Transcript, key_of, reply_key
-from tailstop.ledger import Recalled
+from tailstop.ledger import SESSION_NOTE, Recall, Recalled
 from tailstop.providers.types import Reply, RequestedCall
 
-SILENT_SECONDS = 600
 ANSWERED = b"answered"  # so the same request is no retry, but the start of another conversation
 
 
-def keys_sought(scope: Scope, transcript: Transcript | None) -> list[int]:
+def find_run(scope: Scope, transcript: Transcript | None) -> Flow[Scope]:
+    """The scope with its run, and with the notes that let the next call of its trace or session find that run."""
+    trace, session, now_ns = scope.caller_trace, scope.run.session or scope.connection, time.time_ns()
+    trace_key, trace_began_ns = key_of("trace", trace), now_ns
+    keys = [_session_key(session)] if session else _transcript_keys(transcript)
+    note = yield from _recall([trace_key, *keys] if trace else keys)
+    if note and note.key == trace_key:
+        trace_began_ns = int(note.value)
+        if now_ns - trace_began_ns > MAX_WORK_NS:
+            trace, note = "", (yield from _recall(keys))
+        elif session != note.session:
+            session = scope.run.session or ""
+    earlier = EarlierRun(note.run_id, note.session, note.idle_seconds, note.killed) if note else None
+    run_id, run_session = choose_run(
+        trace_id=trace, session=session, earlier=earlier, new_id=new_trace_id(), now_ns=now_ns
+    )
+    notes = {}
+    if scope.caller_trace and not scope.connection:
+        notes[trace_key] = b"%d" % trace_began_ns
+    if run_session and run_id != trace and (session or run_session != run_id):
+        notes[_session_key(run_session)] = SESSION_NOTE
+    run = structs.replace(scope.run, id=run_id, session=run_session)
+    return structs.replace(scope, run=run, unnamed=True, notes=notes)
+
+
+def _recall(keys: list[int]) -> Flow[Recalled | None]:
+    note: Recalled | None = (yield Recall(keys)) if keys else None
+    return None if note and note.value == ANSWERED else note
+
+
+def _transcript_keys(transcript: Transcript | None) -> list[int]:
     """Best first. The earlier transcript with its reply tells apart conversations that began alike."""
-    if scope.run.session:
-        return [session_key(scope.run.session)]
     if transcript is None:
         return []
     keys = [held_key(transcript.request.continues)] if transcript.request.continues else []
@@ -35,7 +67,7 @@ def notes_left(transcript: Transcript, reply: Reply, failed: bool) -> dict[int, 
     return dict.fromkeys(keys, b"") | ({} if transcript.earlier else {retry: ANSWERED})
 
 
-def session_key(session: str) -> int:
+def _session_key(session: str) -> int:
     return key_of("session", session)
 
 
@@ -47,26 +79,6 @@ def held_names(transcript: Transcript, reply: Reply) -> list[str]:
     """The ids by which a later request can continue from this reply."""
     names = [reply.id] if transcript.request.stored and reply.id else []
     return names + ([transcript.request.continues] if transcript.request.continues.startswith("conv") else [])
-
-
-def named(scope: Scope, found: Recalled | None) -> Scope:
-    """After a silence the conversation goes on as a new run of its session, unless it was killed."""
-    found = None if found and found.value == ANSWERED else found
-    session = scope.run.session or (found.session if found else None)
-    if found and (found.killed or found.idle_seconds < SILENT_SECONDS):
-        run_id = found.run_id
-    elif session:  # calls that arrive together, in any process, must choose one id
-        seed = session, found and found.run_id, time.time() // SILENT_SECONDS
-        run_id = f"{key_of(*seed):016x}{key_of(seed):016x}"
-    else:
-        run_id = new_trace_id()
-    return structs.replace(scope, run=structs.replace(scope.run, id=run_id, session=session or run_id), unnamed=True)
-
-
-def session_note(scope: Scope) -> dict[int, bytes]:
-    """For the ledger to keep, so that the session's next call finds this run."""
-    session = scope.run.session
-    return {session_key(session): b""} if scope.unnamed and session and session != scope.run.id else {}
 
 
 def _call_keys(asked: list[RequestedCall]) -> list[int]:

@@ -28,7 +28,7 @@ from tailstop.policies.lean_context import Caching
 from tailstop.providers import rejections
 from tailstop.providers.json_body import Json, encode, read_fields, with_field
 from tailstop.providers.reading import READABLE_ENCODINGS, inflate
-from tailstop.providers.routes import OPAQUE, RESPONSES, Route
+from tailstop.providers.routes import OPAQUE, RESPONSES, Route, reaches_provider
 from tailstop.providers.types import Reply, Request
 
 ESCALATION = "escalation"  # the name of the allowance for a stronger model, and the rule of its refusals
@@ -60,6 +60,8 @@ class ModelRequest:
         """None when only the path looked like a model's."""
         if route.fetches:
             return cls.unread(route, headers, b"")
+        if not reaches_provider(route, headers, body):
+            return None
         zipped = body.startswith(_GZIP_MAGIC)  # not the header, since a gateway may have unpacked the body already
         try:
             request = route.format.request(inflate(body) if zipped else body)
@@ -251,7 +253,7 @@ class CallPlan(Struct, kw_only=True):
 
 
 def _notes(guard: Guard, request: ModelRequest, scope: Scope, reply: Reply, step: Step) -> dict[int, bytes]:
-    notes = identity.session_note(scope)
+    notes = dict(scope.notes)
     if scope.unnamed and request.wire.transcript_field:
         notes |= identity.notes_left(request.transcript, reply, step.failed)
     for name in () if step.failed else identity.held_names(request.transcript, reply):

@@ -10,7 +10,7 @@ from tailstop.core.prices import estimate_tokens
 from tailstop.core.refusal import Refusal
 from tailstop.errors import report_own_fault
 from tailstop.export import new_trace_id
-from tailstop.guard import identity, spans
+from tailstop.guard import spans
 from tailstop.guard.driver import Flow, Sleep
 from tailstop.guard.guard import Guard
 from tailstop.guard.scope import Scope
@@ -93,7 +93,7 @@ class GuardedTool:
 
     def _place(self) -> Flow[bool]:
         """Whether the call is in a run."""
-        if not (self.scope.run.id or self.scope.run.session):
+        if not self.scope.is_in_run:
             yield from self.guard.refresh()
         elif not self._placed:
             self.scope, self._placed = (yield from self.guard.place(self.scope)), True
@@ -109,7 +109,7 @@ class GuardedTool:
         except Exception:  # an application's object can fail to print, and the call must still be settled
             call.cost_nanos = guard.prices.tool_cost(self.name)
         status: ledger.RunStatus = yield ledger.Settle(
-            scope.run.id, self.id, call, key=key_of(self.id), source=guard.name, remember=identity.session_note(scope)
+            scope.run.id, self.id, call, key=key_of(self.id), source=guard.name, remember=scope.notes
         )
         if status.counted:
             span = spans.tool_span(scope, guard.name, call, self._model_call_id, self.actions)

@@ -13,7 +13,7 @@ from tailstop.core.format import duration
 from tailstop.core.policies import Policy, ToolPolicy
 from tailstop.core.refusal import Refusal
 from tailstop.errors import report_own_fault
-from tailstop.guard import identity, spans, states
+from tailstop.guard import spans, states
 from tailstop.guard.driver import Flow, Sleep
 from tailstop.guard.tool_call import GuardedTool
 from tailstop.ledger import Claim, Ending, Finish, LedgerUnreachable, NotAllowed, Ruling
@@ -138,7 +138,7 @@ class ToolGate:
             arguments=shown[:MAX_ARGUMENT_CHARS],
             dry_run=dry_run,
             agents=scope.agents,
-            remember=identity.session_note(scope),
+            remember=scope.notes,
         )
 
     def _await_ruling(self, claim: Claim, on_wait: Callable[[float], None]) -> Flow[Ruling | Refusal | None]:

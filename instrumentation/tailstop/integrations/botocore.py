@@ -29,7 +29,7 @@ def hook(endpoint: Any) -> None:
     def send(original: Any, self: Any, request: Any) -> Any:
         if hasattr(request, "tailstop_recipe") and outgoing.watches(request.method, request.url):
             unsigned = {name.lower(): value for name, value in request.tailstop_recipe[0]["headers"].items()}
-            if call := outgoing.begin(request.method, request.url, unsigned, _read_body(request)):
+            if call := outgoing.begin(request.method, request.url, unsigned, _read_body(request), api="bedrock"):
                 return drive(call.run(BotocoreTransport(request, partial(original, self))))
         return original(self, request)
 

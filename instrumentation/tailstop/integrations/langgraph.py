@@ -58,7 +58,10 @@ def _block(graph: Any, input: Any, config: Any) -> AgentBlock:
     thread_id = ((config or graph.config or {}).get("configurable") or {}).get("thread_id")
     resumes = input is None or (isinstance(input, Command) and input.resume is not None)
     thread = (str(thread_id), resumes) if graph.checkpointer and thread_id is not None else None
-    return AgentBlock(graph.get_name(), session=thread_id, pauses=(GraphBubbleUp,), thread=thread)
+    metadata = {
+        key: value for one in (graph.config, config) for key, value in ((one or {}).get("metadata") or {}).items()
+    }
+    return AgentBlock(graph.get_name(), session=thread_id, pauses=(GraphBubbleUp,), thread=thread, metadata=metadata)
 
 
 def _enter_node(frame: Frame, task: Any) -> Flow[Frame]:

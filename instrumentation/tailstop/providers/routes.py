@@ -2,6 +2,7 @@
 
 import posixpath
 import re
+from collections.abc import Mapping
 from functools import lru_cache
 from urllib.parse import quote, unquote, urlsplit
 
@@ -64,6 +65,13 @@ _FREE = (
     r"|/(files|uploads|conversations|assistants|threads|skills)(/[^/]+(/(items|messages|parts|complete))?)?"
     r"|/chat/completions/[^/]+|/api/event_logging/batch|/oauth/token"
 )
+_BEDROCK_MODEL = re.compile(
+    r"arn:aws[\w-]*:bedrock:|([\w-]+\.)?(ai21|amazon|anthropic|cohere|deepseek|meta|mistral|openai|qwen|stability)\.\w+-"
+)
+_GOOGLE_MODEL = re.compile(r"(imagen|gemini-embedding|text-(multilingual-)?embedding|multimodalembedding)")
+_SDK_USER_AGENT = re.compile(r"(OpenAI|Anthropic\w*)/|google-genai|^Agents/|^litellm/|Botocore/", re.IGNORECASE)
+_SDK_HEADERS = ("x-stainless-lang", "x-goog-api-client", "x-goog-api-key", "x-amzn-bedrock-accept")
+_NAMES_MODEL = re.compile(rb'"model"\s*:\s*"|name="model"')  # in JSON or in a form
 _STORED = re.compile(r"/responses/([^/]+)(/cancel)?$")
 _MODEL = re.compile(r"/models/([^/]+):\w+$|/deployments/([^/]+)/|/model/(.+)/(?:converse|invoke)[\w-]*$")
 _MODEL_IN_URL = re.compile(r"(/models/)[^/?]+(?=:|%3A)|(/deployments/|/model/)[^/?]+", re.IGNORECASE)
@@ -81,6 +89,7 @@ class Route(Struct, frozen=True):
     streams: bool = False  # by its path; other formats say so in the body
     model: str = ""
     flat_usd: float = 0.0
+    path_only: bool = False  # nothing in the address but a common path says that it is a provider's
     fetches: str = ""  # the id of the stored response that it reads or cancels
 
 
@@ -98,8 +107,21 @@ def find_route(method: str, url: str, api: str = "") -> Route | None:
     def route(wire: Format, family: str, operation: str = "", usd: float = 0, fetches: str = "") -> Route:
         provider = own or (AZURE if "/openai/deployments/" in path else family)
         certain = bool(known or model or usd) or isinstance(wire, OpenAIChat)
-        operation = operation or wire.operation
-        return Route(wire, provider, family, operation, host, certain, bool(own), direct, streams, model, usd, fetches)
+        return Route(
+            format=wire,
+            provider=provider,
+            family=family,
+            operation=operation or wire.operation,
+            host=host,
+            certain=certain,
+            own_host=bool(own),
+            direct=direct,
+            streams=streams,
+            model=model,
+            flat_usd=usd,
+            path_only=not known and _is_common(path, family, model, flat=bool(usd)),
+            fetches=fetches,
+        )
 
     if (stored := _STORED.search(path)) and method == ("POST" if stored[2] else "GET"):
         return route(RESPONSES, OPENAI, fetches=stored[1])
@@ -112,6 +134,15 @@ def find_route(method: str, url: str, api: str = "") -> Route | None:
         if _ends(ending, path):
             return route(OPAQUE, known or (BEDROCK if operation == "invoke" else OPENAI), operation, usd)
     return route(OPAQUE, known, "other", OTHER_ROUTE_USD) if known and not _ends(_FREE, path) else None
+
+
+def reaches_provider(route: Route, headers: Mapping[str, str], body: bytes) -> bool:
+    """False for someone's own service, whose path only looks like a provider's."""
+    if not route.path_only or _SDK_USER_AGENT.search(headers.get("user-agent", "")):
+        return True
+    if "/bedrock/aws4_request" in headers.get("authorization", "") or any(name in headers for name in _SDK_HEADERS):
+        return True
+    return route.family == OPENAI and (bool(route.model and "api-key" in headers) or bool(_NAMES_MODEL.search(body)))
 
 
 def with_model(url: str, model: str) -> str:
@@ -128,6 +159,13 @@ def socket_family(url: str, api: str = "") -> str | None:
     if "BidiGenerate" in path:
         return GEMINI
     return OPENAI if re.search(r"/(v1|openai)/(realtime|responses)$", path) else None
+
+
+def _is_common(path: str, family: str, model: str, flat: bool) -> bool:
+    """Whether any service might have this path. One that names a provider's own model is not common."""
+    if family == BEDROCK:
+        return not _BEDROCK_MODEL.match(model)
+    return not _GOOGLE_MODEL.match(model) if path.endswith(":predict") else flat
 
 
 def _host_and_path(url: str) -> tuple[str, str]:

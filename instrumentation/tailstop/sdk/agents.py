@@ -1,6 +1,7 @@
 """`tailstop.agent`: a worker inside a run. Frameworks' agents are opened the same way."""
 
 import time
+from collections.abc import Mapping
 from contextlib import suppress
 
 from msgspec import structs
@@ -8,8 +9,10 @@ from msgspec import structs
 from tailstop.errors import TailstopError
 from tailstop.export import Span, new_span_id
 from tailstop.guard.driver import Flow
+from tailstop.guard.scope import Scope
 from tailstop.guard.spans import scope_attributes, trace_id_of
 from tailstop.ledger import Agent, Ceilings, FollowThread, LedgerUnreachable, NotAllowed, RunInfo
+from tailstop.sdk import otel
 from tailstop.sdk.blocks import Block, ceilings, describe
 from tailstop.sdk.context import Frame
 from tailstop.sdk.errors import RunKilled, kill_in
@@ -22,6 +25,7 @@ class AgentBlock(Block[Run]):
 
     With no name it does only that. `pauses` are the exceptions by which a framework leaves without failing.
     `thread` names a framework's saved thread, and says whether this resumes it, in the run that it was in.
+    `metadata` is the framework's, and may label the run. With `joins_job`, the run is that of an enclosing span.
     """
 
     def __init__(
@@ -32,7 +36,10 @@ class AgentBlock(Block[Run]):
         session: object = None,
         pauses: tuple[type[BaseException], ...] = (),
         thread: tuple[str, bool] | None = None,
+        metadata: Mapping[str, object] | None = None,
+        joins_job: bool = False,
     ) -> None:
+        self._metadata, self._joins_job = metadata, joins_job
         self._name, self._limits, self._pauses = name, limits or Ceilings(), pauses
         self._session, self._thread = None if session is None else str(session), thread
 
@@ -67,11 +74,12 @@ class AgentBlock(Block[Run]):
         return (yield from self._leave(error))
 
     def _run_info(self, outer: Frame) -> Flow[RunInfo]:
-        info = RunInfo("", "", session=self._session)
-        if self._thread:
+        scope = Scope(RunInfo("", "", session=self._session))
+        info = yield from otel.describe_run(scope, keep_task=False, metadata=self._metadata, joins_job=self._joins_job)
+        if self._thread and not info.id:
             (name, resumes), info = self._thread, placed(info, outer.scope.run)
             with suppress(LedgerUnreachable, NotAllowed):
-                info.id = yield FollowThread(f"{info.task}\n{self._name}\n{name}", info, resumes)
+                info.id = yield FollowThread(f"{outer.scope.run.task}\n{self._name}\n{name}", info, resumes)
         return info
 
     def _emit(self, error: str | None) -> None:
@@ -103,7 +111,7 @@ def agent(
     if not isinstance(name, str):
         raise TailstopError(f'An agent needs a name, as in tailstop.agent("researcher"), not {name!r}')
     limits = ceilings(max_usd=max_usd, max_tokens=max_tokens, max_steps=max_steps, max_seconds=max_seconds)
-    return AgentBlock(checked_name("name", name), limits)
+    return AgentBlock(checked_name("name", name), limits, joins_job=True)
 
 
 def hand_off(frame: Frame, to: str) -> Flow[None]:

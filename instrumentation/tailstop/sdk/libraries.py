@@ -34,6 +34,8 @@ LIBRARIES = {
     "werkzeug.wrappers.response": "web",
     "flask.app": "web",
     "django.http.response": "web",
+    "socket": "servers",
+    "opentelemetry.sdk.trace": "opentelemetry",
     "httpx": "httpx",
     "httpx2": "httpx",
     "aiohttp": "aiohttp",

@@ -22,7 +22,7 @@ def watches(method: str, url: str) -> bool:
     return method == "POST" and find_route(method, url) is not None
 
 
-def begin(method: str, url: str, headers: Mapping[str, str], body: bytes) -> "ModelCall | None":
+def begin(method: str, url: str, headers: Mapping[str, str], body: bytes, api: str = "") -> "ModelCall | None":
     """Run the call with `drive` or `adrive`."""
     begin_call, frame = runtime().begin_call, context.current()
 
@@ -30,7 +30,7 @@ def begin(method: str, url: str, headers: Mapping[str, str], body: bytes) -> "Mo
         if refusal.killed and frame.signals_kill():
             raise KillSignal(refusal)
 
-    return begin_call(method, url, headers, body, otel.traced(frame.scope), on_refusal=leave_the_block)
+    return begin_call(method, url, headers, body, otel.traced(frame.scope), api=api, on_refusal=leave_the_block)
 
 
 def refuse_unmetered(url: str, api: str = "", reason: str = "") -> None:
@@ -39,7 +39,7 @@ def refuse_unmetered(url: str, api: str = "", reason: str = "") -> None:
 
     if is_on() and socket_family(url, api):
         guard, frame = runtime().guard, context.current()
-        if refusal := guard.driver.run(guard.admit_unmetered(frame.scope)):
+        if refusal := guard.driver.run(guard.admit_unmetered(otel.traced(frame.scope))):
             if reason and refusal.rule == "unmetered":
                 refusal.reason = reason
             raise frame.error_for(refusal)

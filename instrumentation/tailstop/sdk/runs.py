@@ -82,7 +82,7 @@ class Entry:
 
     def __init__(self, guard: Guard, info: RunInfo, policy: Policy | None = None) -> None:
         self._guard = guard
-        self._above = otel.traced(Scope(info, policy=policy))
+        self._above = otel.under_span(Scope(info, policy=policy))
         self.scope = structs.replace(self._above, parent_id=new_span_id())
         self._start_ns, self._began = time.time_ns(), time.monotonic_ns()
 
@@ -115,7 +115,9 @@ class RunBlock(Block[Run]):
 
     def open(self, outer: Frame) -> Flow[Run]:
         self._outer_frame = outer
-        self._entry = Entry(runtime().guard, placed(self.info, outer.scope.run), self._policy)
+        scope, keep_task = Scope(placed(self.info, outer.scope.run)), bool(self.info.task or outer.scope.run.id)
+        info = yield from otel.describe_run(scope, keep_task=keep_task)
+        self._entry = Entry(runtime().guard, info, self._policy)
         refusal, self.seconds_left = yield from self._entry.start()
         if refusal:
             raise self._leaving(refusal)

@@ -18,7 +18,7 @@ from tailstop.guard.tool_policy import Answer, ToolGate
 from tailstop.guard.watchdog import Watch
 from tailstop.ledger import Ending
 from tailstop.policies import schemas, values
-from tailstop.sdk import context
+from tailstop.sdk import context, otel
 from tailstop.sdk.context import Frame
 from tailstop.sdk.errors import KillSignal, Refused
 from tailstop.sdk.runs import checked_name
@@ -140,7 +140,7 @@ def _use_tool(use: ToolUse, frame: Frame, execute: Callable[[Frame], Any]) -> Fl
     if outer and use.marked in (None, outer.marked):
         return (yield Io(functools.partial(execute, frame.within())))
     guarded = (outer and outer.guarded) or GuardedTool(
-        runtime().guard, use.name, use.arguments, frame.scope, use.call_id
+        runtime().guard, use.name, use.arguments, otel.traced(frame.scope), use.call_id
     )
     use.guarded, policy = guarded, (yield from guarded.policy())
     gate = _gate(use, guarded, policy, inner=bool(outer)) if policy or use.marked else None
