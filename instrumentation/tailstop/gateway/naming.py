@@ -1,6 +1,7 @@
 """Which run a request belongs to, from its path and headers."""
 
-import math
+from contextlib import suppress
+from typing import Any
 from urllib.parse import unquote
 
 from multidict import MultiMapping
@@ -16,7 +17,6 @@ DEFAULT_TASK = "gateway"
 OWN_HEADERS = "x-tailstop-"
 OTHER_HEADERS = {"token", "call"}  # the second is from the SDK's guard to ours
 SESSION_HEADERS = ("x-claude-code-session-id", "session-id", "session_id")
-MAX_CEILING = 10**9
 
 
 def scope_of(in_path: dict[str, str], headers: MultiMapping[str]) -> Scope:
@@ -36,7 +36,7 @@ def scope_of(in_path: dict[str, str], headers: MultiMapping[str]) -> Scope:
     )
     agents = [Agent(agent, _name("worker", worker))] if agent else []
     state, blocker = _name("state", said.get("state", "")), _name("blocker", said.get("blocker", ""))
-    return Scope(run, agents, depth=depth, state=state, blocker=blocker)
+    return Scope(run, agents, depth=max(depth, len(agents)), state=state, blocker=blocker)
 
 
 def traced_scope_of(in_path: dict[str, str], headers: MultiMapping[str]) -> Scope:
@@ -80,21 +80,18 @@ def _labels(text: str | None) -> dict[str, str]:
     return labels
 
 
-def _lowest(*sources: dict[str, str]) -> Ceilings:
-    lowest = {
-        name.replace("-", "_"): min(figures)
-        for name in CEILINGS
-        if (figures := [_figure(name, said[name]) for said in sources if name in said])
-    }
-    return Ceilings(**lowest)  # type: ignore[arg-type]
+def _lowest(in_path: dict[str, str], in_headers: dict[str, str]) -> Ceilings:
+    return _ceilings(in_path).lowered(_ceilings(in_headers))
 
 
-def _figure(name: str, text: str) -> float:
+def _ceilings(said: dict[str, str]) -> Ceilings:
+    figures: dict[str, Any] = {}
+    for name in said.keys() & CEILINGS.keys():
+        figure: object = said[name][:40]  # text that is no number is left for `Ceilings` to refuse
+        with suppress(ValueError):
+            figure = CEILINGS[name](said[name])
+        figures[name.replace("-", "_")] = figure
     try:
-        figure: float = CEILINGS[name](text)
-    except ValueError:
-        figure = math.nan
-    if not 0 <= figure <= MAX_CEILING:
-        kind = "a whole number" if CEILINGS[name] is int else "a number"
-        raise Denied(400, f"{name} must be {kind} from 0 to {MAX_CEILING:,}, not {text[:40]!r}")
-    return figure
+        return Ceilings(**figures)
+    except ValueError as error:
+        raise Denied(400, str(error).replace("_", "-", 1)) from None
