@@ -10,6 +10,7 @@ from msgspec import Struct, field, structs
 from tailstop.core.budgets import LARGEST, NO_CEILINGS, Amount, Ceilings
 from tailstop.core.config import Config
 from tailstop.core.events import NANOS_PER_USD, NS_PER_SECOND, Mark, Step
+from tailstop.core.identity import SILENCE_SECONDS
 from tailstop.core.runs import Flag, Kill, Outcome, Run, Status
 from tailstop.core.story import story
 from tailstop.ledger import Kill as KillOperation
@@ -18,7 +19,6 @@ from tailstop_collector.normalize.record import Record
 from tailstop_collector.runs.assemble import Assembly
 from tailstop_collector.runs.fold import MOST, Fold, figures_of
 
-UNNAMED_SILENCE_SECONDS = 600  # finishes a run that was inferred from a session or a transcript
 _OUTCOMES: dict[str, Outcome] = {"success": "success", "failure": "failure"}
 
 
@@ -306,7 +306,7 @@ def amount_of(nanos: int, tokens: int, steps: int, tool_calls: int, time_ns: int
 
 def silence_limit_ns(unnamed: bool, config: Config) -> int:
     """How long a run that has not ended stays `running` with no new span."""
-    return int((UNNAMED_SILENCE_SECONDS if unnamed else config.abandon_after_seconds) * NS_PER_SECOND)
+    return int((SILENCE_SECONDS if unnamed else config.abandon_after_seconds) * NS_PER_SECOND)
 
 
 def status_after_silence(unnamed: bool, memo: Memo) -> Status:
