@@ -5,7 +5,7 @@ import pytest
 from click.testing import CliRunner
 
 from tailstop.ledger import Ceilings, Resume
-from tailstop.sdk.runs import Entry
+from tailstop.sdk.runs import RunEntry
 from tailstop_cli.drill import checks
 from tailstop_cli.main import main
 from tailstop_cli.supervisor import routing, supervising, tree
@@ -34,8 +34,8 @@ def spare_detached_workers(patch, receiver, home):
 
 
 def keep_holds(patch, receiver, home):
-    end = Entry.end
-    patch.setattr(Entry, "end", lambda self, error, abandon_holds: end(self, error))
+    end = RunEntry.end
+    patch.setattr(RunEntry, "end", lambda self, error, abandon_holds: end(self, error))
     patch.setattr(tree.ProcessTree, "end", lambda self: [member.kill() for member in self.follow()])
 
 

@@ -6,7 +6,7 @@ from pathlib import Path
 from tailstop.export import deliver_spooled
 from tailstop.ledger import Ceilings, RunInfo
 from tailstop.sdk.children import python_environment
-from tailstop.sdk.runs import Entry
+from tailstop.sdk.runs import RunEntry
 from tailstop.sdk.runtime import drive, runtime
 from tests.sdk.harness import ROOT, run_python
 from tests.sdk.test_export import Backend
@@ -46,7 +46,7 @@ def test_opentelemetry_instrument_finds_the_entry_point(home, provider, tmp_path
 
 
 def test_a_supervised_program_that_swallows_everything_gets_no_more_calls(guarded, provider, tmp_path):
-    entry = Entry(runtime().guard, RunInfo("job", "batch", ceilings=Ceilings(max_steps=4)))
+    entry = RunEntry(runtime().guard, RunInfo("job", "batch", ceilings=Ceilings(max_steps=4)))
     drive(entry.start())
     source = """
         import os, subprocess

@@ -47,11 +47,11 @@ def _keep_watch(mark: str) -> None:
     import msgspec
 
     from tailstop.guard.scope import Scope
-    from tailstop.sdk.runs import Entry
+    from tailstop.sdk.runs import RunEntry
     from tailstop.sdk.runtime import Runtime
 
     runtime, watched = Runtime(None, None), msgspec.json.decode(scope, type=Scope)
-    entry = Entry(runtime.guard, watched.run)
+    entry = RunEntry(runtime.guard, watched.run)
     entry.scope = watched
     runtime.guard.driver.run(entry.end("the supervisor was killed", abandon_holds=True))
     runtime.flush()

@@ -19,7 +19,7 @@ from tailstop.core.refusal import Refusal
 from tailstop.errors import TailstopError
 from tailstop.home import collector_address
 from tailstop.ledger import Check, Observe, RunInfo
-from tailstop.sdk.runs import Entry
+from tailstop.sdk.runs import RunEntry
 from tailstop.sdk.runtime import Runtime
 from tailstop_cli.supervisor import routing
 from tailstop_cli.supervisor.reaper import Reaper
@@ -55,7 +55,7 @@ class Supervisor:
             raise TailstopError(
                 f'no budget covers the task "{info.task}"; give --max-usd, --max-tokens, --max-steps or --max-seconds'
             )
-        entry = Entry(self._runtime.guard, info)
+        entry = RunEntry(self._runtime.guard, info)
         refusal, _ = self._drive(entry.start())
         if refusal:
             self._say(f"run {info.id} does not start: {refusal.rule}: {refusal.reason}")
@@ -85,7 +85,7 @@ class Supervisor:
             raise TailstopError(f"cannot start {command[0]}: {error.strerror}") from error
         return self._program
 
-    def _watch(self, program: subprocess.Popen[bytes], entry: Entry, tree: ProcessTree, reaper: Reaper) -> int:
+    def _watch(self, program: subprocess.Popen[bytes], entry: RunEntry, tree: ProcessTree, reaper: Reaper) -> int:
         tree.add(program.pid)
         followed = 0.0
         while not (killed := self._is_killed(entry)) and not self.asked_to_end and program.poll() is None:
@@ -100,7 +100,7 @@ class Supervisor:
         status = program.wait()
         return 128 - status if status < 0 else status
 
-    def _is_killed(self, entry: Entry) -> bool:
+    def _is_killed(self, entry: RunEntry) -> bool:
         refusal, _ = self._drive(self._runtime.guard.check(entry.scope))
         return refusal is not None and refusal.killed
 

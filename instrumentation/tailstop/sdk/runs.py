@@ -77,7 +77,7 @@ class Run:
         return frame if frame.scope.run.id == self.id else self._frame
 
 
-class Entry:
+class RunEntry:
     """One stay in a run, from its start span to its end span. A supervisor makes one for the program that it runs."""
 
     def __init__(self, guard: Guard, info: RunInfo, policy: Policy | None = None) -> None:
@@ -117,7 +117,7 @@ class RunBlock(Block[Run]):
         self._outer_frame = outer
         scope, keep_task = Scope(placed(self.info, outer.scope.run)), bool(self.info.task or outer.scope.run.id)
         info = yield from otel.describe_run(scope, keep_task=keep_task)
-        self._entry = Entry(runtime().guard, info, self._policy)
+        self._entry = RunEntry(runtime().guard, info, self._policy)
         refusal, self.seconds_left = yield from self._entry.start()
         if refusal:
             raise self._leaving(refusal)
