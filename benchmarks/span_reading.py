@@ -15,7 +15,7 @@ from tailstop.core.prices import Prices
 from tailstop_collector.normalize.reading import read
 from tailstop_collector.otlp.decoding import JSON, PROTOBUF, decode
 from tailstop_collector.runs.assemble import Assembly
-from tests.dialects.building import agent, as_json, as_protobuf, chat, new_trace, tool
+from tests.collector.normalize.building import agent, as_json, as_protobuf, chat, new_trace, tool
 
 BATCH = 512
 CONFIG, PRICES = Config(), Prices()

@@ -6,8 +6,8 @@ from tailstop.core.events import Usage
 from tailstop.core.usage import read_usage
 from tailstop.providers.routes import find_route
 from tailstop.providers.types import Reply
-from tests.dialects.building import new_trace, span
-from tests.dialects.conftest import read_all
+from tests.collector.normalize.building import new_trace, span
+from tests.collector.normalize.conftest import read_all
 
 PASSES = [
     {"type": "compaction", "input_tokens": 9000, "output_tokens": 700},

@@ -6,8 +6,8 @@ import random
 
 import pytest
 
-from tests.dialects.building import agent, chat, guarded, log, new_trace, span, tool
-from tests.dialects.conftest import figures
+from tests.collector.normalize.building import agent, chat, guarded, log, new_trace, span, tool
+from tests.collector.normalize.conftest import figures
 
 
 def test_the_task_is_the_named_one_else_the_configured_attribute_else_the_service():

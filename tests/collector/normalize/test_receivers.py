@@ -13,7 +13,7 @@ from opentelemetry.sdk.trace import TracerProvider
 from opentelemetry.sdk.trace.export import SimpleSpanProcessor
 
 from tailstop_collector.otlp.spans import MAX_DEPTH, MAX_REQUEST_BYTES
-from tests.dialects.building import JSON, PROTOBUF, as_json, as_protobuf, chat, log, new_trace
+from tests.collector.normalize.building import JSON, PROTOBUF, as_json, as_protobuf, chat, log, new_trace
 from tests.support.collector import Collector
 
 SERVICES = "/opentelemetry.proto.collector."

@@ -7,8 +7,8 @@ import pytest
 
 from tailstop.core.events import Mark, Step
 from tailstop_collector.runs.assemble import Assembly
-from tests.dialects.building import agent, chat, guarded, new_trace, span, tool
-from tests.dialects.conftest import assembled, figures, read_all
+from tests.collector.normalize.building import agent, chat, guarded, new_trace, span, tool
+from tests.collector.normalize.conftest import assembled, figures, read_all
 
 TRACE = new_trace()
 

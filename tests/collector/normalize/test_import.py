@@ -7,7 +7,7 @@ from click.testing import CliRunner
 from tailstop_cli.main import main
 from tailstop_collector.otlp import files
 from tailstop_collector.store import open_store
-from tests.dialects.building import as_json, as_protobuf, chat, log, new_trace, request, tool
+from tests.collector.normalize.building import as_json, as_protobuf, chat, log, new_trace, request, tool
 from tests.support.collector import Collector
 
 CALLS = [chat(new_trace(), n, n + 0.5, resource={"service.name": f"é{n % 2}"}) for n in range(5)]

@@ -9,8 +9,8 @@ from genai_prices.data_snapshot import get_snapshot
 from tailstop.config.file import ConfigError, parse
 from tailstop.core.events import Usage
 from tailstop.core.prices import Price, Prices
-from tests.dialects.building import BEGAN_NS, agent, chat, new_trace, span, tool
-from tests.dialects.conftest import figures
+from tests.collector.normalize.building import BEGAN_NS, agent, chat, new_trace, span, tool
+from tests.collector.normalize.conftest import figures
 
 TRACE = new_trace()
 SONNET = "claude-sonnet-4-5"  # $3 in, $15 out, $0.30 read, $3.75 written, $6 written for an hour; double past 200,000

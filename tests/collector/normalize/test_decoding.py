@@ -12,8 +12,18 @@ from tailstop_collector.normalize.record import Record
 from tailstop_collector.otlp.decoding import decode
 from tailstop_collector.otlp.spans import BadRequest, Batch
 from tailstop_collector.runs.assemble import Assembly
-from tests.dialects.building import JSON, PROTOBUF, as_json, as_protobuf, chat, log, new_trace, pairs, request
-from tests.dialects.test_captures import FOLDERS, spans_in
+from tests.collector.normalize.building import (
+    JSON,
+    PROTOBUF,
+    as_json,
+    as_protobuf,
+    chat,
+    log,
+    new_trace,
+    pairs,
+    request,
+)
+from tests.collector.normalize.test_captures import FOLDERS, spans_in
 
 EVERY_TYPE = {
     "text": "é",

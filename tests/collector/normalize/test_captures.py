@@ -15,7 +15,7 @@ from tailstop_collector.normalize.reading import read, texts
 from tailstop_collector.otlp.decoding import decode
 from tailstop_collector.otlp.spans import Batch
 from tailstop_collector.runs.assemble import Assembly
-from tests.dialects.building import JSON, PROTOBUF
+from tests.collector.normalize.building import JSON, PROTOBUF
 from tests.support import needs
 
 CAPTURES = Path(__file__).parent / "captures"

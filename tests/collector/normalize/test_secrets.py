@@ -3,8 +3,8 @@ import json
 import pytest
 
 from tailstop.core.redact import REDACTED, scrub, scrub_text
-from tests.dialects.building import chat, new_trace, pairs, span, tool
-from tests.dialects.conftest import read_all
+from tests.collector.normalize.building import chat, new_trace, pairs, span, tool
+from tests.collector.normalize.conftest import read_all
 
 DUMMY = "dummy" + "0123456789" * 3
 KEY = f"sk-proj-{DUMMY}"

@@ -5,7 +5,7 @@ from tailstop.core.prices import Prices
 from tailstop_collector.normalize.reading import read
 from tailstop_collector.otlp.decoding import decode
 from tailstop_collector.runs.assemble import Assembly
-from tests.dialects.building import JSON, as_json, signal_of
+from tests.collector.normalize.building import JSON, as_json, signal_of
 from tests.support.pipeline import Pipeline
 
 
