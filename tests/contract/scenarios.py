@@ -122,7 +122,8 @@ def _converse(agent, steps, ask):
     """An agent's loop. `ask` gives the model's message, or None when the provider failed."""
     messages = [{"role": "user", "content": f"You are {agent or 'alone'}. Find order {secrets.randbelow(10**9)}."}]
     for step in steps:
-        if message := ask({"model": MODEL, "messages": messages, "max_completion_tokens": MAX_OUTPUT_TOKENS}):
+        limit = max(MAX_OUTPUT_TOKENS, step.output_tokens)
+        if message := ask({"model": MODEL, "messages": messages, "max_completion_tokens": limit}):
             calls = zip(message.get("tool_calls") or [], step.tools, strict=True)
             results = [{"role": "tool", "tool_call_id": call["id"], "content": tool.result} for call, tool in calls]
             messages = [*messages, message, *results]
@@ -242,9 +243,11 @@ def through_otlp(site, scenario):
 def _step_attributes(step):
     if step.fails:
         return {"gen_ai.request.model": MODEL, "error.type": "500"}
+    calls = [{"type": "tool_call", "name": tool.name, "arguments": {"page": tool.page}} for tool in step.tools]
+    reply = {"role": "assistant", "parts": calls or [{"type": "text", "content": f"Answer {secrets.randbelow(10**9)}"}]}
     return {
         "gen_ai.request.model": MODEL,
-        "gen_ai.response.finish_reasons": ["tool_calls" if step.tools else "stop"],
+        "gen_ai.output.messages": json.dumps([reply]),  # without it, nothing says which tool calls were parallel
         "gen_ai.usage.input_tokens": step.input_tokens,
         "gen_ai.usage.cache_read.input_tokens": step.cached_tokens,
         "gen_ai.usage.output_tokens": step.output_tokens,
