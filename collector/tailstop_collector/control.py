@@ -14,7 +14,7 @@ from typing import TypeVar
 from msgspec import structs
 
 from tailstop.core.events import NANOS_PER_USD
-from tailstop.core.runs import Run
+from tailstop.core.runs import RunSummary
 from tailstop.errors import TailstopError, log
 from tailstop.ledger import GetRuns, Kill, Ledger, Resume, ResumeRule, RunInfo, RunState, UnknownRun
 from tailstop_collector.ingest.run_writer import RunWriter
@@ -31,7 +31,7 @@ class Control:
     def __init__(self, ledger: Ledger, store: Store, writer: RunWriter, take_spooled: Callable[[], None]) -> None:
         self._ledger, self._store, self._writer, self._take_spooled = ledger, store, writer, take_spooled
 
-    def kill(self, kill: Kill) -> Run:
+    def kill(self, kill: Kill) -> RunSummary:
         known = self._state(kill.run_id)
         if not (known and known.guarded):
             # If the store cannot say whether the run exists, it is safer to kill a run that does not.
@@ -43,7 +43,7 @@ class Control:
             raise UnknownRun(f'there is no run "{kill.run_id}"') from None
         return self._answer(self._ledger.do(GetRuns([kill.run_id]))[kill.run_id])
 
-    def resume(self, resume: Resume) -> Run:
+    def resume(self, resume: Resume) -> RunSummary:
         return self._answer(self._ledger.do(resume))
 
     def resume_rule(self, resume: ResumeRule) -> list[str]:
@@ -60,14 +60,14 @@ class Control:
         described = self._writer.edit(lambda change: [run.describe(kill) for run in change.stored([kill.run_id])])
         return described[0] if described else kill
 
-    def _answer(self, state: RunState) -> Run:
+    def _answer(self, state: RunState) -> RunSummary:
         """The stored run, or else what the ledger knows of it. The ledger alone says whether it is killed."""
         run = _within(ANSWER_SECONDS, lambda: self._stored(state.id), otherwise=None) or _run_of(state)
         if state.kill:
             return structs.replace(run, status="killed", kill=kill_of(state.kill))
         return structs.replace(run, status="running", kill=None) if run.kill else run
 
-    def _stored(self, run_id: str) -> Run | None:
+    def _stored(self, run_id: str) -> RunSummary | None:
         self._store_spooled()
         self._writer.sync_ledger()
         return self._store.run(run_id)
@@ -95,9 +95,9 @@ def _within(seconds: float, ask: Callable[[], Result], otherwise: Result) -> Res
         return otherwise
 
 
-def _run_of(state: RunState) -> Run:
+def _run_of(state: RunState) -> RunSummary:
     now = datetime.now(UTC)
-    return Run(
+    return RunSummary(
         id=state.id,
         task=state.task,
         session=state.session,

@@ -8,7 +8,7 @@ import msgspec
 import streamlit as st
 
 from tailstop.client import ApiError, Client, run_path
-from tailstop.core.runs import Run
+from tailstop.core.runs import RunSummary
 from tailstop.errors import TailstopError
 from tailstop_dashboard import widgets
 
@@ -28,13 +28,13 @@ def post(path: str, body: object = None, **query: Any) -> Any:
     return client().post(path, body, **query)
 
 
-def run(run_id: str) -> Run:
-    return msgspec.convert(get(run_path(run_id)), Run)
+def run(run_id: str) -> RunSummary:
+    return msgspec.convert(get(run_path(run_id)), RunSummary)
 
 
-def runs(**query: Any) -> tuple[int, list[Run]]:
+def runs(**query: Any) -> tuple[int, list[RunSummary]]:
     answer = get("runs", **query)
-    return answer["total"], msgspec.convert(answer["runs"], list[Run])
+    return answer["total"], msgspec.convert(answer["runs"], list[RunSummary])
 
 
 @contextmanager

@@ -5,7 +5,7 @@ from typing import NamedTuple
 import streamlit as st
 
 from tailstop.core.format import count, duration, money, short
-from tailstop.core.runs import Run
+from tailstop.core.runs import RunSummary
 from tailstop_dashboard import api
 
 KINDS = {
@@ -31,7 +31,7 @@ class CeilingUse(NamedTuple):
         return f"{KINDS[self.ceiling][1](self.spent)} of {amount(self.ceiling, self.most)}"
 
 
-def uses_of(*runs: Run) -> dict[str, list[CeilingUse]]:
+def uses_of(*runs: RunSummary) -> dict[str, list[CeilingUse]]:
     """By id, each run's ceilings, the fullest first."""
     limits = api.get("limits", id=[run.id for run in runs])
     return {run.id: uses(**limits[run.id]) if run.id in limits else [] for run in runs}

@@ -6,7 +6,7 @@ import streamlit as st
 from tailstop.client import run_path
 from tailstop.core.approvals import Approval
 from tailstop.core.format import plural
-from tailstop.core.runs import Run
+from tailstop.core.runs import RunSummary
 from tailstop_dashboard import api, ceilings, clock, links, widgets
 
 BY = "the dashboard"
@@ -15,7 +15,7 @@ APPROVALS_SHOWN = 5
 
 @st.dialog("Kill this run?")
 @api.errors_shown()
-def kill(run: Run) -> None:
+def kill(run: RunSummary) -> None:
     widgets.quiet(f"{run.task} · {run.id}")
     if run.guarded:
         st.text("Its next call will be refused, until a person resumes it.")
@@ -30,7 +30,7 @@ def kill(run: Run) -> None:
 
 @st.dialog("Resume this run?")
 @api.errors_shown()
-def resume(run: Run) -> None:
+def resume(run: RunSummary) -> None:
     used = ceilings.uses_of(run)[run.id]
     widgets.quiet(f"{run.task} · {run.id}")
     st.text("Its calls will be let through again. A ceiling that it has spent must be raised.")

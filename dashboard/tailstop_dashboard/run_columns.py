@@ -3,7 +3,7 @@
 from urllib.parse import urlencode
 
 from tailstop.core.format import cost_of, count, duration, short, status_of
-from tailstop.core.runs import Run
+from tailstop.core.runs import RunSummary
 from tailstop_dashboard import clock, links
 from tailstop_dashboard.links import Query
 from tailstop_dashboard.table import Cell, Column
@@ -18,28 +18,28 @@ def link_to(run_id: str, listed: Query | None = None, at: int | None = None, ste
     return links.link("run", id=run_id, step=step, list=urlencode(query, doseq=True), at=at)
 
 
-def badge(run: Run) -> tuple[Tone, str]:
+def badge(run: RunSummary) -> tuple[Tone, str]:
     return TONES.get(run.status, "gray"), status_of(run)
 
 
-def _status(run: Run) -> Cell:
+def _status(run: RunSummary) -> Cell:
     tone, status = badge(run)
     remarks = [("looped", run.looped), ("hit a ceiling", run.hit_ceiling), (run.outcome or "", True)]
     note = f"by {run.kill.rule}" if run.kill else next(text for text, holds in remarks if holds)
     return Cell(status, note, badge=tone)
 
 
-def _cost(run: Run) -> Cell:
+def _cost(run: RunSummary) -> Cell:
     hint = "Part of this cost is an estimate" if run.cost_estimated else ""
     return Cell(cost_of(run), f"{short(run.input_tokens + run.output_tokens)} tokens", hint=hint)
 
 
-RUN: Column[Run] = Column("Run", lambda run: Cell(run.task, run.id), 170)
-STATUS: Column[Run] = Column("Status", _status, 125)
-STORY: Column[Run] = Column("Story", lambda run: run.story, wrap=True, code=True)
-STEPS: Column[Run] = Column("Steps", lambda run: count(run.steps), 70, numeric=True)
-COST: Column[Run] = Column("Cost", _cost, 105, numeric=True)
-TIME: Column[Run] = Column("Time", lambda run: duration(run.seconds), 80, numeric=True)
-STARTED: Column[Run] = Column(
+RUN: Column[RunSummary] = Column("Run", lambda run: Cell(run.task, run.id), 170)
+STATUS: Column[RunSummary] = Column("Status", _status, 125)
+STORY: Column[RunSummary] = Column("Story", lambda run: run.story, wrap=True, code=True)
+STEPS: Column[RunSummary] = Column("Steps", lambda run: count(run.steps), 70, numeric=True)
+COST: Column[RunSummary] = Column("Cost", _cost, 105, numeric=True)
+TIME: Column[RunSummary] = Column("Time", lambda run: duration(run.seconds), 80, numeric=True)
+STARTED: Column[RunSummary] = Column(
     "Started", lambda run: Cell(clock.ago(run.started_at), hint=clock.moment(run.started_at)), 110, numeric=True
 )

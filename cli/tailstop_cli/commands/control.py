@@ -9,7 +9,7 @@ import msgspec
 from tailstop.client import run_path
 from tailstop.core.approvals import Approval, Status
 from tailstop.core.format import plural
-from tailstop.core.runs import Kill
+from tailstop.core.runs import KillRecord
 from tailstop_cli.connect import ask_collector_or_ledger
 from tailstop_cli.options import ceiling_option, ceiling_options, config_option, decision_options, json_option
 from tailstop_cli.terminal import print_json, printable
@@ -25,7 +25,7 @@ def kill(run_id: str, by: str, reason: str) -> None:
     """Kill a run: its next call is refused, until someone resumes it."""
     decision = {"by": by, "reason": reason or "killed by hand"}
     killed = ask_collector_or_ledger(
-        lambda client: msgspec.convert(client.post(run_path(run_id, "kill"), decision)["kill"], Kill),
+        lambda client: msgspec.convert(client.post(run_path(run_id, "kill"), decision)["kill"], KillRecord),
         lambda ledger: ledger.Kill(run_id, **decision),
     )
     unguarded = f"Kill requested for {run_id}. No guard stands in its path, so only the webhook can stop it."

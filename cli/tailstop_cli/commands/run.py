@@ -85,8 +85,8 @@ def mcp(
     from tailstop.config.file import ConfigFile
     from tailstop.guard.guard import open_proxy
     from tailstop.mcp import stdio
-    from tailstop.mcp.calls import ToolCalls
     from tailstop.mcp.naming import StdioNaming
+    from tailstop.mcp.tool_calls import ToolCalls
     from tailstop.sdk.context import inherited_scope
 
     naming = StdioNaming(inherited_scope(), run_id, task, agent)

@@ -7,7 +7,7 @@ import msgspec
 
 from tailstop.client import Client, run_path
 from tailstop.core.format import cost_of, count, duration, money, percent, plural, status_of
-from tailstop.core.runs import Entry, Run
+from tailstop.core.runs import RunSummary, TrajectoryEntry
 from tailstop_cli.options import json_option, selection_options
 from tailstop_cli.terminal import print_json, print_table, printable
 
@@ -23,13 +23,13 @@ def list_runs(as_json: bool, **query: Any) -> None:
     page = Client().get("runs", **query)
     if as_json:
         return print_json(page)
-    runs = msgspec.convert(page["runs"], list[Run])
+    runs = msgspec.convert(page["runs"], list[RunSummary])
     if runs:
         print_table(["id", "task", "status", ">steps", ">cost", ">time", "started"], map(_run_row, runs))
     return click.echo(f"{len(runs):,} of {page['total']:,} runs" if page["total"] else "No run matches.")
 
 
-def _run_row(run: Run) -> list[str]:
+def _run_row(run: RunSummary) -> list[str]:
     status = status_of(run) + (f" ({run.kill.rule})" if run.kill else "")
     started = f"{run.started_at.astimezone():%b %d %H:%M}"
     return [run.id, run.task, status, count(run.steps), cost_of(run), duration(run.seconds), started]
@@ -48,7 +48,7 @@ def show(run_id: str, limit: int, offset: int | None, as_json: bool) -> None:
     trajectory = client.get(run_path(run_id, "steps"), limit=limit, offset=offset)["steps"]
     if as_json:
         return print_json({**found, "trajectory": trajectory})
-    run, entries = msgspec.convert(found, Run), msgspec.convert(trajectory, list[Entry])
+    run, entries = msgspec.convert(found, RunSummary), msgspec.convert(trajectory, list[TrajectoryEntry])
     click.echo("\n".join(map(printable, _summary(run))) + "\n")
     print_table([">step", "agent", "what", ">in", ">out", ">cost", ">time", "notes"], map(_span_row, entries))
     if len(entries) < run.spans:
@@ -56,7 +56,7 @@ def show(run_id: str, limit: int, offset: int | None, as_json: bool) -> None:
     return None
 
 
-def _summary(run: Run) -> list[str]:
+def _summary(run: RunSummary) -> list[str]:
     figures = [plural(run.steps, "step"), plural(run.tool_calls, "tool call"), cost_of(run), duration(run.seconds)]
     lines = [f"{run.id}  {run.task}  {status_of(run)}  {run.outcome or ''}".rstrip(), run.story, ", ".join(figures)]
     if run.kill:
@@ -68,7 +68,7 @@ def _summary(run: Run) -> list[str]:
     return list(filter(None, lines))
 
 
-def _span_row(entry: Entry) -> list[object]:
+def _span_row(entry: TrajectoryEntry) -> list[object]:
     is_step = entry.kind == "step" and entry.counted
     tokens = [count(entry.input_tokens), count(entry.output_tokens)] if is_step else ["", ""]
     cost = "~" * entry.cost_estimated + money(entry.cost_usd) if entry.cost_usd and entry.counted else ""

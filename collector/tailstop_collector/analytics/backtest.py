@@ -10,7 +10,7 @@ from tailstop.core.config import Config
 from tailstop.core.events import NANOS_PER_USD
 from tailstop.core.facts import Facts
 from tailstop.core.rules import Action
-from tailstop.core.runs import Outcome, Run
+from tailstop.core.runs import Outcome, RunSummary
 from tailstop.errors import TailstopError
 from tailstop_collector.analytics.baselines import silences
 from tailstop_collector.analytics.history import stored_events
@@ -139,7 +139,7 @@ def _budget_entries(budget: Budget) -> list[BacktestEntry]:
     return entries
 
 
-def _count(report: Backtest, run: Run, facts: Facts) -> None:
+def _count(report: Backtest, run: RunSummary, facts: Facts) -> None:
     report.runs += 1
     report.steps += facts.steps
     report.cost_usd += run.cost_usd
@@ -172,7 +172,7 @@ def _between(first: Trip, second: Trip) -> tuple[int, int]:
     return max(0, second.cost_nanos - first.cost_nanos), max(0, second.tokens - first.tokens)
 
 
-def _hit(run: Run, facts: Facts, trip: Trip) -> Hit:
+def _hit(run: RunSummary, facts: Facts, trip: Trip) -> Hit:
     verdict = trip.verdict
     return Hit(
         id=run.id,

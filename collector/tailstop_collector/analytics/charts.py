@@ -9,7 +9,7 @@ import msgspec
 from msgspec import Struct
 
 from tailstop.core.events import NANOS_PER_USD
-from tailstop.core.runs import Run
+from tailstop.core.runs import RunSummary
 from tailstop_collector.analytics.baselines import MIN_RUNS, RECENT_RUNS
 from tailstop_collector.analytics.selection import Selection
 from tailstop_collector.store import Store
@@ -136,7 +136,7 @@ def spend(store: Store, selection: Selection) -> list[Share]:
     return shares
 
 
-def yardstick(store: Store, run: Run) -> Yardstick | None:
+def yardstick(store: Store, run: RunSummary) -> Yardstick | None:
     """What a rule's baseline would be without this run, or None when its task has too little history."""
     rows = store.query(
         f"""SELECT quantile_disc(steps, 0.5) AS p50_steps, quantile_disc(steps, 0.99) AS p99_steps,

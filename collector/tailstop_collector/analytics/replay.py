@@ -9,7 +9,7 @@ from tailstop.core.config import Config
 from tailstop.core.events import Event
 from tailstop.core.facts import Facts
 from tailstop.core.meter import Meter, ObservedRun
-from tailstop.core.runs import Run
+from tailstop.core.runs import RunSummary
 from tailstop.core.verdicts import Verdict
 from tailstop_collector.analytics import baselines
 from tailstop_collector.store import Store
@@ -25,7 +25,7 @@ class Trip(Struct, gc=False):
         return self.verdict.action == "kill" and not self.verdict.shadow
 
 
-def succeeded(run: Run) -> bool:
+def succeeded(run: RunSummary) -> bool:
     """A finished run with no outcome counts as a success."""
     return run.outcome == "success" or (run.outcome is None and run.status == "finished")
 
@@ -36,7 +36,7 @@ class Replayer:
         self._meter = Meter(self.config, baselines.compute(store, self.config))
 
     def replay(
-        self, run: Run, events: Sequence[Event], watch: Callable[[Facts], None] | None = None
+        self, run: RunSummary, events: Sequence[Event], watch: Callable[[Facts], None] | None = None
     ) -> tuple[Facts, list[Trip]]:
         """The run goes on after a kill, so that each rule shows what it would have done alone."""
         facts, trips = Facts(), list[Trip]()

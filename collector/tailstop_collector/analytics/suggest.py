@@ -14,7 +14,7 @@ from tailstop.core.facts import Facts
 from tailstop.core.format import money, percent, plural
 from tailstop.core.loop_signs import SIGNS
 from tailstop.core.rules import Rule
-from tailstop.core.runs import Run
+from tailstop.core.runs import RunSummary
 from tailstop.errors import TailstopError
 from tailstop_collector.analytics.baselines import MIN_RUNS, RECENT_RUNS
 from tailstop_collector.analytics.history import stored_events
@@ -108,7 +108,7 @@ def _recent(selection: Selection) -> tuple[str, dict[str, object]]:
     return f"id IN ({ids})", parameters
 
 
-def _histories(replayer: Replayer, runs: Iterable[tuple[Run, list[Event]]]) -> dict[str, TaskHistory]:
+def _histories(replayer: Replayer, runs: Iterable[tuple[RunSummary, list[Event]]]) -> dict[str, TaskHistory]:
     replayed = defaultdict(list)
     for run, events in runs:
         replayed[run.task].append((run, example_of(replayer, run, events)))
@@ -122,7 +122,7 @@ def _histories(replayer: Replayer, runs: Iterable[tuple[Run, list[Event]]]) -> d
     }
 
 
-def example_of(replayer: Replayer, run: Run, events: Sequence[Event]) -> Example:
+def example_of(replayer: Replayer, run: RunSummary, events: Sequence[Event]) -> Example:
     climbs: dict[str, tuple[list[float], list[float]]] = {}
 
     def watch(facts: Facts) -> None:

@@ -7,7 +7,7 @@ from msgspec import Meta, Struct
 
 from tailstop.core.approvals import Approval, Status
 from tailstop.core.budgets import Count, Number
-from tailstop.core.runs import Run
+from tailstop.core.runs import RunSummary
 from tailstop.ledger import Approvals, Ceilings, Decide, GetRuns, Kill, NothingWaits, Resume, ResumeRule, Write, Writes
 from tailstop_collector.api.plumbing import NotFound, Parts, answer, body_of, on_ledger_threads, returns
 
@@ -33,14 +33,14 @@ class RuleResumption(Decision, kw_only=True):
     rule: str
 
 
-@router.post("/runs/{run_id:path}/kill", openapi_extra=returns(Run, takes=Decision))
+@router.post("/runs/{run_id:path}/kill", openapi_extra=returns(RunSummary, takes=Decision))
 @on_ledger_threads
 def kill(parts: Parts, run_id: str, body: Annotated[Decision, body_of(Decision)]) -> Response:
     """Refuse the run's next call and send `run.killed`."""
     return answer(parts.control.kill(Kill(run_id, reason=body.reason or "killed by hand", by=body.by)))
 
 
-@router.post("/runs/{run_id:path}/resume", openapi_extra=returns(Run, takes=Resumption))
+@router.post("/runs/{run_id:path}/resume", openapi_extra=returns(RunSummary, takes=Resumption))
 @on_ledger_threads
 def resume(parts: Parts, run_id: str, body: Annotated[Resumption, body_of(Resumption)]) -> Response:
     """Lift the kill. A ceiling that was spent must be raised."""

@@ -10,7 +10,7 @@ from tailstop.core.accounts import RunInfo
 from tailstop.core.budgets import Ceilings
 from tailstop.core.events import NANOS_PER_USD
 from tailstop.core.meter import Meter, ObservedRun
-from tailstop.core.runs import Run
+from tailstop.core.runs import RunSummary
 from tailstop.ledger import GetRuns, RunState
 from tailstop_collector.analytics.missing_labels import MissingLabel, missing_labels
 from tailstop_collector.api.config import Draft
@@ -37,7 +37,7 @@ def limits(parts: Parts, id: Annotated[list[str], Query(max_length=1000)]) -> Re
     return answer({run.id: _limits_of(run, states.get(run.id), meter) for run in runs})
 
 
-def _limits_of(run: Run, state: RunState | None, meter: Meter) -> RunLimits:
+def _limits_of(run: RunSummary, state: RunState | None, meter: Meter) -> RunLimits:
     """The ledger is ahead of the store for a guarded run, and knows few of the others."""
     spent: dict[str, float] = {
         "max_usd": run.cost_usd,

@@ -5,7 +5,7 @@ from typing import Annotated
 from fastapi import APIRouter, Query, Response
 from msgspec import Struct
 
-from tailstop.core.runs import Entry, Outcome, Run, SpanDetail
+from tailstop.core.runs import Outcome, RunSummary, SpanDetail, TrajectoryEntry
 from tailstop.errors import TailstopError
 from tailstop_collector.analytics.tail import Tail, tail, tails_by_task
 from tailstop_collector.api.plumbing import NotFound, Parts, Selected, answer, body_of, returns
@@ -15,25 +15,27 @@ router = APIRouter(tags=["runs"])
 
 Limit = Annotated[int, Query(ge=0, le=1000)]
 Offset = Annotated[int, Query(ge=0, le=10**12)]
-ORDERS = [name for name in Run.__struct_fields__ if name not in ("labels", "models", "kill", "flags")] + ["tokens"]
+ORDERS = [name for name in RunSummary.__struct_fields__ if name not in ("labels", "models", "kill", "flags")] + [
+    "tokens"
+]
 SESSION_ORDERS = ["session", "runs", "steps", "cost_usd", "killed", "updated_at"]
 
 
 class RunPage(Struct):
     total: int
-    runs: list[Run]
+    runs: list[RunSummary]
 
 
 class StepPage(Struct):
     total: int
-    steps: list[Entry]
+    steps: list[TrajectoryEntry]
 
 
 class NewOutcome(Struct, forbid_unknown_fields=True):
     outcome: Outcome
 
 
-def find(parts: Collector, run_id: str) -> Run:
+def find(parts: Collector, run_id: str) -> RunSummary:
     if (run := parts.store.run(run_id)) is None:
         raise NotFound(f'there is no run "{run_id}"')
     return run
@@ -86,13 +88,13 @@ def get_span(parts: Parts, run_id: str, span_id: str) -> Response:
     return answer(span)
 
 
-@router.post("/runs/{run_id:path}/outcome", openapi_extra=returns(Run, takes=NewOutcome))
+@router.post("/runs/{run_id:path}/outcome", openapi_extra=returns(RunSummary, takes=NewOutcome))
 def set_outcome(parts: Parts, run_id: str, body: Annotated[NewOutcome, body_of(NewOutcome)]) -> Response:
     parts.writer.set_outcome(find(parts, run_id).id, body.outcome)
     return answer(find(parts, run_id))
 
 
-@router.get("/runs/{run_id:path}", openapi_extra=returns(Run))
+@router.get("/runs/{run_id:path}", openapi_extra=returns(RunSummary))
 def get_run(parts: Parts, run_id: str) -> Response:
     parts.writer.sync_ledger()
     return answer(find(parts, run_id))

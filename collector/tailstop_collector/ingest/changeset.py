@@ -9,7 +9,7 @@ from tailstop.ledger import GetRuns
 from tailstop_collector.ingest.ledger_backlog import LedgerBacklog
 from tailstop_collector.ingest.write_queue import QueuedRequest
 from tailstop_collector.normalize.record import Record
-from tailstop_collector.runs.assign import Move
+from tailstop_collector.runs.assign import Reassignment
 from tailstop_collector.runs.judging import Judging
 from tailstop_collector.runs.state import Tracked
 from tailstop_collector.store import Store
@@ -95,7 +95,7 @@ class Changeset:
     def touch(self, run: Tracked) -> None:
         self._changed[run.id] = run
 
-    def add(self, group: list[QueuedRequest], moves: list[Move]) -> None:
+    def add(self, group: list[QueuedRequest], moves: list[Reassignment]) -> None:
         """Makes the moves, and adds the requests' spans to their runs."""
         moves = self._take_with(moves, [record.run_id for request in group for record in request.records])
         for move in moves:
@@ -115,7 +115,7 @@ class Changeset:
             self._recount(run, run.add(records))
             self._hear(run, id in live_ids)
 
-    def redo(self, ids: list[str], moves: list[Move], live_ids: set[str]) -> None:
+    def redo(self, ids: list[str], moves: list[Reassignment], live_ids: set[str]) -> None:
         """Writes these runs again from all of their stored spans, and makes the moves."""
         moves = self._take_with(moves, ids)
         for id in ids:
@@ -161,7 +161,7 @@ class Changeset:
         if new := [id for id in dict.fromkeys(ids) if id not in self.taken]:
             self.taken |= self._cache.take(new)
 
-    def _take_with(self, moves: list[Move], ids: list[str]) -> list[Move]:
+    def _take_with(self, moves: list[Reassignment], ids: list[str]) -> list[Reassignment]:
         """Takes these runs and those of the moves in one load. Returns the moves that may have spans to move."""
         possible, targets = [], set()
         for move in moves:
@@ -189,7 +189,7 @@ class Changeset:
         self.commit.frames += frames
         return records
 
-    def _move(self, move: Move) -> None:
+    def _move(self, move: Reassignment) -> None:
         source, target = self.taken[move.source], self.taken[move.target]
         if not (removed := source.remove(move.span_id)):
             return

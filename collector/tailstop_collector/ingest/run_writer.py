@@ -18,7 +18,7 @@ from tailstop_collector.ingest.changeset import Changeset, RunCache
 from tailstop_collector.ingest.ledger_backlog import LedgerBacklog
 from tailstop_collector.ingest.write_queue import QueuedRequest, WriteQueue
 from tailstop_collector.normalize.record import Record
-from tailstop_collector.runs.assign import Move, Router
+from tailstop_collector.runs.assign import Reassignment, Router
 from tailstop_collector.runs.judging import Judging
 from tailstop_collector.store import Overloaded, Store
 from tailstop_collector.store.base import Conflicts
@@ -109,7 +109,7 @@ class RunWriter:
         if conflicts := self._store.conflicts(change.taken, records):
             self._rewrite(conflicts, {record.run_id for request in group if request.live for record in request.records})
 
-    def _route(self, records: list[Record]) -> list[Move]:
+    def _route(self, records: list[Record]) -> list[Reassignment]:
         if self._router is None:
             self._router = Router(lambda session: [run[1:] for run in self._store.runs_of_session(session)])
             self._router.remember(self._store.recent_records())

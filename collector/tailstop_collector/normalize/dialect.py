@@ -6,7 +6,7 @@ from typing import Literal
 from msgspec import Struct
 
 from tailstop_collector.normalize.record import Kind
-from tailstop_collector.otlp.spans import Attributes, Span
+from tailstop_collector.otlp.spans import Attributes, ReceivedSpan
 
 Names = tuple[str, ...]
 Role = Kind | Literal["dropped"]
@@ -50,16 +50,16 @@ class Keys(Struct, frozen=True, kw_only=True):
 class Dialect(Struct, frozen=True, kw_only=True):
     name: str
     # Its answer is cached, so it may look only at the scope, which keys are present, the operation and `name_prefix`.
-    speaks: Callable[[Span], bool]
+    speaks: Callable[[ReceivedSpan], bool]
     name_prefix: str = ""  # of its spans' names
-    role: Callable[[Span], Role | None] | None = None  # None leaves it to the next dialect
+    role: Callable[[ReceivedSpan], Role | None] | None = None  # None leaves it to the next dialect
     keys: Keys = Keys()
     numbered_prompt: str = ""  # the prefix of keys such as `<prefix>0.role`
     numbered_reply: str = ""
-    restate: Callable[[Span], Attributes] | None = None  # attributes to read as if the span had them
+    restate: Callable[[ReceivedSpan], Attributes] | None = None  # attributes to read as if the span had them
     by_session: bool = False  # a session is a run
     partial_usage: bool = False  # its counts are known to fall short
 
 
-def has(*keys: str) -> Callable[[Span], bool]:
+def has(*keys: str) -> Callable[[ReceivedSpan], bool]:
     return lambda span: any(key in span.attributes for key in keys)

@@ -7,7 +7,7 @@ from msgspec import Struct, structs
 from tailstop.core import attributes as own
 from tailstop_collector.normalize.conventions import DIALECTS, genai
 from tailstop_collector.normalize.dialect import Dialect, Keys, Names, Role
-from tailstop_collector.otlp.spans import Attributes, Span
+from tailstop_collector.otlp.spans import Attributes, ReceivedSpan
 
 _MAX_PLANS = 1024
 _MAX_CACHED_KEYS = 300
@@ -23,9 +23,9 @@ Numbered = list[list[tuple[str, list[str]]]]  # for each message, its keys with 
 
 class ReadPlan(Struct):
     keys: Keys  # only those that such a span has
-    roles: tuple[Callable[[Span], Role | None], ...]
+    roles: tuple[Callable[[ReceivedSpan], Role | None], ...]
     default_role: Role | None
-    restaters: tuple[Callable[[Span], Attributes], ...]
+    restaters: tuple[Callable[[ReceivedSpan], Attributes], ...]
     numbered_prompt: Numbered
     numbered_reply: Numbered
     label_keys: Names
@@ -40,7 +40,7 @@ class ReadPlan(Struct):
 _plans: dict[tuple[object, ...], ReadPlan] = {}
 
 
-def plan_of(span: Span) -> ReadPlan:
+def plan_of(span: ReceivedSpan) -> ReadPlan:
     attributes, name = span.attributes, span.name
     operation = attributes.get(genai.OPERATION)
     prefix = name.partition(".")[0] if name.startswith(_NAME_PREFIXES) else None
@@ -54,7 +54,7 @@ def plan_of(span: Span) -> ReadPlan:
     return plan
 
 
-def _plan(span: Span, operation: str) -> ReadPlan:
+def _plan(span: ReceivedSpan, operation: str) -> ReadPlan:
     attributes = span.attributes
     spoken = [dialect for dialect in DIALECTS if dialect.speaks(span)]
     keys = _present(spoken, attributes)

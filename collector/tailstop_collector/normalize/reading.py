@@ -24,7 +24,7 @@ from tailstop_collector.normalize.conventions.genai import OPERATION
 from tailstop_collector.normalize.dialect import Names
 from tailstop_collector.normalize.plans import Numbered, ReadPlan, plan_of
 from tailstop_collector.normalize.record import LOG, MAX_NANOS, Record
-from tailstop_collector.otlp.spans import Attributes, Batch, Source, Span
+from tailstop_collector.otlp.spans import Attributes, Batch, ReceivedSpan, Source
 
 MAX_CLOCK_LEAD_NS = 300 * NS_PER_SECOND
 METADATA = "metadata"  # OpenInference puts all of a framework's metadata here, as JSON
@@ -70,7 +70,7 @@ def read(batch: Batch, config: Config, prices: Prices) -> tuple[list[Record], li
 
 def texts(attributes: Attributes) -> tuple[str, str]:
     """What went into a stored step or tool call, and what came out, for people to read."""
-    span, plan = _restated(Span("", "", "-", "", 0, 0, False, attributes, Source({}, "")))
+    span, plan = _restated(ReceivedSpan("", "", "-", "", 0, 0, False, attributes, Source({}, "")))
     keys, attributes = plan.keys, span.attributes
     if _role(span, plan) == "tool" or (keys.tool and not keys.reply):
         return _shown(attributes, keys.arguments, []), _shown(attributes, keys.result, [])
@@ -84,7 +84,7 @@ class _Reader:
         self.origins: dict[Source, Origin] = {}
         self.latest_ns = time.time_ns() + MAX_CLOCK_LEAD_NS
 
-    def record(self, span: Span) -> Record | None:
+    def record(self, span: ReceivedSpan) -> Record | None:
         plan = plan_of(span)
         if plan.restaters:
             span, plan = _restated(span)
@@ -172,7 +172,7 @@ class _Reader:
         record.skewed = True
 
 
-def _restated(span: Span) -> tuple[Span, ReadPlan]:
+def _restated(span: ReceivedSpan) -> tuple[ReceivedSpan, ReadPlan]:
     plan = plan_of(span)
     more: Attributes = {}
     for restate in plan.restaters:
@@ -183,7 +183,7 @@ def _restated(span: Span) -> tuple[Span, ReadPlan]:
     return span, plan_of(span)
 
 
-def _role(span: Span, plan: ReadPlan) -> Any:
+def _role(span: ReceivedSpan, plan: ReadPlan) -> Any:
     for role_of in plan.roles:
         if role := role_of(span):
             return role

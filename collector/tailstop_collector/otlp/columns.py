@@ -9,12 +9,12 @@ import pyarrow.compute as pc
 from ptars import HandlerPool
 
 from tailstop_collector.otlp import messages, schema
-from tailstop_collector.otlp.spans import EVENTS, STATUS_ERROR, STATUS_MESSAGE, Attributes, Source, Span
+from tailstop_collector.otlp.spans import EVENTS, STATUS_ERROR, STATUS_MESSAGE, Attributes, ReceivedSpan, Source
 
 _handler = HandlerPool([schema.FILE]).get_for_message(schema.FILE.message_types_by_name["Span"])
 
 
-def spans(items: list[bytes], sources: list[Source]) -> list[Span]:
+def spans(items: list[bytes], sources: list[Source]) -> list[ReceivedSpan]:
     """Raises ValueError or DecodeError when any of the spans is malformed or holds invalid UTF-8."""
     table = _handler.list_to_record_batch(items)
     found = _attributes(table["attributes"])
@@ -28,7 +28,7 @@ def spans(items: list[bytes], sources: list[Source]) -> list[Span]:
             attributes[STATUS_MESSAGE] = message
     return list(
         map(
-            Span,
+            ReceivedSpan,
             _shared(table["trace_id"], bytes.hex),
             map(bytes.hex, table["span_id"].to_pylist()),
             _shared(table["parent_id"], bytes.hex),

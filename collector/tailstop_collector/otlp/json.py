@@ -17,9 +17,9 @@ from tailstop_collector.otlp.spans import (
     Attributes,
     BadRequest,
     Batch,
+    ReceivedSpan,
     Signal,
     Source,
-    Span,
     TooDeep,
     bytes_value,
     event,
@@ -150,7 +150,7 @@ def _add(items: Sequence[Raw], source: Source, batch: Batch) -> None:
             batch.reject(f"an item is not valid: {error}")
 
 
-def _read_span(item: Raw, source: Source) -> Span:
+def _read_span(item: Raw, source: Source) -> ReceivedSpan:
     sent = _span(item)
     attributes, failed = _attributes(sent.attributes), False
     if sent.events:
@@ -163,10 +163,10 @@ def _read_span(item: Raw, source: Source) -> Span:
             attributes[STATUS_MESSAGE] = sent.status.message
     ids = _id(sent.trace_id), _id(sent.span_id), _id(sent.parent_span_id or "")
     times = sent.start_time_unix_nano or 0, sent.end_time_unix_nano or 0
-    return Span(*ids, sent.name or "", *times, failed, attributes, source)
+    return ReceivedSpan(*ids, sent.name or "", *times, failed, attributes, source)
 
 
-def _read_log(item: Raw, source: Source) -> Span | None:
+def _read_log(item: Raw, source: Source) -> ReceivedSpan | None:
     sent = _log(item)
     time_ns = sent.time_unix_nano or sent.observed_time_unix_nano or 0
     return logs.as_span(sent.event_name or "", _value(sent.body, 0), time_ns, _attributes(sent.attributes), source)

@@ -3,14 +3,14 @@
 import msgspec
 from xxhash import xxh3_64_hexdigest, xxh3_128_hexdigest
 
-from tailstop_collector.otlp.spans import Attributes, Source, Span
+from tailstop_collector.otlp.spans import Attributes, ReceivedSpan, Source
 
 EVENT_NAME = "event.name"
 _DAY_MS = 86_400_000
 _encode = msgspec.json.Encoder(order="sorted").encode
 
 
-def as_span(event_name: str, body: object, time_ns: int, attributes: Attributes, source: Source) -> Span | None:
+def as_span(event_name: str, body: object, time_ns: int, attributes: Attributes, source: Source) -> ReceivedSpan | None:
     """A record has no id, so its content makes one: a resend then has the same."""
     if not (name := _full_name(attributes.get(EVENT_NAME), event_name, body, source)):
         return None
@@ -18,7 +18,7 @@ def as_span(event_name: str, body: object, time_ns: int, attributes: Attributes,
     content = _encode((time_ns, attributes))
     start_ns = max(time_ns - _duration_ns(attributes), 0)
     ids = xxh3_128_hexdigest(content), xxh3_64_hexdigest(content), ""
-    return Span(*ids, name, start_ns, time_ns, False, attributes, source)
+    return ReceivedSpan(*ids, name, start_ns, time_ns, False, attributes, source)
 
 
 def _full_name(attribute: object, field: str, body: object, source: Source) -> str:

@@ -10,8 +10,8 @@ from tailstop_collector.otlp.spans import (
     STATUS_ERROR,
     STATUS_MESSAGE,
     Attributes,
+    ReceivedSpan,
     Source,
-    Span,
     TooDeep,
     bytes_value,
     event,
@@ -20,7 +20,7 @@ from tailstop_collector.otlp.spans import (
 _Array, _Map, _Event, _Span, _Log = map(schema.message, ("Array", "Map", "Event", "Span", "Log"))
 
 
-def span(data: bytes, source: Source) -> Span:
+def span(data: bytes, source: Source) -> ReceivedSpan:
     sent = _Span.FromString(data)
     found, status = attributes(sent.attributes), sent.status
     if sent.events:
@@ -28,10 +28,10 @@ def span(data: bytes, source: Source) -> Span:
     if status.message:
         found[STATUS_MESSAGE] = text(status.message)
     ids = sent.trace_id.hex(), sent.span_id.hex(), sent.parent_id.hex()
-    return Span(*ids, text(sent.name), sent.start_ns, sent.end_ns, status.code == STATUS_ERROR, found, source)
+    return ReceivedSpan(*ids, text(sent.name), sent.start_ns, sent.end_ns, status.code == STATUS_ERROR, found, source)
 
 
-def log(data: bytes, source: Source) -> Span | None:
+def log(data: bytes, source: Source) -> ReceivedSpan | None:
     sent = _Log.FromString(data)
     time_ns = sent.time_ns or sent.observed_ns
     return logs.as_span(text(sent.event_name), _value(sent.body, 0), time_ns, attributes(sent.attributes), source)

@@ -49,7 +49,7 @@ class Source(Struct, eq=False):
     scope: str
 
 
-class Span(Struct, gc=False):
+class ReceivedSpan(Struct, gc=False):
     """A span, or a log record as a span of no length. Ids are lower-case hex, and a root's parent is empty."""
 
     trace_id: str
@@ -64,7 +64,7 @@ class Span(Struct, gc=False):
 
 
 class Batch(Struct):
-    spans: list[Span]
+    spans: list[ReceivedSpan]
     rejected: int = 0
     fault: str = ""  # why the first of them was rejected
     logs: bool = False
@@ -73,7 +73,7 @@ class Batch(Struct):
         self.rejected += 1
         self.fault = self.fault or fault
 
-    def add(self, spans: Iterable[Span]) -> None:
+    def add(self, spans: Iterable[ReceivedSpan]) -> None:
         """Rejects those that have no valid ids. A parent of zeros is no parent."""
         for span in spans:
             if len(span.trace_id) != 32 or span.trace_id == NO_TRACE:

@@ -25,7 +25,7 @@ Value = TypeVar("Value")
 SessionRuns = Callable[[str], Iterable[tuple[str, int, int]]]
 
 
-class Move(Struct):
+class Reassignment(Struct):
     """Spans that were routed to `source` earlier belong to `target`: the one named, or else all."""
 
     source: str
@@ -152,9 +152,9 @@ class Router:
         else:
             stretches.append(_SessionRun(run_id, start_ns, end_ns))
 
-    def route(self, records: Sequence[Record]) -> list[Move]:
+    def route(self, records: Sequence[Record]) -> list[Reassignment]:
         """Sets each record's run. Routing a record again changes nothing."""
-        moves: list[Move] = []
+        moves: list[Reassignment] = []
         for record in records:
             if record.naming != "trace":
                 self._claim(record, moves)
@@ -171,7 +171,7 @@ class Router:
                 record.run_id = self._final(record.run_id)
         return moves
 
-    def _claim(self, record: Record, moves: list[Move]) -> None:
+    def _claim(self, record: Record, moves: list[Reassignment]) -> None:
         if record.naming == "session":
             record.run_id = self._stretch(record, moves).run_id
         else:
@@ -185,7 +185,7 @@ class Router:
             for copy in self._unguarded.copies_of(record):
                 self._move_copy(copy, record.run_id, moves)
 
-    def _join_by_response(self, step: Record, moves: list[Move]) -> None:
+    def _join_by_response(self, step: Record, moves: list[Reassignment]) -> None:
         """Two libraries that do not share a context put one call into two traces."""
         other = self._answered.get(step.response_id) or step
         goes, stays = (step, other) if other is step else sorted((step, other), key=_precedence)
@@ -196,16 +196,16 @@ class Router:
         if source == goes.trace_id:
             self._join_unnamed(source, target, moves)
         elif source != target and goes.naming == "session":
-            moves.append(Move(source, target, goes.span_id))
+            moves.append(Reassignment(source, target, goes.span_id))
             goes.run_id = target
 
-    def _move_copy(self, copy: _SeenCall, run_id: str, moves: list[Move]) -> None:
+    def _move_copy(self, copy: _SeenCall, run_id: str, moves: list[Reassignment]) -> None:
         source = self._final(copy.run_id)
         if not copy.moved and source != run_id and not self._join_unnamed(source, run_id, moves):
-            moves.append(Move(source, run_id, copy.span_id))
+            moves.append(Reassignment(source, run_id, copy.span_id))
         copy.moved = True
 
-    def _guarded_run(self, step: Record, moves: list[Move]) -> str | None:
+    def _guarded_run(self, step: Record, moves: list[Reassignment]) -> str | None:
         own = self._final(step.run_id)
         runs = [call.run_id for call in self._guarded.copies_of(step)]
         if not runs or own in runs:
@@ -213,22 +213,22 @@ class Router:
         self._join_unnamed(own, runs[0], moves)
         return runs[0]
 
-    def _join_unnamed(self, source: str, target: str, moves: list[Move]) -> bool:
+    def _join_unnamed(self, source: str, target: str, moves: list[Reassignment]) -> bool:
         if unnamed := self._joined.get(source) is None:
             self._join(source, target, moves)
         return unnamed
 
-    def _join(self, source: str, target: str, moves: list[Move]) -> None:
+    def _join(self, source: str, target: str, moves: list[Reassignment]) -> None:
         if source != (target := self._final(target)):
             self._joined.put(source, target)
-            moves.append(Move(source, target))
+            moves.append(Reassignment(source, target))
 
     def _final(self, run_id: str) -> str:
         while (target := self._joined.get(run_id)) not in (None, run_id):
             run_id = target or run_id
         return run_id
 
-    def _stretch(self, record: Record, moves: list[Move]) -> _SessionRun:
+    def _stretch(self, record: Record, moves: list[Reassignment]) -> _SessionRun:
         """A session's run lasts until ten silent minutes. The first takes the session's id."""
         stretches = self._sessions.get(record.session)
         if stretches is None:

@@ -11,10 +11,9 @@ from tailstop.core.budgets import LARGEST, NO_CEILINGS, Amount, Ceilings
 from tailstop.core.config import Config
 from tailstop.core.events import NANOS_PER_USD, NS_PER_SECOND, Mark, Step
 from tailstop.core.identity import SILENCE_SECONDS
-from tailstop.core.runs import Flag, Kill, Outcome, Run, Status
+from tailstop.core.runs import Flag, KillRecord, Outcome, RunSummary, Status
 from tailstop.core.story import story
-from tailstop.ledger import Kill as KillOperation
-from tailstop.ledger import Refusal, RunInfo, RunState
+from tailstop.ledger import Kill, Refusal, RunInfo, RunState
 from tailstop_collector.normalize.record import Record
 from tailstop_collector.runs.assemble import Assembly
 from tailstop_collector.runs.fold import MOST, Fold, figures_of
@@ -34,7 +33,7 @@ class Memo(Struct, array_like=True):
     fold: Fold = field(default_factory=Fold)
     live: bool = False  # some of it was not imported
     guarded: bool = False
-    kill: Kill | None = None
+    kill: KillRecord | None = None
     killed_ns: int = 0
     was_killed: bool = False
     resumes: int = 0
@@ -94,7 +93,7 @@ class Bookkeeping(Struct):
 
 
 class RunRow(Struct):
-    run: Run
+    run: RunSummary
     peaks: Sequence[int]
     models: Uses
     tools: Uses
@@ -184,7 +183,7 @@ class Tracked:
         tokens = summary.input_tokens + summary.output_tokens
         return amount_of(summary.cost_nanos, tokens, summary.steps, summary.tool_calls)
 
-    def describe(self, kill: KillOperation) -> KillOperation:
+    def describe(self, kill: Kill) -> Kill:
         """Adds what the ledger needs to kill a run that no guard has reported to it."""
         if self.guarded:
             return structs.replace(kill, run=self.info())
@@ -200,7 +199,7 @@ class Tracked:
             self._endings = self._endings or _Endings()
             memo.expects_end = self._endings.any_awaited(self.records)
         steps_after, nanos_after = self._after(memo.kill) if memo.kill else (0, 0)
-        run = Run(
+        run = RunSummary(
             id=self.id,
             task=summary.task,
             session=summary.session or None,
@@ -285,7 +284,7 @@ class Tracked:
             return "running"
         return status_after_silence(self.summary.unnamed, self.memo)
 
-    def _after(self, kill: Kill) -> tuple[int, int]:
+    def _after(self, kill: KillRecord) -> tuple[int, int]:
         """The steps that followed the kill, and what was spent from the first of them on."""
         steps = nanos = 0
         for event in self.assembly.events:
@@ -296,8 +295,8 @@ class Tracked:
         return 0, 0
 
 
-def kill_of(stop: Refusal) -> Kill:
-    return Kill(stop.rule, stop.reason, stop.step, stop.enforced)
+def kill_of(stop: Refusal) -> KillRecord:
+    return KillRecord(stop.rule, stop.reason, stop.step, stop.enforced)
 
 
 def amount_of(nanos: int, tokens: int, steps: int, tool_calls: int, time_ns: int = 0) -> Amount:

@@ -17,11 +17,11 @@ import msgspec
 import pyarrow as pa
 from msgspec import Struct
 
-from tailstop.core.runs import Entry, Run, SpanDetail
+from tailstop.core.runs import RunSummary, SpanDetail, TrajectoryEntry
 from tailstop_collector.normalize.reading import texts
 from tailstop_collector.normalize.record import Record
 from tailstop_collector.otlp.spans import EVENTS, STATUS_MESSAGE
-from tailstop_collector.runs.assign import Move
+from tailstop_collector.runs.assign import Reassignment
 from tailstop_collector.runs.state import RunRow, Tracked
 from tailstop_collector.store import trajectory
 from tailstop_collector.store.owner import claim
@@ -35,7 +35,7 @@ OF_RUNS = "run_id IN (SELECT unnest($ids)) AND seq BETWEEN $first_seq AND $last_
 
 
 class MovedSpans(Struct):
-    move: Move
+    move: Reassignment
     first_seq: int
     copies: list[Record]  # spans that the target holds already
 
@@ -78,7 +78,7 @@ class SessionRun(NamedTuple):
 class Conflicts(Struct):
     """What must be written again because another collector wrote at the same time."""
 
-    moves: list[Move] = []
+    moves: list[Reassignment] = []
     stale_runs: list[str] = []
 
     def __bool__(self) -> bool:
@@ -200,11 +200,11 @@ class Store(ABC):
         order: str = "started_at DESC",
         limit: int = 100,
         offset: int = 0,
-    ) -> list[Run]:
+    ) -> list[RunSummary]:
         sql = f"SELECT {RUN_COLUMNS} FROM runs WHERE {where} ORDER BY {order}, id_key LIMIT {limit:d} OFFSET {offset:d}"
         return runs_in(self.query(sql, params))
 
-    def run(self, run_id: str) -> Run | None:
+    def run(self, run_id: str) -> RunSummary | None:
         found = runs_in(self.rows_of([run_id], RUN_COLUMNS))
         return found[0] if found else None
 
@@ -218,10 +218,10 @@ class Store(ABC):
         wanted = set(ids)  # two ids can share a key
         return rows.filter(pa.array([id in wanted for id in rows["id"].to_pylist()], pa.bool_()))
 
-    def trajectory(self, run_id: str, limit: int = 100, offset: int = 0) -> list[Entry]:
+    def trajectory(self, run_id: str, limit: int = 100, offset: int = 0) -> list[TrajectoryEntry]:
         spans = f"SELECT * FROM spans WHERE {OF_RUN} ORDER BY {trajectory.ORDER} LIMIT {offset + limit:d}"
         sql = f"SELECT * FROM ({trajectory.entries(spans)}) AS entries WHERE position >= {offset:d} ORDER BY position"
-        return msgspec.convert(self.query(sql, self._place(run_id)).to_pylist(), list[Entry])
+        return msgspec.convert(self.query(sql, self._place(run_id)).to_pylist(), list[TrajectoryEntry])
 
     def query_run(self, run_id: str, sql: str, params: Parameters = None) -> pa.Table:
         """`sql` reads the run's entries from the table `trajectory`."""

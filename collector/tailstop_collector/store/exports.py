@@ -8,7 +8,7 @@ import msgspec
 import pyarrow as pa
 
 from tailstop.core.facts import PEAK_COLUMNS
-from tailstop.core.runs import Entry, Run
+from tailstop.core.runs import RunSummary, TrajectoryEntry
 from tailstop.errors import TailstopError
 from tailstop_collector.store import trajectory
 from tailstop_collector.store.base import OF_RUNS, Store
@@ -27,7 +27,7 @@ MAX_ANSWER_BYTES = 1 << 30
 
 
 def export_runs(store: Store, where: str, params: Parameters, path: Path, format: Format) -> None:
-    peaks = ", ".join(name for name in PEAK_COLUMNS if name not in Run.__struct_fields__)
+    peaks = ", ".join(name for name in PEAK_COLUMNS if name not in RunSummary.__struct_fields__)
     sql = f"SELECT {RUN_COLUMNS}, {peaks} FROM runs WHERE {where} ORDER BY started_at, id"
     with store.stream(sql, params) as batches:
         _write(path, format, batches.schema, batches)
@@ -36,7 +36,7 @@ def export_runs(store: Store, where: str, params: Parameters, path: Path, format
 def export_steps(store: Store, where: str, params: Parameters, path: Path, format: Format) -> None:
     """A row for each entry of each run's trajectory."""
     entries = trajectory.entries(f"SELECT * FROM spans WHERE {OF_RUNS}")
-    columns = ", ".join(f'entries."{name}"' for name in Entry.__struct_fields__)
+    columns = ", ".join(f'entries."{name}"' for name in TrajectoryEntry.__struct_fields__)
     sql = f"""
         SELECT run_id, task, {columns} FROM ({entries}) AS entries
         JOIN (SELECT id, task FROM runs WHERE revision >= $first_seq) AS named ON id = run_id

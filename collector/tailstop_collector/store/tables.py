@@ -11,7 +11,7 @@ import xxhash
 from msgspec import Struct, structs
 
 from tailstop.core.facts import PEAK_COLUMNS
-from tailstop.core.runs import Flag, Kill, Run
+from tailstop.core.runs import Flag, KillRecord, RunSummary
 from tailstop.errors import TailstopError
 from tailstop_collector.normalize.record import Record
 from tailstop_collector.runs.state import Bookkeeping, RunRow
@@ -92,9 +92,9 @@ def records_in(rows: pa.Table | pa.RecordBatch) -> list[Record]:
 _MODEL_USE = ["steps", "errors", "input_tokens", "output_tokens", "cost_nanos", "busy_ns"]
 _TOOL_USE = ["uses", "errors", "busy_ns"]
 
-_PLAIN_FIELDS = [name for name in Run.__struct_fields__ if name not in ("kill", "flags", *PEAK_COLUMNS)]
+_PLAIN_FIELDS = [name for name in RunSummary.__struct_fields__ if name not in ("kill", "flags", *PEAK_COLUMNS)]
 _plain_values = attrgetter(*_PLAIN_FIELDS)
-_NO_KILL = (None,) * len(Kill.__struct_fields__)
+_NO_KILL = (None,) * len(KillRecord.__struct_fields__)
 _unpack_flags = msgspec.json.Decoder(list[Flag]).decode
 
 
@@ -104,8 +104,8 @@ def _use(figures: list[str]) -> pa.DataType:
 
 RUNS = pa.schema(
     [
-        *_columns(Run, _PLAIN_FIELDS),
-        *((f"kill_{name}", kind) for name, kind in _columns(Kill, Kill.__struct_fields__)),
+        *_columns(RunSummary, _PLAIN_FIELDS),
+        *((f"kill_{name}", kind) for name, kind in _columns(KillRecord, KillRecord.__struct_fields__)),
         ("flags", pa.string()),
         ("flagged_rules", pa.list_(pa.string())),
         *((name, pa.int64()) for name in PEAK_COLUMNS),
@@ -116,7 +116,9 @@ RUNS = pa.schema(
     ]
 )
 _RUN_ROW = pa.struct(RUNS)
-RUN_COLUMNS = ", ".join(f'"{name}"' for name in RUNS.names if name in Run.__struct_fields__ or name.startswith("kill_"))
+RUN_COLUMNS = ", ".join(
+    f'"{name}"' for name in RUNS.names if name in RunSummary.__struct_fields__ or name.startswith("kill_")
+)
 
 
 def key_of(run_id: str) -> int:
@@ -143,17 +145,17 @@ def run_rows(rows: list[RunRow]) -> pa.RecordBatch:
     return pa.RecordBatch.from_struct_array(pa.array(list(map(_run_values, rows)), _RUN_ROW))
 
 
-def runs_in(rows: pa.Table | pa.RecordBatch) -> list[Run]:
+def runs_in(rows: pa.Table | pa.RecordBatch) -> list[RunSummary]:
     """`rows` has at least RUN_COLUMNS."""
     return [_run(row) for row in rows.to_pylist()]
 
 
-def _run(row: dict[str, Any]) -> Run:
+def _run(row: dict[str, Any]) -> RunSummary:
     row["labels"] = dict(row["labels"])
     row["flags"] = _unpack_flags(row["flags"])
     if row["kill_rule"] is not None:
-        row["kill"] = Kill(*(row[f"kill_{name}"] for name in Kill.__struct_fields__))
-    return msgspec.convert(row, Run)
+        row["kill"] = KillRecord(*(row[f"kill_{name}"] for name in KillRecord.__struct_fields__))
+    return msgspec.convert(row, RunSummary)
 
 
 FRAME_BYTES = 1 << 20  # unpacked; reading one span costs a whole frame

@@ -6,7 +6,7 @@ from urllib.parse import quote
 import streamlit as st
 
 from tailstop.core.format import count, percent
-from tailstop.core.runs import Run
+from tailstop.core.runs import RunSummary
 from tailstop_dashboard import api, ceilings, clock, controls, links, widgets
 from tailstop_dashboard import run_columns as columns
 from tailstop_dashboard.table import Cell, Column, paged, table
@@ -83,7 +83,7 @@ def _waiting() -> None:
             return
         with card.header_extras:
             links.button(f"See all {total:,}", links.link("runs", listed))
-        resume: Column[Run] = Column("", lambda run: Cell("Resume", action=run.id), 95)
+        resume: Column[RunSummary] = Column("", lambda run: Cell("Resume", action=run.id), 95)
         shown = [columns.RUN, columns.STATUS, columns.STORY, columns.STEPS, columns.COST, columns.STARTED, resume]
         if run_id := table("waiting", runs, shown, link=lambda run: columns.link_to(run.id, listed, runs.index(run))):
             st.session_state["to_resume"] = run_id

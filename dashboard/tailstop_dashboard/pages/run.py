@@ -9,7 +9,7 @@ import streamlit as st
 from tailstop.client import run_path
 from tailstop.core.events import NS_PER_SECOND
 from tailstop.core.format import cost_of, count, duration, money, percent, plural, short, status_of
-from tailstop.core.runs import Run
+from tailstop.core.runs import RunSummary
 from tailstop_dashboard import api, ceilings, clock, controls, links, run_columns, widgets
 from tailstop_dashboard.pages import run_steps
 from tailstop_dashboard.widgets import Figure, Tone
@@ -39,7 +39,7 @@ def _live_body(run_id: str) -> None:
     _body(run)
 
 
-def _body(run: Run) -> None:
+def _body(run: RunSummary) -> None:
     state = api.get("ceilings", id=run.id).get(run.id, {})
     used = ceilings.uses_of(run)[run.id]
     view = {name: links.number(name) for name in ("first", "last", "step", "page") if name in st.query_params}
@@ -61,7 +61,7 @@ def _body(run: Run) -> None:
     run_steps.folded(run, drawn["steps"])
 
 
-def _header(run: Run) -> None:
+def _header(run: RunSummary) -> None:
     about = [run.id, clock.moment(run.started_at), *run.models[:3], *map("=".join, run.labels.items())]
     about += [f"session {run.session}"] if run.session else []
     badges = [run_columns.badge(run)]
@@ -79,7 +79,7 @@ def _header(run: Run) -> None:
             _neighbours(run)
 
 
-def _outcome(run: Run) -> None:
+def _outcome(run: RunSummary) -> None:
     key = f"outcome-{run.id}-{run.outcome}"
     options = {"success": ":material/thumb_up: Success", "failure": ":material/thumb_down: Failure"}
     outcome = st.segmented_control(
@@ -97,7 +97,7 @@ def _outcome(run: Run) -> None:
         st.rerun()
 
 
-def _neighbours(run: Run) -> None:
+def _neighbours(run: RunSummary) -> None:
     if "list" not in st.query_params:
         return
     listed = {name: values for name, values in parse_qs(st.query_params["list"]).items() if name in LIST_QUERY}
@@ -114,7 +114,7 @@ def _neighbours(run: Run) -> None:
         links.follow(run_columns.link_to(ids[after], listed, start + after))
 
 
-def _story(run: Run, state: api.Json, series: list[api.Json], task: api.Json) -> None:
+def _story(run: RunSummary, state: api.Json, series: list[api.Json], task: api.Json) -> None:
     """`state` is the ledger's view of the run, and `task` its yardstick. Either may be empty."""
     step, why = _turning_point(run, series, task)
     tone: Tone = "red" if run.kill else "orange" if step or run.hit_ceiling else "gray"
@@ -127,7 +127,7 @@ def _story(run: Run, state: api.Json, series: list[api.Json], task: api.Json) ->
             links.button("Write a rule", links.link("rules", like=run.id), ":material/rule:")
 
 
-def _figures(run: Run, used: list[ceilings.CeilingUse], task: api.Json) -> None:
+def _figures(run: RunSummary, used: list[ceilings.CeilingUse], task: api.Json) -> None:
     def compared(label: str, text: str, value: float, fact: str) -> Figure:
         if not task:
             return Figure(label, text, "too few runs to compare")
@@ -146,7 +146,7 @@ def _figures(run: Run, used: list[ceilings.CeilingUse], task: api.Json) -> None:
     widgets.tiles(tiles + [Figure("Budget gone", percent(use.share), str(use)) for use in used[:1]])
 
 
-def _turning_point(run: Run, series: list[api.Json], task: api.Json) -> tuple[int, str]:
+def _turning_point(run: RunSummary, series: list[api.Json], task: api.Json) -> tuple[int, str]:
     """The step at which the run went wrong, or 0, and a reason if neither the story nor a rule gives one."""
     if run.loop_began:
         return run.loop_began, ""
@@ -160,7 +160,7 @@ def _turning_point(run: Run, series: list[api.Json], task: api.Json) -> tuple[in
     return tripped, ""
 
 
-def _remarks(run: Run, state: api.Json) -> list[str]:
+def _remarks(run: RunSummary, state: api.Json) -> list[str]:
     def remark(text: str, reason: str) -> str:
         """A rule's reason may hold the story, which need not be told twice."""
         rest = reason.replace(run.story, "").strip() if run.story else reason

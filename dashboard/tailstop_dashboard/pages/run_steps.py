@@ -10,7 +10,7 @@ import streamlit as st
 
 from tailstop.client import run_path
 from tailstop.core.format import duration, money, short
-from tailstop.core.runs import Flag, Run
+from tailstop.core.runs import Flag, RunSummary
 from tailstop_dashboard import api, ceilings, links, widgets
 from tailstop_dashboard.charts import run as charts
 from tailstop_dashboard.charts.style import TIMES
@@ -24,7 +24,7 @@ SCROLL_TO_STEP = """<script data-step="%d">
 document.querySelector(".st-key-open-step").scrollIntoView({block: "nearest", behavior: "smooth"})</script>"""
 
 
-def strip(run: Run, drawn: api.Json) -> None:
+def strip(run: RunSummary, drawn: api.Json) -> None:
     cells = pl.DataFrame(drawn["strip"])
     binned = any(cell["first"] < cell["last"] for cell in drawn["strip"])
     hint = "A colour is one call with one result, and a cross a failure. Click to "
@@ -37,7 +37,7 @@ def strip(run: Run, drawn: api.Json) -> None:
         _clickable(f"strip-{run.id}-{drawn['first']}", chart, "The calls of each step, by tool")
 
 
-def growth(run: Run, series: list[api.Json], used: list[ceilings.CeilingUse], task: api.Json) -> None:
+def growth(run: RunSummary, series: list[api.Json], used: list[ceilings.CeilingUse], task: api.Json) -> None:
     if not run.steps:
         return
     points = pl.DataFrame(series)
@@ -59,7 +59,7 @@ def growth(run: Run, series: list[api.Json], used: list[ceilings.CeilingUse], ta
             st.altair_chart(charts.growth(points, field, near, _marks(run)), width="stretch", alt=title)
 
 
-def structure(run: Run, drawn: api.Json) -> None:
+def structure(run: RunSummary, drawn: api.Json) -> None:
     left, right = st.columns(2)
     with left.card("Waterfall by agent"):
         _clickable(
@@ -79,14 +79,14 @@ def structure(run: Run, drawn: api.Json) -> None:
             widgets.quiet("No agent of this run made more than one tool call.")
 
 
-def _marks(run: Run) -> pl.DataFrame:
+def _marks(run: RunSummary) -> pl.DataFrame:
     rows = [(flag.step, flag_name(run, flag), flag.rule) for flag in run.flags]
     if run.kill:
         rows.append((run.kill.step, "killed" if run.kill.enforced else "kill requested", run.kill.rule))
     return pl.DataFrame(rows, schema={"step": pl.Int64, "label": pl.String, "rule": pl.String}, orient="row")
 
 
-def flag_name(run: Run, flag: Flag) -> str:
+def flag_name(run: RunSummary, flag: Flag) -> str:
     """Only a guard can deliver a nudge, and a kill is a mere flag on a run that had ended."""
     done = {"alert": "alerted", "nudge": "nudged", "kill": "killed"}[flag.action]
     happened = not flag.shadow and (flag.action == "alert" or (flag.action == "nudge" and run.guarded))
@@ -107,7 +107,7 @@ def _clickable(key: str, chart: alt.LayerChart, description: str) -> None:
     st.altair_chart(chart, key=key, on_select=open_step, width="stretch", alt=description)
 
 
-def folded(run: Run, page: api.Json) -> None:
+def folded(run: RunSummary, page: api.Json) -> None:
     step = links.number("step", 0)
     tripped = _marks(run).rows()
 
@@ -140,7 +140,7 @@ def folded(run: Run, page: api.Json) -> None:
         pager(page["total"], PAGE_SIZE, page["page"])
 
 
-def chosen(run: Run, spans: list[api.Json]) -> None:
+def chosen(run: RunSummary, spans: list[api.Json]) -> None:
     if not spans:
         return
     step = links.number("step")

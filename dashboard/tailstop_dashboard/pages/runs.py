@@ -7,7 +7,7 @@ import msgspec
 import streamlit as st
 
 from tailstop.core.format import count, money, plural
-from tailstop.core.runs import Run, Status
+from tailstop.core.runs import RunSummary, Status
 from tailstop_dashboard import api, ceilings, clock, controls, filters, links, widgets
 from tailstop_dashboard import run_columns as columns
 from tailstop_dashboard.links import Query
@@ -119,7 +119,7 @@ def _sortable(shown: list[Column[Any]], fields: dict[str, str], order: str) -> l
     return [with_link(column, fields[column.title]) if column.title in fields else column for column in shown]
 
 
-def _budget(run: Run, used: list[ceilings.CeilingUse]) -> Cell:
+def _budget(run: RunSummary, used: list[ceilings.CeilingUse]) -> Cell:
     if run.status != "running":
         return Cell("")
     if not used:
@@ -128,5 +128,5 @@ def _budget(run: Run, used: list[ceilings.CeilingUse]) -> Cell:
     return Cell(str(fullest), bar=fullest.share, tone="orange" if fullest.share >= 0.8 else "blue")
 
 
-def _kill_button(run: Run) -> Cell:
+def _kill_button(run: RunSummary) -> Cell:
     return Cell("Kill", action=run.id) if run.status == "running" else Cell("")

@@ -2,7 +2,7 @@
 
 from urllib.parse import quote
 
-from tailstop.core.runs import Run
+from tailstop.core.runs import RunSummary
 
 NOTHING = "-"
 
@@ -68,11 +68,11 @@ def plural(number: int, noun: str) -> str:
     return f"{number:,} {noun}{'' if number == 1 else 's'}"
 
 
-def cost_of(run: Run) -> str:
+def cost_of(run: RunSummary) -> str:
     return ("~" if run.cost_estimated else "") + money(run.cost_usd)
 
 
-def status_of(run: Run) -> str:
+def status_of(run: RunSummary) -> str:
     return "kill requested" if run.kill and not run.kill.enforced else run.status
 
 

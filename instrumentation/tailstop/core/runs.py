@@ -9,7 +9,7 @@ Status = Literal["running", "finished", "failed", "killed", "abandoned"]
 Outcome = Literal["success", "failure"]
 
 
-class Kill(Struct):
+class KillRecord(Struct):
     rule: str
     reason: str
     step: int
@@ -26,7 +26,7 @@ class Flag(Struct):
     shadow: bool = False
 
 
-class Run(Struct, kw_only=True):
+class RunSummary(Struct, kw_only=True):
     id: str
     task: str
     session: str | None = None
@@ -56,13 +56,13 @@ class Run(Struct, kw_only=True):
     loop_began: int = 0  # the first and last step of its worst loop; 0 when it has none
     loop_ended: int = 0
     clock_skewed: bool = False  # some of its spans carry times that cannot be right
-    kill: Kill | None = None
+    kill: KillRecord | None = None
     steps_after_kill: int = 0
     cost_usd_after_kill: float = 0.0
     flags: list[Flag] = []
 
 
-class Entry(Struct, kw_only=True):
+class TrajectoryEntry(Struct, kw_only=True):
     """One span of a run's trajectory."""
 
     position: int

@@ -15,7 +15,7 @@ BASE_PATHS = {"OPENAI_BASE_URL": "openai/v1", "ANTHROPIC_BASE_URL": "anthropic",
 AMBIGUOUS_PATH = re.compile(r"/\.\.?(/|$)|[\\;?#%\x00-\x1f\x7f]")
 
 
-class Address(NamedTuple):
+class GatewayAddress(NamedTuple):
     said: dict[str, str]
     upstream: str
     path: str  # this and the query are as the caller encoded them
@@ -31,7 +31,7 @@ def base_urls(gateway_url: str, **names: object) -> dict[str, str]:
     return {variable: f"{root}/{path}" for variable, path in BASE_PATHS.items()}
 
 
-def parse(target: str) -> Address:
+def parse(target: str) -> GatewayAddress:
     path, _, query = target.partition("?")
     if not path.startswith("/") or "#" in query:
         raise Denied(400, "the gateway is a base URL, not a forward proxy: ask for /<upstream>/<path>")
@@ -43,7 +43,7 @@ def parse(target: str) -> Address:
         first, slash, rest = rest.partition("/")
     if AMBIGUOUS_PATH.search(unquote(slash + rest)):
         raise Denied(400, "a path must not hold dot segments, control characters or any of \\ ; ? # %")
-    return Address(said, first, slash + rest, query)
+    return GatewayAddress(said, first, slash + rest, query)
 
 
 def _said_in(pairs: str) -> dict[str, str]:

@@ -15,10 +15,10 @@ from tailstop.gateway.naming import scope_of
 from tailstop.gateway.upstream import Exchange, break_off, pass_through, relay, streamed_reply, whole_reply
 from tailstop.guard.guard import Guard
 from tailstop.guard.scope import Scope
-from tailstop.mcp import messages
-from tailstop.mcp.calls import ToolCalls
-from tailstop.mcp.messages import BadMessage, Cancellation, Message, RequestId, ToolRequest
+from tailstop.mcp import jsonrpc
+from tailstop.mcp.jsonrpc import BadMessage, Cancellation, Message, RequestId, ToolRequest
 from tailstop.mcp.naming import DEFAULT_TASK, TraceHistory
+from tailstop.mcp.tool_calls import ToolCalls
 from tailstop.providers.streams import ServerSentEvents
 from tailstop.trace_context import with_task, within_trace
 
@@ -39,7 +39,7 @@ class McpFront:
 
     async def answer(self, exchange: Exchange, body: bytes) -> web.StreamResponse:
         try:
-            message = messages.from_client(body) if body else None
+            message = jsonrpc.from_client(body) if body else None
         except BadMessage as bad:
             return web.Response(status=400, content_type="application/json", body=bad.answer)
         if isinstance(message, ToolRequest):
@@ -121,7 +121,7 @@ class HttpToolCall:
                 raise
             break_off(self._exchange.request)
             return self._stream
-        own = None if response is self._from_server else messages.encode(response)
+        own = None if response is self._from_server else jsonrpc.encode(response)
         if self._stream is not None:
             await self._write(b"event: message\ndata: %s\n\n" % own if own else self._last_event)
             return self._stream
@@ -136,7 +136,7 @@ class HttpToolCall:
 
     async def _ask(self, meta: Message) -> Message:
         try:
-            async with await self._exchange.send(messages.with_meta(self._body, meta)) as reply:
+            async with await self._exchange.send(jsonrpc.with_meta(self._body, meta)) as reply:
                 if reply.status == 200 and reply.content_type == "text/event-stream":
                     self._stream = streamed_reply(reply, same_length=False)
                     with contextlib.suppress(ConnectionResetError):
@@ -145,7 +145,7 @@ class HttpToolCall:
                 else:
                     data = await reply.content.read()
                     self._whole = whole_reply(reply, data)
-                    self._from_server = messages.response_in(data) or {"error": {"message": f"HTTP {reply.status}"}}
+                    self._from_server = jsonrpc.response_in(data) or {"error": {"message": f"HTTP {reply.status}"}}
             while self._from_server is None:
                 self._from_server = await self._resume()
         except asyncio.CancelledError:
@@ -159,7 +159,7 @@ class HttpToolCall:
         while True:
             chunk = await reply.content.readany()
             for event in splitter.split(chunk) if chunk else splitter.end():
-                if (response := messages.response_in(event.data)) and response["id"] == self._request.id:
+                if (response := jsonrpc.response_in(event.data)) and response["id"] == self._request.id:
                     self._last_event = event.wire
                     return response
                 self._fields.update(EVENT_FIELD.findall(event.wire))
@@ -189,4 +189,4 @@ class HttpToolCall:
             return
         with contextlib.suppress(aiohttp.ClientError, OSError):
             async with asyncio.timeout(NOTIFY_SECONDS):
-                (await self._exchange.send(messages.cancellation(self._request.id))).release()
+                (await self._exchange.send(jsonrpc.cancellation(self._request.id))).release()

@@ -14,7 +14,7 @@ from yarl import URL
 
 from tailstop.access import Denied, is_loopback
 from tailstop.core.upstreams import Upstream
-from tailstop.gateway.addresses import Address
+from tailstop.gateway.addresses import GatewayAddress
 from tailstop.gateway.naming import OWN_HEADERS
 from tailstop.providers.errors import ErrorReply
 
@@ -63,7 +63,7 @@ class UpstreamRoute:
 class Exchange:
     """One caller's request to one upstream."""
 
-    def __init__(self, request: web.BaseRequest, address: Address, route: UpstreamRoute) -> None:
+    def __init__(self, request: web.BaseRequest, address: GatewayAddress, route: UpstreamRoute) -> None:
         self.request, self.route, self.upstream, self.said = request, route, route.upstream, address.said
         self.headers = CIMultiDict(
             [

@@ -68,7 +68,7 @@ MOVES = {
 }
 
 
-class Connection(Struct):
+class OpenReply(Struct):
     """The open reply. The application's response owns it, so that dropping that response frees it."""
 
     read: Read
@@ -231,7 +231,7 @@ class ModelCall:
         connection, token = None, sending.set(True)
         try:
             response = yield Io(partial(transport.send, edits, seconds_left), self._interrupter)
-            connection = Connection(Read(transport.chunks(response), self._interrupter), transport.closer(response))
+            connection = OpenReply(Read(transport.chunks(response), self._interrupter), transport.closer(response))
             reading = self._receive(*transport.head(response), transport.hang_up(response))
             if self.state is STREAMING:
                 return transport.with_body(response, self._stream(transport, connection), reading.hides_usage)
@@ -280,7 +280,7 @@ class ModelCall:
                 report_own_fault("reading a reply")
                 return chunk
 
-    def _stream(self, transport: Transport, connection: Connection) -> ReplyStream:
+    def _stream(self, transport: Transport, connection: OpenReply) -> ReplyStream:
         return ReplyStream(
             self._guard.driver,
             read=partial(self._next_chunk, transport, connection),
@@ -288,7 +288,7 @@ class ModelCall:
             drop=self._abandon_soon,
         )
 
-    def _next_chunk(self, transport: Transport, connection: Connection) -> Flow[bytes]:
+    def _next_chunk(self, transport: Transport, connection: OpenReply) -> Flow[bytes]:
         """Empty at the end. A stream that is cut ends with the provider's own error event, where it has one."""
         if connection.close is None:
             return b""
@@ -351,7 +351,7 @@ class ModelCall:
 
     # Ending
 
-    def _close(self, connection: Connection) -> Flow[None]:
+    def _close(self, connection: OpenReply) -> Flow[None]:
         """The application has closed the reply. A finaliser must not touch the ledger."""
         if self._guard.watchdog.is_watching(self) and not in_garbage_collector():
             yield from self._end(connection)
@@ -359,7 +359,7 @@ class ModelCall:
             self._abandon_soon()
             yield from _close_connection(connection)
 
-    def _fail(self, connection: Connection | None, error: BaseException, sent: bool = True) -> Flow[Refusal]:
+    def _fail(self, connection: OpenReply | None, error: BaseException, sent: bool = True) -> Flow[Refusal]:
         """Raises the error, unless the run is over: the refusal then tells the application more."""
         ending = self._ending
         if not self._killed:
@@ -372,7 +372,7 @@ class ModelCall:
                 return refusal
         raise error
 
-    def _end(self, connection: Connection | None) -> Flow[tuple[bytes, Refusal | None]]:
+    def _end(self, connection: OpenReply | None) -> Flow[tuple[bytes, Refusal | None]]:
         """The end of the reply that the guard had held back, and the refusal to show in its place, if any."""
         rest, refusal = b"", None
         with self._lock:
@@ -486,7 +486,7 @@ def error_reply(refusal: Refusal, family: str, wire: Format | None = None) -> Er
     return error
 
 
-def _close_connection(connection: Connection | None) -> Flow[None]:
+def _close_connection(connection: OpenReply | None) -> Flow[None]:
     if connection and (close := connection.close):
         connection.close = None
         yield Io(close)

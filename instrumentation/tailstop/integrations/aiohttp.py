@@ -41,7 +41,7 @@ def hook(_: Any) -> None:
         return original(session, *args, **{**options, "middlewares": (*(own or ()), guard)})
 
 
-class Content(aiohttp.StreamReader):
+class GuardedContent(aiohttp.StreamReader):
     """Fills itself from the guard whenever the application would wait for the socket."""
 
     def __init__(self, source: "bytes | ReplyStream") -> None:
@@ -106,7 +106,7 @@ class AiohttpTransport:
         return None
 
     def with_body(self, response: Any, body: Any, altered: bool) -> Any:
-        response.content = Content(body)
+        response.content = GuardedContent(body)
         return response
 
     def refuse(self, error: Any) -> Any:
@@ -114,7 +114,7 @@ class AiohttpTransport:
         request, response = self._request, object.__new__(self._request.response_class)
         response.method, response.version = request.method, request.version
         response.status, response.reason = error.status, HTTPStatus(error.status).phrase
-        response.content = Content(error.body)
+        response.content = GuardedContent(error.body)
         response._url = response._real_url = request.url
         response._headers = CIMultiDictProxy(CIMultiDict(error.headers))
         response._raw_headers = tuple((name.encode(), value.encode()) for name, value in error.headers.items())

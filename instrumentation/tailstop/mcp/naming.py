@@ -7,7 +7,7 @@ from msgspec import structs
 from tailstop.core.lru import LruCache
 from tailstop.guard.scope import Scope
 from tailstop.ledger import Agent, RunInfo
-from tailstop.mcp.messages import ToolRequest
+from tailstop.mcp.jsonrpc import ToolRequest
 from tailstop.trace_context import with_task, within_trace
 
 DEFAULT_TASK = "mcp"

@@ -11,9 +11,9 @@ from concurrent.futures import CancelledError, ThreadPoolExecutor
 
 from tailstop.errors import TailstopError, log
 from tailstop.guard.scope import Scope
-from tailstop.mcp import messages
-from tailstop.mcp.calls import ToolCalls
-from tailstop.mcp.messages import MAX_MESSAGE_BYTES, BadMessage, Cancellation, Message, RequestId, ToolRequest
+from tailstop.mcp import jsonrpc
+from tailstop.mcp.jsonrpc import MAX_MESSAGE_BYTES, BadMessage, Cancellation, Message, RequestId, ToolRequest
+from tailstop.mcp.tool_calls import ToolCalls
 
 READ_BYTES = 1 << 18
 LAST_CALLS_SECONDS = 1  # after the client's last line, before the server's input is closed
@@ -89,12 +89,12 @@ class Relay:
 
     async def _client_said(self, line: bytes | None) -> None:
         if line is None:
-            raise BadMessage(messages.INVALID_REQUEST, TOO_LARGE)
-        message = messages.from_client(line)
+            raise BadMessage(jsonrpc.INVALID_REQUEST, TOO_LARGE)
+        message = jsonrpc.from_client(line)
         line = line.replace(b"\r", b"")  # white space to JSON, but the end of a line to some servers
         if isinstance(message, ToolRequest):
             if message.id in self._in_flight:
-                raise BadMessage(messages.INVALID_REQUEST, f"the id {message.id!r} belongs to a call in flight")
+                raise BadMessage(jsonrpc.INVALID_REQUEST, f"the id {message.id!r} belongs to a call in flight")
             self._in_flight[message.id] = asyncio.create_task(self._call(message, line))
             await asyncio.sleep(0)  # lets it reach the server before the next line does
         elif isinstance(message, Cancellation) and message.id in self._in_flight:
@@ -107,7 +107,7 @@ class Relay:
             log.error("Dropped the server's answer: %s", TOO_LARGE)
             self._fail_awaited(f"Tailstop dropped the server's answer: {TOO_LARGE}.")
             return
-        response = messages.response_in(line) if self._awaited or self._abandoned else None
+        response = jsonrpc.response_in(line) if self._awaited or self._abandoned else None
         if response and (awaited := self._awaited.pop(response["id"], None)) and not awaited.done():
             awaited.set_result((response, line))
         elif response and response["id"] in self._abandoned:
@@ -121,14 +121,14 @@ class Relay:
 
         async def ask(meta: Message) -> Message:
             nonlocal from_server
-            from_server = await self._ask_server(request.id, messages.with_meta(line, meta))
+            from_server = await self._ask_server(request.id, jsonrpc.with_meta(line, meta))
             return from_server[0]
 
         try:
             response = await self._calls.answer(request, self._scope_of(request), ask, self._seconds)
         finally:
             del self._in_flight[request.id]
-        await self._tell_client(from_server[1] if response is from_server[0] else messages.encode(response))
+        await self._tell_client(from_server[1] if response is from_server[0] else jsonrpc.encode(response))
 
     async def _ask_server(self, request_id: RequestId, line: bytes) -> tuple[Message, bytes]:
         self._abandoned.pop(request_id, None)
@@ -141,15 +141,15 @@ class Relay:
             self._abandoned[request_id] = None
             if len(self._abandoned) > MAX_ABANDONED:
                 del self._abandoned[next(iter(self._abandoned))]
-            self._to_server.write(messages.cancellation(request_id) + b"\n")
+            self._to_server.write(jsonrpc.cancellation(request_id) + b"\n")
             raise
 
     def _fail_awaited(self, text: str) -> None:
         while self._awaited:
             request_id, awaited = self._awaited.popitem()
-            response = messages.tool_error(request_id, text)
+            response = jsonrpc.tool_error(request_id, text)
             if not awaited.done():
-                awaited.set_result((response, messages.encode(response)))
+                awaited.set_result((response, jsonrpc.encode(response)))
 
     async def _tell_server(self, line: bytes) -> None:
         with contextlib.suppress(ConnectionError):  # it has ended, which the end of its output will show

@@ -2,7 +2,7 @@
 
 from tailstop.core.values import name_of
 from tailstop_collector.normalize.dialect import Dialect, Keys, Role
-from tailstop_collector.otlp.spans import Attributes, Span
+from tailstop_collector.otlp.spans import Attributes, ReceivedSpan
 
 _PREFIX = "claude_code."
 _ROLES: dict[str, Role] = {
@@ -15,7 +15,7 @@ _ROLES: dict[str, Role] = {
 }
 
 
-def _restate(span: Span) -> Attributes:
+def _restate(span: ReceivedSpan) -> Attributes:
     failed = span.name.endswith(".api_error") or name_of(span.attributes.get("success")) == "false"
     return {"error.type": name_of(span.attributes.get("status_code")) or "error"} if failed else {}
 

@@ -2,19 +2,19 @@
 
 from tailstop.core.values import count_of, name_of
 from tailstop_collector.normalize.dialect import Dialect, Keys, Role
-from tailstop_collector.otlp.spans import Span
+from tailstop_collector.otlp.spans import ReceivedSpan
 
 _PREFIX = "codex."
 _CALLS = ("codex.api_request", "codex.sse_event", "codex.websocket_request", "codex.websocket_event")
 
 
-def _failed(span: Span) -> bool:
+def _failed(span: ReceivedSpan) -> bool:
     status = count_of(span.attributes.get("http.response.status_code"))
     refused = name_of(span.attributes.get("success")) == "false"
     return refused or status >= 400 or bool(span.attributes.get("error.message"))
 
 
-def _role(span: Span) -> Role | None:
+def _role(span: ReceivedSpan) -> Role | None:
     if span.name in _CALLS:
         # A stream that fails is logged more than once, and last as its completion.
         attempt = span.name.endswith("_request") or span.attributes.get("event.kind") == "response.completed"

@@ -2,7 +2,7 @@
 
 from tailstop.core.values import count_of, name_of
 from tailstop_collector.normalize.dialect import Dialect, Keys, Role
-from tailstop_collector.otlp.spans import Attributes, Span
+from tailstop_collector.otlp.spans import Attributes, ReceivedSpan
 
 _PREFIX = "gemini_cli."
 _OPERATION = "gen_ai.operation.name"
@@ -17,7 +17,7 @@ _OPERATIONS: dict[str, Role] = {
 }
 
 
-def _restate(span: Span) -> Attributes:
+def _restate(span: ReceivedSpan) -> Attributes:
     def total(*keys: str) -> int:
         return sum(count_of(span.attributes.get(key)) for key in keys)
 

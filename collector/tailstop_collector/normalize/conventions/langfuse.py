@@ -2,13 +2,13 @@
 
 from tailstop.core.values import name_of
 from tailstop_collector.normalize.dialect import SESSION_NAMES, Dialect, Keys, Role
-from tailstop_collector.otlp.spans import Span
+from tailstop_collector.otlp.spans import ReceivedSpan
 
 _PREFIX = "langfuse.observation."
 _ROLES: dict[str, Role] = {"generation": "step", "embedding": "step", "tool": "tool", "agent": "agent"}
 
 
-def _role(span: Span) -> Role | None:
+def _role(span: ReceivedSpan) -> Role | None:
     kind = name_of(span.attributes.get(_PREFIX + "type")).lower()
     return None if kind in ("", "span") else _ROLES.get(kind, "other")
 

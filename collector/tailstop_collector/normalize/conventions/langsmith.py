@@ -2,13 +2,13 @@
 
 from tailstop.core.values import name_of
 from tailstop_collector.normalize.dialect import SESSION_NAMES, Dialect, Keys, Role, has
-from tailstop_collector.otlp.spans import Span
+from tailstop_collector.otlp.spans import ReceivedSpan
 
 _KIND = "langsmith.span.kind"
 _ROLES: dict[str, Role] = {"llm": "step", "tool": "tool"}
 
 
-def _role(span: Span) -> Role:
+def _role(span: ReceivedSpan) -> Role:
     kind = name_of(span.attributes[_KIND]).lower()
     return "agent" if kind == "chain" and not span.parent_id else _ROLES.get(kind, "other")
 

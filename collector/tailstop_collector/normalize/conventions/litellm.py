@@ -4,7 +4,7 @@ import ast
 from typing import Any
 
 from tailstop_collector.normalize.dialect import Dialect
-from tailstop_collector.otlp.spans import Attributes, Span
+from tailstop_collector.otlp.spans import Attributes, ReceivedSpan
 
 _RAW = "raw_gen_ai_request"
 _USAGE = "metadata.usage_object"
@@ -22,7 +22,7 @@ _RAW_FIELDS = {
 }
 
 
-def _restate(span: Span) -> Attributes:
+def _restate(span: ReceivedSpan) -> Attributes:
     if span.name != _RAW:
         return {"gen_ai.usage.raw": _literal(span.attributes.get(_USAGE))}
     found = {"gen_ai.operation.name": "chat"}

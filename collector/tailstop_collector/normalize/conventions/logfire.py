@@ -1,13 +1,13 @@
 """Pydantic Logfire, which follows the GenAI conventions but writes some spans twice."""
 
 from tailstop_collector.normalize.dialect import Dialect, Keys, Role, has
-from tailstop_collector.otlp.spans import Span
+from tailstop_collector.otlp.spans import ReceivedSpan
 
 _TYPE = "logfire.span_type"
 _ANSWERED = has("gen_ai.usage.input_tokens", "gen_ai.output.messages", "response_data")
 
 
-def _role(span: Span) -> Role | None:
+def _role(span: ReceivedSpan) -> Role | None:
     kind = span.attributes[_TYPE]
     if kind == "pending_span":  # announces a span that will come again under another id
         return "dropped"

@@ -2,13 +2,13 @@
 
 from tailstop.core.values import name_of
 from tailstop_collector.normalize.dialect import Dialect, Keys, Role, has
-from tailstop_collector.otlp.spans import Span
+from tailstop_collector.otlp.spans import ReceivedSpan
 
 _KIND = "mlflow.spanType"
 _ROLES: dict[str, Role] = {"CHAT_MODEL": "step", "LLM": "step", "TOOL": "tool", "AGENT": "agent"}
 
 
-def _role(span: Span) -> Role | None:
+def _role(span: ReceivedSpan) -> Role | None:
     kind = name_of(span.attributes[_KIND])
     if kind == "EMBEDDING" and "mlflow.chat.tokenUsage" in span.attributes:
         return "step"

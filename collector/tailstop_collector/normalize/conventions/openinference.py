@@ -2,13 +2,13 @@
 
 from tailstop.core.values import name_of
 from tailstop_collector.normalize.dialect import Dialect, Keys, Role
-from tailstop_collector.otlp.spans import Span
+from tailstop_collector.otlp.spans import ReceivedSpan
 
 KIND = "openinference.span.kind"
 _ROLES: dict[str, Role] = {"LLM": "step", "TOOL": "tool", "AGENT": "agent"}
 
 
-def _role(span: Span) -> Role | None:
+def _role(span: ReceivedSpan) -> Role | None:
     kind, scope = name_of(span.attributes.get(KIND)).upper(), span.source.scope
     if kind == "LLM" and "._prepare" in span.name:  # LlamaIndex gives this kind to methods that call no model
         return "other"
@@ -19,7 +19,7 @@ def _role(span: Span) -> Role | None:
     return _ROLES.get(kind, "other") if kind not in ("", "UNKNOWN") else None
 
 
-def _speaks(span: Span) -> bool:
+def _speaks(span: ReceivedSpan) -> bool:
     """A span past the limit of 128 attributes may have lost its kind."""
     return any(key.startswith((KIND, "llm.token_count.", "llm.input_messages.")) for key in span.attributes)
 

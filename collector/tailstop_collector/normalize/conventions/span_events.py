@@ -1,13 +1,13 @@
 """Messages as span events, as Strands and the earlier GenAI conventions have them."""
 
 from tailstop_collector.normalize.dialect import Dialect, has
-from tailstop_collector.otlp.spans import EVENTS, Attributes, Span
+from tailstop_collector.otlp.spans import EVENTS, Attributes, ReceivedSpan
 
 _ROLES = {f"gen_ai.{role}.message": role for role in ("system", "user", "assistant", "tool")}
 _CARRIERS = ("gen_ai.client.inference.operation.details", "gen_ai.content.prompt", "gen_ai.content.completion")
 
 
-def _restate(span: Span) -> Attributes:
+def _restate(span: ReceivedSpan) -> Attributes:
     found: Attributes = {}
     prompt = []
     is_tool = "gen_ai.tool.name" in span.attributes and span.attributes.get("gen_ai.operation.name") == "execute_tool"

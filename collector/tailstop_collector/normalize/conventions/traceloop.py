@@ -2,7 +2,7 @@
 
 from tailstop.core.values import name_of
 from tailstop_collector.normalize.dialect import SESSION_NAMES, Dialect, Keys, Role
-from tailstop_collector.otlp.spans import Span
+from tailstop_collector.otlp.spans import ReceivedSpan
 
 _KIND = "traceloop.span.kind"
 _REQUEST = "llm.request.type"
@@ -10,7 +10,7 @@ _PROPERTY = "traceloop.association.properties."
 _ROLES: dict[str, Role] = {"tool": "tool", "agent": "agent", "workflow": "other", "task": "other"}
 
 
-def _role(span: Span) -> Role | None:
+def _role(span: ReceivedSpan) -> Role | None:
     if name_of(span.attributes.get(_REQUEST)) in ("chat", "completion", "embedding"):
         return "step"
     return _ROLES.get(name_of(span.attributes.get(_KIND)))

@@ -2,13 +2,13 @@
 
 from tailstop.core.values import name_of, parsed
 from tailstop_collector.normalize.dialect import SESSION_NAMES, Dialect, Keys, Role, has
-from tailstop_collector.otlp.spans import Attributes, Span
+from tailstop_collector.otlp.spans import Attributes, ReceivedSpan
 
 _OPERATION = "ai.operationId"
 _FRESH = "ai.usage.inputTokenDetails.noCacheTokens"
 
 
-def _role(span: Span) -> Role:
+def _role(span: ReceivedSpan) -> Role:
     operation = name_of(span.attributes[_OPERATION])
     if operation.endswith((".doStream", ".doGenerate", ".doEmbed")):
         return "step"
@@ -17,7 +17,7 @@ def _role(span: Span) -> Role:
     return "agent" if operation.endswith(("Text", "Object")) else "other"
 
 
-def _anthropic_cache(span: Span) -> Attributes:
+def _anthropic_cache(span: ReceivedSpan) -> Attributes:
     """Before version 6 Anthropic's counts were passed on as they came: without the cache."""
     metadata = parsed(span.attributes.get("ai.response.providerMetadata"))
     anthropic = metadata.get("anthropic") if isinstance(metadata, dict) else None

@@ -20,7 +20,7 @@ from msgspec import Struct
 from tailstop.core.identity import SILENCE_NS
 from tailstop.errors import TailstopError
 from tailstop_collector.normalize.record import Record
-from tailstop_collector.runs.assign import Move
+from tailstop_collector.runs.assign import Reassignment
 from tailstop_collector.runs.state import Tracked
 from tailstop_collector.store.base import LAST_SEQ, Commit, Conflicts, SessionRun, Store, StoredRun
 from tailstop_collector.store.clickhouse.database import ClickHouse
@@ -258,12 +258,12 @@ class ClickHouseStore(Store):
         return rows
 
 
-def _joined_traces(states: dict[str, StoredVersions]) -> list[Move]:
+def _joined_traces(states: dict[str, StoredVersions]) -> list[Reassignment]:
     """Spans that lie under their trace's id, although that trace has joined a run."""
-    return [Move(id, one.joined) for id, one in states.items() if one.spans and one.joined not in ("", id)]
+    return [Reassignment(id, one.joined) for id, one in states.items() if one.spans and one.joined not in ("", id)]
 
 
-def _overlapping(runs: list[SessionRun]) -> list[Move]:
+def _overlapping(runs: list[SessionRun]) -> list[Reassignment]:
     """Joins a session's runs that two collectors began at once, with no silence between them."""
     groups: list[list[SessionRun]] = []
     for one in runs:
@@ -272,7 +272,7 @@ def _overlapping(runs: list[SessionRun]) -> list[Move]:
         else:
             groups.append([one])
     ranked = (sorted(group, key=lambda one: one.id != one.session) for group in groups)
-    return [Move(other.id, kept.id) for kept, *others in ranked for other in others]
+    return [Reassignment(other.id, kept.id) for kept, *others in ranked for other in others]
 
 
 def _is_whole(run: Tracked, stored: StoredVersions) -> bool:

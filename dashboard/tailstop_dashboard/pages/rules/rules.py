@@ -7,7 +7,7 @@ import streamlit as st
 
 from tailstop.core.format import NOTHING, plural
 from tailstop.core.rules import BUILT_IN_RULES, Rule
-from tailstop.core.runs import Run
+from tailstop.core.runs import RunSummary
 from tailstop_dashboard import api, filters, links, widgets
 from tailstop_dashboard.pages.rules import backtest
 from tailstop_dashboard.pages.rules.section import Section, parse_labels, scope_fields, scope_of
@@ -79,7 +79,7 @@ def _draft() -> api.Json:
     }
 
 
-def _like(run: Run) -> api.Json:
+def _like(run: RunSummary) -> api.Json:
     """A limit that this run passed: its task's p99 if it can be, else three quarters of its own length."""
     task = api.get("charts/yardstick", id=run.id)
     if task and run.steps > task["p99_steps"]:

@@ -15,8 +15,8 @@ from tailstop.guard.scope import Scope
 from tailstop.guard.tool_call import GuardedTool
 from tailstop.guard.tool_policy import Answer, ToolGate
 from tailstop.guard.watchdog import Stopped, Watch, next_check_in
-from tailstop.mcp import messages
-from tailstop.mcp.messages import Message, OwnMessage, ToolRequest
+from tailstop.mcp import jsonrpc
+from tailstop.mcp.jsonrpc import Message, OwnMessage, ToolRequest
 from tailstop.policies import schemas
 
 INPUT_SECONDS = 600  # how long a call that needs the client's input stays open
@@ -34,7 +34,7 @@ class OpenCall(Struct):
 
     def finish(self, response: Message) -> Flow[None]:
         """A broken transport or an answer of ours leaves open whether the server applied the call."""
-        text, failed = messages.outcome(response)
+        text, failed = jsonrpc.outcome(response)
         if self.gate and (isinstance(response, OwnMessage) or "id" not in response):
             yield from self.gate.record("unfinished")
         elif self.gate:
@@ -55,8 +55,8 @@ class ToolCalls:
 
     def learn_schemas(self, server: str, data: bytes) -> None:
         """Takes the tools' schemas from a server's message, if it lists any."""
-        response = messages.response_in(data) if b'"inputSchema"' in data else None
-        listed = messages.result_of(response or {}).get("tools")
+        response = jsonrpc.response_in(data) if b'"inputSchema"' in data else None
+        listed = jsonrpc.result_of(response or {}).get("tools")
         for tool in listed if isinstance(listed, list) else ():
             if isinstance(tool, dict) and isinstance(name := tool.get("name"), str):
                 self._schemas.put((server, name), tool.get("inputSchema"))
@@ -70,9 +70,9 @@ class ToolCalls:
         run = partial(self._run, call, request, ask, seconds)
         response = await self._guard.driver.arun(self._flow(call, request, server, run))
         if _needs_input(response):
-            await self._suspend(_key(request, messages.result_of(response).get("requestState")), call)
+            await self._suspend(_key(request, jsonrpc.result_of(response).get("requestState")), call)
             return response
-        return messages.with_note(response, call.tool.nudge) if call.tool.nudge else response
+        return jsonrpc.with_note(response, call.tool.nudge) if call.tool.nudge else response
 
     async def close(self) -> None:
         for key in list(self._awaiting_input):
@@ -124,7 +124,7 @@ class ToolCalls:
         except TimeoutError:
             if not limit.expired():
                 raise
-            return messages.tool_error(request.id, f"Tailstop cancelled {request.name} after {seconds:g} seconds.")
+            return jsonrpc.tool_error(request.id, f"Tailstop cancelled {request.name} after {seconds:g} seconds.")
 
     async def _suspend(self, key: str, call: OpenCall) -> None:
         """The client will repeat the request with the input, and that is still this call."""
@@ -150,14 +150,14 @@ class ToolCalls:
 def _in_servers_place(request: ToolRequest, instead: Refusal | Answer) -> Message:
     """A sentence of ours is an error, since a client refuses any other result that lacks the tool's output schema."""
     if isinstance(instead, Refusal):
-        return messages.tool_error(request.id, instead.message)
+        return jsonrpc.tool_error(request.id, instead.message)
     if instead.recorded:
         return {"jsonrpc": "2.0", "id": request.id, "result": instead.result}
-    return messages.tool_error(request.id, instead.result)
+    return jsonrpc.tool_error(request.id, instead.result)
 
 
 def _needs_input(response: Message) -> bool:
-    return messages.result_of(response).get("resultType") == "input_required"
+    return jsonrpc.result_of(response).get("resultType") == "input_required"
 
 
 def _key(request: ToolRequest, state: object) -> str:
