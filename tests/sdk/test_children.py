@@ -110,3 +110,15 @@ def test_greenlets_and_their_children_stay_in_the_run(home, provider, tmp_path):
     """
     assert run_python(source, tmp_path, env={"PYTHONPATH": str(ROOT)}).stderr == ""
     assert provider.calls == 10
+
+
+def test_a_base_url_in_a_dotenv_file_is_not_overridden(guarded, tmp_path, monkeypatch, caplog):
+    monkeypatch.delenv("OPENAI_BASE_URL")
+    (tmp_path / ".env").write_text("# ANTHROPIC_BASE_URL=unused\nexport OPENAI_BASE_URL=https://models.example/v1\n")
+    script = 'echo "${OPENAI_BASE_URL-unset} $ANTHROPIC_BASE_URL"'
+
+    with tailstop.run("tidy", max_steps=3) as run:
+        openai_url, anthropic_url = subprocess.check_output(["sh", "-c", script], cwd=tmp_path, text=True).split()
+
+    assert openai_url == "unset" and run.id in anthropic_url
+    assert "sets OPENAI_BASE_URL. No ceiling holds" in caplog.text

@@ -12,6 +12,7 @@ from collections import deque
 from collections.abc import Callable, Mapping
 from contextvars import Context
 from functools import cache
+from pathlib import Path
 from typing import Any
 
 from tailstop import process
@@ -238,7 +239,7 @@ def _children() -> Any:
     return children
 
 
-def _environment(given: Mapping[Any, Any] | None) -> dict[str, str] | None:
+def _environment(given: Mapping[Any, Any] | None, folder: Any = None) -> dict[str, str] | None:
     """What a program that is started here gets in place of `given`. None outside a run."""
     if not (context.entered() or context.SCOPE_VARIABLE in os.environ):
         return None
@@ -246,7 +247,7 @@ def _environment(given: Mapping[Any, Any] | None) -> dict[str, str] | None:
     if own.get(context.SCOPE_VARIABLE) not in (None, os.environ.get(context.SCOPE_VARIABLE)):
         return None  # a supervisor, or a hook further up, has already put it in a run
     try:
-        return dict(_children().environment_in_run(own, context.current().scope))
+        return dict(_children().environment_in_run(own, context.current().scope, Path(os.fsdecode(folder or "."))))
     except Exception:
         report_own_fault("following a child process, which no ceiling will hold")
         return None
@@ -254,7 +255,7 @@ def _environment(given: Mapping[Any, Any] | None) -> dict[str, str] | None:
 
 def _popen(original: Any, child: Any, /, *args: Any, **options: Any) -> None:
     by_position = len(args) > POPEN_ENV_POSITION
-    variables = _environment(args[POPEN_ENV_POSITION] if by_position else options.get("env"))
+    variables = _environment(args[POPEN_ENV_POSITION] if by_position else options.get("env"), options.get("cwd"))
     if variables is None:
         original(child, *args, **options)
         return

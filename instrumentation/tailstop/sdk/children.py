@@ -64,24 +64,32 @@ def python_environment(scope: Scope | None = None, base: Mapping[str, str] = os.
     return added
 
 
-def environment_in_run(given: Mapping[str, str], scope: Scope) -> dict[str, str]:
+def environment_in_run(given: Mapping[str, str], scope: Scope, folder: Path) -> dict[str, str]:
     """The whole environment of a program that this process starts inside a run."""
     supervised = SUPERVISORS_VARIABLE in os.environ
     variables = {**given, **python_environment(scope, given)}
-    return through_gateway(variables, scope, runtime().config_file, use_file_upstreams=supervised)
+    return through_gateway(variables, scope, runtime().config_file, use_file_upstreams=supervised, folder=folder)
 
 
 def through_gateway(
-    given: Mapping[str, str], scope: Scope, config_file: ConfigFile, *, use_file_upstreams: bool, url: str = ""
+    given: Mapping[str, str],
+    scope: Scope,
+    config_file: ConfigFile,
+    *,
+    use_file_upstreams: bool,
+    url: str = "",
+    folder: Path = Path(),
 ) -> dict[str, str]:
     """`given` with base URLs that join the run, at the gateway `url` or else at one in this process.
 
     With `use_file_upstreams` the configuration's upstreams apply, and the program gets none of their keys.
+    `folder` is where the program will work.
     """
     variables = dict(given)
     restore_base_urls(variables)
     _warn_of_gaps(variables, scope)
-    before = {name: variables.get(name) for name in BASE_PATHS}
+    left_alone = _left_to_dotenv(variables, folder)
+    before = {name: variables.get(name) for name in BASE_PATHS if name not in left_alone}
     upstreams = {} if use_file_upstreams else {upstream.name: upstream for upstream in BUILT_IN_UPSTREAMS}
     for name, address in list(before.items()):
         api: Any = BASE_PATHS[name].partition("/")[0]
@@ -170,6 +178,21 @@ def _wait_until_readable(listener: socket.socket) -> None:
     waiting = select.poll()  # unlike select(), it takes a descriptor above 1,023
     waiting.register(listener, select.POLLIN)
     waiting.poll()
+
+
+def _left_to_dotenv(variables: Mapping[str, str], folder: Path) -> set[str]:
+    """The base URLs that only a `.env` file sets. Ours would win, and send the program's key to another provider."""
+    names = set()
+    for file in (folder / ".env", folder / ".env.local"):
+        text = file.read_text(errors="replace") if file.is_file() and os.access(file, os.R_OK) else ""
+        for name in BASE_PATHS:
+            if not variables.get(name) and re.search(rf"^[^#\n]*\b{name}\s*[=:]", text, re.MULTILINE):
+                names.add(name)
+                _warn_once(
+                    f"{file.absolute()} sets {name}. No ceiling holds a child process's calls to that address, unless "
+                    f"the child is a Python that has Tailstop, or you set {name} in its environment too"
+                )
+    return names
 
 
 def _bypass_proxies(variables: dict[str, str]) -> None:
