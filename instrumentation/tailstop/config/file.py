@@ -92,6 +92,10 @@ class ConfigFile:
             self._stamp = stamp
         return self._config
 
+    def last_seen(self) -> Config:
+        """What `current` gave last, with no look at the disk."""
+        return self._config
+
     def read(self) -> tuple[str, str]:
         """The text, and the version that `save` asks for."""
         path = self.path

@@ -21,7 +21,7 @@ from tailstop.core.accounts import Agent, Allowance, AppliedLimit, Overrun, RunI
 from tailstop.core.budgets import LARGEST, Amount
 from tailstop.core.events import NS_PER_SECOND, Mark, Step, ToolCall
 from tailstop.core.holds import Busy, CallCost, Fits, binding_measure, fit, nearly_spent, pressure
-from tailstop.core.meter import overspent, share_used
+from tailstop.core.meter import overspent
 from tailstop.core.refusal import Refusal
 from tailstop.core.tool_dedupe import Report
 from tailstop.ledger import alerts, handover, holds, memory
@@ -165,7 +165,6 @@ class Admit(Operation[Admitted | Wait | Rejected]):
             for_budget=bool(fits.limited_by),
             held=Amount(fits.nanos, fits.tokens, steps=int(not is_tool), tool_calls=int(is_tool)),
             seconds_left=status.seconds_left,
-            used=share_used(limits, tx.now) if status.capped else 0.0,
             capped=status.capped,
         )
         if advise and (nudges := run.history.nudges):

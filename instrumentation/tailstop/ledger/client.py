@@ -275,7 +275,7 @@ class Ledger:
             self._backlog.send(self.backend.apply)
 
     def _start_thread(self) -> None:
-        if self._unstarted.acquire(blocking=False):
+        if self._unstarted.acquire(False):
             threading.Thread(
                 target=_run_in_background, args=(weakref.ref(self), self._closed), name="tailstop-ledger", daemon=True
             ).start()

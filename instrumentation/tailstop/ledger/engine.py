@@ -12,9 +12,10 @@ from tailstop.core.config import Config
 from tailstop.core.events import NS_PER_SECOND
 from tailstop.core.lru import LruCache
 from tailstop.ledger import alerts, maintenance
-from tailstop.ledger.calls import Settle
+from tailstop.ledger.calls import Admit, Settle
 from tailstop.ledger.database import Database, Session, T
 from tailstop.ledger.errors import WouldBlock
+from tailstop.ledger.memory import Recall
 from tailstop.ledger.outbox import WebhookSender
 from tailstop.ledger.record_cache import CachedRun
 from tailstop.ledger.settings import Published, Settings
@@ -41,23 +42,24 @@ class Engine:
         self._settings: LruCache[bytes | None, tuple[int, Config, Settings]] = LruCache(CACHED_SETTINGS)
         self._runs: LruCache[str, tuple[CachedRun, Config, bytes]] = LruCache(CACHED_RUNS)
         self._prune_at_ns = 0
+        # One look at the file serves a whole call: the guard's as the call begins or, in a collector, the admit's.
+        self._without_look = (Settle, Recall) if collector else (Settle, Recall, Admit)
 
     def apply(self, operation: Operation[Result], added: bytes | None = None, wait: bool = True) -> Result:
         """`added` holds the limits of the process that the operation comes from, if that is not this one."""
         if not wait and (not self.local or type(operation) is maintenance.Tick):
             raise WouldBlock
         added, run_id = added or b"", operation.sole_run()
+        own = self._own(look=type(operation) not in self._without_look)
         if run_id is not None and (entry := self._runs.get(run_id)):
-            cached, own, sender = entry
-            # A call is settled under the file that admitted it, which saves a look at the disk.
-            if sender == added and (type(operation) is Settle or own is self._own()):
+            cached, made_under, sender = entry
+            if made_under is own and sender == added:
                 try:
                     return cached.apply(operation, self.database, self._clock(), wait)
                 except NeedsLocks:
                     pass
         if type(operation) is maintenance.Tick:
             return cast(Result, self._tick())
-        own = self._own()
         try:
             tx, result = self._commit(operation.apply, not operation.reads_only, own, added, wait)
         except NeedsLocks:
@@ -102,8 +104,10 @@ class Engine:
             self.database.scrub()
         return tx, result
 
-    def _own(self) -> Config:
-        return self._config_file.current() if self._config_file else NO_CONFIG
+    def _own(self, look: bool = True) -> Config:
+        if self._config_file is None:
+            return NO_CONFIG
+        return self._config_file.current() if look else self._config_file.last_seen()
 
     def _tick(self) -> None:
         run_ids, alert_keys = self.transact(lambda tx: (maintenance.due_runs(tx), alerts.outdated(tx)), False)

@@ -21,22 +21,36 @@ UPDATE = f"UPDATE runs SET record = ? {IF_UNCHANGED}"
 UPDATE_WITH_DUE = f"UPDATE runs SET due_ns = ?, record = ? {IF_UNCHANGED}"  # slower, since `due_ns` has an index
 
 
-class CachedRun:
-    """It is also the operation's session, which cannot read and puts off its writes."""
+class DeferredSession:
+    """It cannot read, and puts off its writes."""
 
+    def __init__(self) -> None:
+        self.writes: list[tuple[str, Sequence[Any]]] = []
+
+    def rows(self, sql: str, parameters: Sequence[Any] = (), locks: Sequence[bytes] = ()) -> list[Row]:
+        raise NeedsLocks
+
+    def write(self, sql: str, parameters: Sequence[Any] = ()) -> None:
+        self.writes.append((sql, parameters))
+
+
+class CachedRun:
     def __init__(self, record: RunRecord, settings: Settings, settings_version: int | None) -> None:
-        self._record, self._settings, self._settings_version = record, settings, settings_version
+        self._record, self._settings_version = record, settings_version
         self._key, self._stored = key_of(record.info.id), encode(record)
-        self._writes: list[tuple[str, Sequence[Any]]] = []
+        session = DeferredSession()
+        self._writes = session.writes
+        # One transaction serves every operation, since one that passes `only_run` has left nothing else in it.
+        self._tx = Transaction(session, 0, False, lambda *_: settings)
+        self._tx.preload(self._key, record)
         self._in_use = threading.Lock()  # a failure leaves it locked for good, since the record may be half changed
 
     def apply(self, operation: Operation[Result], database: Database, now: int, wait: bool) -> Result:
         """After NeedsLocks or WouldBlock, nothing has been stored."""
         if not self._in_use.acquire(False):
             raise NeedsLocks
-        record, due_ns = self._record, self._record.due_ns
-        tx = Transaction(self, now, False, self._load_settings)
-        tx.preload(self._key, record)
+        tx, record, due_ns = self._tx, self._record, self._record.due_ns
+        tx.now = now
         result = operation.apply(tx)
         if tx.only_run() is not record:
             raise NeedsLocks
@@ -53,15 +67,6 @@ class CachedRun:
             raise NeedsLocks
         self._in_use.release()
         return result
-
-    def rows(self, sql: str, parameters: Sequence[Any] = (), locks: Sequence[bytes] = ()) -> list[Row]:
-        raise NeedsLocks
-
-    def write(self, sql: str, parameters: Sequence[Any] = ()) -> None:
-        self._writes.append((sql, parameters))
-
-    def _load_settings(self, session: Session, version: int | None) -> Settings:
-        return self._settings
 
     def _update_and_write(self, sql: str, parameters: Sequence[Any], session: Session) -> bool:
         if not session.rows(f"{sql} RETURNING 1", parameters, [self._key]):

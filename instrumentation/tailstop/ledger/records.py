@@ -44,7 +44,6 @@ class Admitted(Struct, tag=True, gc=False, omit_defaults=True):
     nudge: str | None = None
     pressure: str | None = None
     seconds_left: float | None = None
-    used: float = 0.0  # the largest share used of any ceiling that a user chose
     capped: bool = False
     step: int = 0
     repeated: list[int] = []  # the positions of the reports that had been counted before

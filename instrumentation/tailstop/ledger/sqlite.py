@@ -19,6 +19,7 @@ PATIENCE_SECONDS = 10
 # pages, is for a file whose processes all end too soon for that.
 CHECKPOINT_AFTER_WRITES = 1000
 CHECKPOINT_AFTER_PAGES = 4000
+KEPT_LOG_BYTES = 20 << 20  # more than those pages take, since it is slower to grow the log again than to overwrite it
 REMEDIES = {
     **dict.fromkeys(
         (sqlite3.SQLITE_CORRUPT, sqlite3.SQLITE_NOTADB),
@@ -158,7 +159,8 @@ def _prepare(connection: sqlite3.Connection, path: Path) -> None:
             connection.execute(statement)
         connection.commit()
     check_format(connection.execute("SELECT format FROM published").fetchall()[0][0], str(path))
-    connection.executescript("PRAGMA synchronous=NORMAL; PRAGMA secure_delete=ON; PRAGMA journal_size_limit=8388608")
+    connection.executescript("PRAGMA synchronous=NORMAL; PRAGMA secure_delete=ON")
+    connection.execute(f"PRAGMA journal_size_limit={KEPT_LOG_BYTES}")
     connection.execute(f"PRAGMA wal_autocheckpoint={CHECKPOINT_AFTER_PAGES}")
 
 
