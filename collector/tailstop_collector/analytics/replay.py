@@ -39,7 +39,8 @@ class Replayer:
         self, run: RunSummary, events: Sequence[Event], watch: Callable[[Facts], None] | None = None
     ) -> tuple[Facts, list[Trip]]:
         """The run goes on after a kill, so that each rule shows what it would have done alone."""
-        facts, trips = Facts(), list[Trip]()
+        facts = Facts()
+        trips: list[Trip] = []
         observed = ObservedRun(
             self._meter,
             RunInfo(run.id, run.task, labels=run.labels),

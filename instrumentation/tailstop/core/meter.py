@@ -274,7 +274,7 @@ class ObservedRun:
         """Adds the event to the run, and gives the verdicts of the rules and then of the budgets."""
         verdicts = self._meter.see(self.facts, event, self.info.task, self.info.labels)
         limits = self._limits + self._charge_inner(event) if self._has_inner_limits else self._limits
-        return [*verdicts, *self._verdicts(limits)] if limits else verdicts
+        return [*verdicts, *passed] if limits and (passed := self._verdicts(limits)) else verdicts
 
     def tick(self, now_ns: int) -> list[Verdict]:
         """The verdicts that fall while nothing happens."""
@@ -296,16 +296,17 @@ class ObservedRun:
             charge_afterwards(event, limits, self.account)
         return limits
 
-    def _verdicts(self, limits: list[AppliedLimit]) -> Iterator[Verdict]:
-        facts, account = self.facts, self.account
+    def _verdicts(self, limits: list[AppliedLimit]) -> list[Verdict]:
+        facts, account, verdicts = self.facts, self.account, []
         account.nanos, account.tokens = facts.cost_nanos, facts.tokens
         account.steps, account.tool_calls = facts.steps, facts.tool_calls
         for applied in limits:
-            limit = applied.limit
+            if not (measure := applied.passed(facts.latest_ns)):
+                continue
+            limit, overrun = applied.limit, Overrun(applied, measure)
             kills = limit.stops and applied.kills
-            if (measure := applied.passed(facts.latest_ns)) and self._wanted(limit.name, kills):
-                overrun = Overrun(applied, measure)
-                yield Verdict(
+            if self._wanted(limit.name, kills):
+                verdict = Verdict(
                     rule=limit.name,
                     action="kill" if kills else "alert",
                     reason=overrun.reason(facts.latest_ns),
@@ -313,3 +314,5 @@ class ObservedRun:
                     notify=limit.notify,
                     breach=overrun.breach if limit.stops else None,
                 )
+                verdicts.append(verdict)
+        return verdicts
