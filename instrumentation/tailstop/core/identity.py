@@ -74,15 +74,16 @@ class Naming:
         if own_keys is None:
             own_keys = [key for key in attributes if key.startswith(LABEL)]
         labels: dict[str, str] = {}
-        for key, name in (*self._label_keys, *((key, key.removeprefix(LABEL)) for key in own_keys)):
+        for key, name in self._label_keys + [(key, key.removeprefix(LABEL)) for key in own_keys]:
             if key in attributes and len(labels) < MAX_LABELS and (value := name_of(attributes[key])):
                 labels[name_of(name)] = REDACTED if is_secret_name(key) else value
         return labels
 
     def describe(self, sources: Iterable[Attributes]) -> tuple[str, dict[str, str]]:
         """The task, or else "", and the labels, without credentials. Where sources disagree, the later wins."""
-        task, rank, labels = "", 0, dict[str, str]()
-        for attributes in sources:
+        task, rank = "", 0
+        labels: dict[str, str] = {}
+        for attributes in filter(None, sources):
             task, rank = self.task(attributes, task, rank)
             labels |= self.labels(attributes)
         kept = {name: scrub_text(value) for name, value in labels.items() if not name.startswith(RESERVED_LABELS)}
@@ -92,7 +93,7 @@ class Naming:
 def run_and_session(sources: Iterable[Attributes]) -> tuple[str, str]:
     """The ids that attributes give, or else "". Where sources disagree, the later wins."""
     run_id = session = ""
-    for attributes in sources:
+    for attributes in filter(None, sources):
         run_id = name_of(attributes.get(RUN_ID)) or run_id
         session = first_name(attributes, SESSION_KEYS) or session
     return run_id, session

@@ -47,6 +47,7 @@ _NAMES = {
     "web_searches": ("web_search_requests",),
 }
 _MEANINGS = {name: (count, rank) for count, names in _NAMES.items() for rank, name in enumerate(names)}
+_NO_COUNTS = dict.fromkeys(_NAMES, 0)
 _BILLED_APART = ("compaction", "advisor_message")  # Anthropic's inner passes that its totals leave out
 _VERTEX_TIERS = {"ON_DEMAND_PRIORITY": "priority", "ON_DEMAND_FLEX": "flex"}
 _MAX_SUM = 4 * MAX_COUNT  # fits the store's 32-bit columns
@@ -68,9 +69,13 @@ def read_usage(sent: Mapping[str, Any], *, cache_apart: bool | None = None) -> U
     """`cache_apart` says whether the input leaves out the cache. Without it, the object's shape decides."""
     cache_apart = _leaves_out_cache(sent) if cache_apart is None else cache_apart
     report = _read_pass(sent, cache_apart)
-    report.service_tier = name_of(sent.get("service_tier")) or _VERTEX_TIERS.get(name_of(sent.get("trafficType")), "")
-    report.speed = name_of(sent.get("speed"))
-    for inner in _objects(sent.get("iterations")):
+    if "trafficType" in sent:
+        report.service_tier = _VERTEX_TIERS.get(name_of(sent["trafficType"]), "")
+    if "service_tier" in sent:
+        report.service_tier = name_of(sent["service_tier"]) or report.service_tier
+    if "speed" in sent:
+        report.speed = name_of(sent["speed"])
+    for inner in _objects(sent["iterations"]) if "iterations" in sent else ():
         one = _read_pass(inner, cache_apart)
         if inner.get("type") == "message":
             report.context_tokens = one.context_tokens or report.context_tokens
@@ -96,7 +101,7 @@ def reconcile(usage: Usage, total: int, *, cache_apart: bool = False) -> Usage:
 
 
 def _read_pass(sent: Mapping[str, Any], cache_apart: bool) -> UsageReport:
-    counts = dict.fromkeys(_NAMES, 0)
+    counts = _NO_COUNTS.copy()
     valid = _gather(sent, counts, {}, 0)
     prompt, output = counts["input"] + counts["tool_input"], counts["output"]
     if "total" in sent and counts["total"] == prompt + output:  # a Langfuse object whose details are not extras
@@ -104,7 +109,7 @@ def _read_pass(sent: Mapping[str, Any], cache_apart: bool) -> UsageReport:
     else:
         output += counts["thoughts"]
     for_an_hour = counts["cache_write_1h"]
-    for detail in _objects(sent.get("cacheDetails")):  # Bedrock's
+    for detail in _objects(sent["cacheDetails"]) if "cacheDetails" in sent else ():  # Bedrock's
         for_an_hour += count_of(detail.get("inputTokens")) if detail.get("ttl") == "1h" else 0
     usage = Usage(
         input_tokens=prompt,

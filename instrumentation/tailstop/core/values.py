@@ -36,7 +36,9 @@ def count_of(value: Any) -> int:
 
 def first_name(attributes: Attributes, keys: Names) -> str:
     for key in keys:
-        value = attributes.get(key)
+        if key not in attributes:
+            continue
+        value = attributes[key]
         if type(value) is str and value > "#" and len(value) <= MAX_NAME_CHARS:  # not empty, and not in quotes
             return value
         if name := name_of(value):

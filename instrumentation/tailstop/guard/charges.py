@@ -53,10 +53,6 @@ class Ending(Struct, gc=False):
     overran: bool = False  # the guard ended it because it had used up its hold
 
 
-def charge_for(sent: Sent, ending: Ending, reading: Reading | None) -> StepCharge:
-    return (reading and _reported(reading.reply)) or _estimated(sent, ending, reading)
-
-
 def price(
     step: Step, charge: StepCharge, reply: Reply, prices: Prices, route: Route, request: Request, held_nanos: int
 ) -> None:
@@ -102,7 +98,7 @@ def overran(reading: Reading, held_output: int) -> bool:
     return reading.events > held_output + FRAMING_EVENTS
 
 
-def _reported(reply: Reply) -> StepCharge | None:
+def reported(reply: Reply) -> StepCharge | None:
     """For a whole reply with usage that can be believed."""
     if (usage := reply.usage) is None:
         return None
@@ -113,7 +109,8 @@ def _reported(reply: Reply) -> StepCharge | None:
     return StepCharge("error" if reply.error else "reported", usage, False, reply.error, True) if reply.ended else None
 
 
-def _estimated(sent: Sent, ending: Ending, reading: Reading | None) -> StepCharge:
+def estimated(sent: Sent, ending: Ending, reading: Reading | None) -> StepCharge:
+    """For a call that `reported` has no charge for."""
     outcome: Outcome = "interrupted" if ending.left else "error"
     if not ending.sent:
         return StepCharge(outcome, Usage(), error=ending.error or "not_sent")
@@ -129,7 +126,7 @@ def _estimated(sent: Sent, ending: Ending, reading: Reading | None) -> StepCharg
     if reply.ended:
         written = sent.output_tokens if reply.at_limit and sent.output_tokens else _written(reading)
         guess = Usage(sent.input_tokens, _within(sent, written))
-        return _reported(reply) or StepCharge("missing", guess, True, reply.error, True)
+        return reported(reply) or StepCharge("missing", guess, True, reply.error, True)
     if reading.splitter is None:
         error = ending.error or ("unreadable_reply" if reading.size else "")
         return StepCharge(outcome if ending.error else "missing", _unanswered(sent), True, error)

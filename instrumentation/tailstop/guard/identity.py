@@ -21,10 +21,10 @@ ANSWERED = b"answered"  # so the same request is no retry, but the start of anot
 def find_run(scope: Scope, transcript: Transcript | None) -> Flow[Scope]:
     """The scope with its run, and with the notes that let the next call of its trace or session find that run."""
     trace, session, now_ns = scope.caller_trace, scope.run.session or scope.connection, time.time_ns()
-    trace_key, trace_began_ns = key_of("trace", trace), now_ns
+    trace_key, trace_began_ns = key_of("trace", trace) if trace else 0, now_ns
     keys = [_session_key(session)] if session else _transcript_keys(transcript)
     note = yield from _recall([trace_key, *keys] if trace else keys)
-    if note and note.key == trace_key:
+    if trace and note and note.key == trace_key:
         trace_began_ns = int(note.value)
         if now_ns - trace_began_ns > MAX_WORK_NS:
             trace, note = "", (yield from _recall(keys))

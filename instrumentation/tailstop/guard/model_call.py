@@ -19,8 +19,7 @@ that exactly one thread ends the call, and is never held across a yield.
 import threading
 import time
 from collections.abc import Callable, Mapping
-from contextlib import suppress
-from enum import Enum, auto
+from enum import IntEnum, auto
 from functools import partial
 from typing import Any
 
@@ -45,7 +44,7 @@ from tailstop.providers.routes import find_route
 from tailstop.providers.types import Format, Reply
 
 
-class CallState(Enum):
+class CallState(IntEnum):  # which hashes faster than an Enum
     NEW = auto()
     HELD = auto()  # the ledger has set its cost aside
     SENT = auto()  # it waits for the reply's headers
@@ -213,7 +212,7 @@ class ModelCall:
             plan.actions += [f"{kind}: {text}" for kind, text in self._advice]
 
     def _edits(self) -> Edits:
-        advice = "\n\n".join([text for _, text in self._advice])
+        advice = "\n\n".join(text for _, text in self._advice) if self._advice else ""
         edits = self._request.edits(self._plan.limit, advice, self._plan.quirks)
         if not (self._guard.proxy or self._request.route.direct):
             edits.headers |= handover.name_hold(self.scope.run.id, self._call_id)
@@ -245,8 +244,10 @@ class ModelCall:
             sent = connection is not None or not (isinstance(error, Abandoned) or transport.never_sent(error))
             return (yield from self._fail(connection, error, sent))
         finally:
-            with suppress(ValueError):  # an abandoned flow ends in another context
+            try:  # noqa: SIM105 (this runs for every call)
                 sending.reset(token)
+            except ValueError:  # an abandoned flow ends in another context
+                pass
         rest, refusal = yield from self._end(connection)
         if refusal or self.state is not ENDED:
             return refusal
@@ -432,7 +433,7 @@ class ModelCall:
             reply = self._reading.reply if self._reading else Reply()
             cut_short = ending.overran or self._is_cut_short(reply)
             try:
-                charge = charges.charge_for(self._sent(), ending, self._reading)
+                charge = charges.reported(reply) or charges.estimated(self._sent(), ending, self._reading)
                 step, notes = self._plan.record_reply(guard, self._request, scope, reply, charge)
             except Exception:
                 report_own_fault("working out a call's cost")

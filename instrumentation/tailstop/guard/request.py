@@ -267,7 +267,8 @@ def plan_call(
 ) -> Flow[CallPlan | Refusal]:
     """`shaped_already`: an earlier guard has applied the policies and counted the tool calls."""
     transcript = request.transcript
-    request.unshape()
+    if request.shaped:
+        request.unshape()
     memory = guard.memory(scope.run.id, transcript.request.body if transcript.tail else None)
     is_ours = bool(transcript.tail) and not shaped_already
     policy = guard.policy(scope) if is_ours else None

@@ -114,7 +114,7 @@ class Interrupter:
 
     def __enter__(self) -> Self:
         self.loop = asyncio._get_running_loop()
-        self._task = asyncio.current_task() if self.loop else None
+        self._task = asyncio.current_task(self.loop) if self.loop else None
         self._cancelled = False
         self._cancelling_before = self._task.cancelling() if self._task else 0
         return self

@@ -4,7 +4,7 @@ import socket
 from collections.abc import AsyncIterator, Callable, Iterator
 from contextlib import suppress
 from datetime import timedelta
-from functools import partial
+from functools import lru_cache, partial
 from operator import itemgetter
 from typing import Any
 
@@ -44,10 +44,20 @@ class Headers(dict[Any, Any]):
 
 
 _lower_name_and_value = itemgetter(1, 2)
+_url_text = lru_cache(256)(str)  # httpx joins a URL's parts anew each time
 
 
 def _headers(message: Any) -> Headers:
     return Headers(map(_lower_name_and_value, message.headers._list))
+
+
+def _with_headers(headers: Any, changes: dict[str, str]) -> Any:
+    """A changed copy. httpx's own `copy` decodes every header."""
+    copy = type(headers)(headers, headers._encoding)
+    for name, value in changes.items():
+        key = name.encode()
+        copy._list = [header for header in copy._list if header[1] != key] + [(key, key, value.encode())]
+    return copy
 
 
 class Stream:
@@ -85,14 +95,9 @@ class HttpxTransport:
         if edits.body is None and not edits.headers and not edits.model and seconds is None:
             return self._send(request)
         edited = object.__new__(type(request))
-        edited.__dict__.update(request.__dict__, headers=request.headers.copy())
+        edited.__dict__.update(request.__dict__, headers=_with_headers(request.headers, edits.headers))
         if edits.model:
             edited.url = self._httpx.URL(edits.url(str(request.url)))
-        for name, value in edits.headers.items():
-            if name.startswith("x-tailstop-"):  # not there yet, so no search for it is needed
-                edited.headers._list.append((name.encode(), name.encode(), value.encode()))
-            else:
-                edited.headers[name] = value
         if edits.body is not None:
             edited.stream, edited._content = self._httpx.ByteStream(edits.body), edits.body
             edited.headers.pop("transfer-encoding", None)
@@ -153,7 +158,7 @@ class AsyncHttpxTransport(HttpxTransport):
 
 
 def _watched_url(request: Any) -> str | None:
-    url = str(request.url)
+    url = _url_text(request.url._uri_reference)
     if request.method == "GET" and "sec-websocket-key" in request.headers:
         outgoing.refuse_unmetered(url)
     return url if outgoing.watches(request.method, url) else None

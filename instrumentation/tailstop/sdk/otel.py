@@ -14,6 +14,7 @@ from typing import TYPE_CHECKING, Any
 
 from msgspec import structs
 
+from tailstop import process
 from tailstop.core import identity
 from tailstop.core.identity import OpenSpan
 from tailstop.core.values import Attributes, name_of
@@ -112,6 +113,8 @@ def _baggage() -> Attributes:
 
 def _open_spans(span: Any) -> list[OpenSpan]:
     """The spans around a call that this process records, outermost first."""
+    if span is None:
+        return []
     return [
         OpenSpan(
             span_id=f"{one.context.span_id:016x}",
@@ -125,6 +128,7 @@ def _open_spans(span: Any) -> list[OpenSpan]:
     ]
 
 
+@cache
 def _resource() -> Attributes:
     from tailstop.export import resource  # slow to import
 
@@ -135,14 +139,18 @@ def _sources(span: Any, baggage: Attributes, spans: list[OpenSpan]) -> tuple[Att
     """Weakest first, from the two resources on. Of a job's spans the outermost wins, as in the collector."""
     get_provider = getattr(sys.modules.get("opentelemetry.trace"), "get_tracer_provider", None)
     own_resource = getattr(span, "resource", None) or getattr(get_provider and get_provider(), "resource", None)
+    sources = _resource(), dict(own_resource.attributes) if own_resource else {}, baggage
+    if not spans:
+        return sources
     first = identity.first_of_job(spans, time.time_ns())
-    ranked = (one.attributes for one in (*spans[:first], *reversed(spans[first:])))
-    return _resource(), dict(own_resource.attributes) if own_resource else {}, baggage, *ranked
+    return *sources, *(one.attributes for one in (*spans[:first], *reversed(spans[first:])))
 
 
 def _service_name(resources: Sequence[Attributes]) -> str:
-    names = (name_of(one.get("service.name")) for one in reversed(resources))
-    return next((name for name in names if name and not name.startswith("unknown_service")), "python")
+    for one in filter(None, reversed(resources)):
+        if (name := name_of(one.get("service.name"))) and not name.startswith("unknown_service"):
+            return name
+    return "python"
 
 
 def _named(scope: "Scope", keep_task: bool) -> "Scope":
@@ -167,6 +175,9 @@ def _in_trace(scope: "Scope", span: Any, spans: list[OpenSpan]) -> "Scope":
             _warn_of_old_span()
         return scope
     return structs.replace(scope, caller_trace=trace_id)
+
+
+process.after_fork(_resource.cache_clear)  # it holds the process id
 
 
 @cache
