@@ -130,7 +130,7 @@ class Ledger:
         return result
 
     def do_nowait(self, operation: Operation[Result]) -> Result:
-        """Like `do`, for an event loop. Raises WouldBlock rather than wait for a lock, the disk or the network."""
+        """`do` for an event loop. Raises WouldBlock rather than wait for the disk, the network or a lock held long."""
         handle = _HANDLERS.get(type(operation))
         result: Result = handle(self, operation, False) if handle else self.backend.apply(operation, wait=False)
         return result

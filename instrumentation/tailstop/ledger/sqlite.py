@@ -15,6 +15,9 @@ from tailstop.ledger.database import Row, Session, T, check_format, new_ledger
 from tailstop.ledger.errors import LedgerUnreachable, WouldBlock
 
 PATIENCE_SECONDS = 10
+# An event loop waits this long for another thread's transaction. If it gave up at once, its operation would go to a
+# thread too, and be in the way of the next, so that a busy loop would never get the ledger back.
+TURN_SECONDS = 0.002
 # A checkpoint waits for the disk, so we make them ourselves, when the caller can wait. SQLite's own, after this many
 # pages, is for a file whose processes all end too soon for that.
 CHECKPOINT_AFTER_WRITES = 1000
@@ -108,7 +111,7 @@ class SqliteFile:
         mutex = _mutex
         if not wait and (not self._connection or (writes and self._writes >= CHECKPOINT_AFTER_WRITES)):
             raise WouldBlock
-        if not mutex.acquire(wait):
+        if not mutex.acquire(True, -1 if wait else TURN_SECONDS):
             raise WouldBlock
         return mutex
 
@@ -116,8 +119,10 @@ class SqliteFile:
         """The checkpoint comes before the write, because the first write after one waits for the disk too."""
         self._writes += 1
         if self._writes > CHECKPOINT_AFTER_WRITES:
-            self._writes = 0
-            self._execute("PRAGMA wal_checkpoint(PASSIVE)").fetchall()
+            try:
+                self._execute("PRAGMA wal_checkpoint(PASSIVE)").fetchall()
+            finally:
+                self._writes = 0  # only now, so that an event loop does not wait its turn behind the disk
 
     def _attempt(self, work: Callable[[Session], T], writes: bool) -> T:
         if self._in_use:
