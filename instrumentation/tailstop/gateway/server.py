@@ -5,7 +5,7 @@ import logging
 import resource
 import signal
 import socket
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import aiohttp
@@ -97,8 +97,10 @@ class Gateway:
         if api == "mcp":
             return await self._mcp.answer(exchange, body)
         scope = traced_scope_of(exchange.said, request.headers)
-        headers = request.headers.copy()
-        headers.popall("content-encoding", None)  # undone as the body was read
+        headers: Mapping[str, str] = request.headers
+        if "content-encoding" in headers:  # undone as the body was read
+            headers = request.headers.copy()
+            del headers["content-encoding"]
         if call := begin_call(self._guard, request.method, exchange.url, headers, body, scope, api=api):
             return await model_calls.answer(self._guard.driver, call, exchange, body)
         return await pass_through(exchange, body)

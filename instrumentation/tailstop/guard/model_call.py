@@ -264,7 +264,7 @@ class ModelCall:
         else:
             ending.refused_later = handover.refusal_named_in(headers)
             ending.unseen = status in REJECTION_STATUSES or ending.refused_later is not None
-        whole = ending.unseen or (not is_stream and "json" in headers.get("content-type", ""))
+        whole = ending.unseen or reading.is_json
         with self._lock:
             if self.state is ENDED:
                 raise Interrupted

@@ -29,6 +29,7 @@ class Reading:
         kind = headers.get("content-type", "").lower()
         encoding = "" if decoded else headers.get("content-encoding", "").strip().lower()
         self.splitter = ServerSentEvents() if "event-stream" in kind else AwsEvents() if "eventstream" in kind else None
+        self.is_json = self.splitter is None and "json" in kind
         self.readable = encoding in READABLE_ENCODINGS and not kind.startswith(("audio/", "image/", "video/"))
         self.hides_usage = hide_usage and self.readable and self.splitter is not None
         self._was_mid_event = False
