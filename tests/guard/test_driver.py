@@ -10,6 +10,7 @@ import openai
 import pytest
 
 import tailstop
+from tailstop.export import spool
 from tests.support.gateway import Books, Gateway
 from tests.support.waiting import eventually
 
@@ -46,6 +47,38 @@ async def call_a_model(client):
 
 async def call_a_tool(client):
     return await look_up()
+
+
+@tailstop.run("inner")
+async def pieces():
+    yield 1
+    yield 2
+
+
+def test_a_run_whose_start_is_cancelled_while_it_waits_for_the_ledger_ends(home, client):
+    async def main():
+        async with tailstop.run("job"):
+            with locked(home), pytest.raises(TimeoutError):
+                await asyncio.wait_for(tailstop.run("job", id="late").__aenter__(), 0.3)
+
+    asyncio.run(main())
+    tailstop.shutdown()
+
+    spans = [span for file in home.rglob("*.jsonl") for span in spool.parse(file.read_bytes())[1]]
+    ends = [span for span in spans if span.attributes.get("tailstop.run.boundary") == "end"]
+    assert "late" in [span.attributes["tailstop.run.id"] for span in ends]
+
+
+def test_an_async_generator_is_closed_without_holding_up_the_loop(home, client):
+    async def main():
+        await anext(generator := pieces())
+        with locked(home):
+            closing = asyncio.ensure_future(generator.aclose())
+            await asyncio.sleep(0.3)
+            assert not closing.done()
+        await closing
+
+    asyncio.run(main())
 
 
 @pytest.mark.parametrize("work", [start_a_run, call_a_model, call_a_tool])

@@ -122,3 +122,15 @@ def test_a_base_url_in_a_dotenv_file_is_not_overridden(guarded, tmp_path, monkey
 
     assert openai_url == "unset" and run.id in anthropic_url
     assert "sets OPENAI_BASE_URL. No ceiling holds" in caplog.text
+
+
+def test_an_empty_entry_of_pythonpath_still_means_the_current_folder(guarded, tmp_path):
+    (tmp_path / "beside.py").touch()
+    with tailstop.run("tidy"):
+        command, env = [sys.executable, "-P", "-c", "import beside"], os.environ | {"PYTHONPATH": ":/nowhere"}
+        assert subprocess.run(command, cwd=tmp_path, env=env).returncode == 0
+
+
+def test_a_program_started_by_exec_is_warned_of(home):
+    program = "import os, tailstop\nwith tailstop.run('tidy'):\n    os.spawnlp(os.P_WAIT, 'true', 'true')"
+    assert "starts by exec" in subprocess.run([sys.executable, "-c", program], capture_output=True, text=True).stderr

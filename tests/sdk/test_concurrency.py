@@ -117,3 +117,16 @@ def test_your_own_thread_keeps_its_ceiling_after_the_block_and_its_end_is_logged
     thread.join()
     assert provider.calls == 3
     assert "ended the thread straggler" in caplog.text
+
+
+def test_a_queue_that_is_a_pool_of_clients_moves_no_thread_into_another_run(guarded, provider):
+    pool = queue.Queue()
+    with tailstop.run("support", id="first"):
+        pool.put("client")
+
+    with pytest.raises(tailstop.RunKilled), tailstop.run("support", id="second", max_steps=2):
+        thread = threading.Thread(target=lambda: (pool.get(), jobs.keep_calling()), daemon=True)
+        thread.start()
+        thread.join()
+
+    assert (provider.calls, guarded.state("second").spent.steps) == (2, 2)

@@ -238,3 +238,42 @@ def test_a_run_ends_after_its_steps_although_the_clock_was_set_back(guarded, ask
         ask()
         monkeypatch.setattr(time, "time_ns", lambda: time_ns() - 3600 * 10**9)
     assert guarded.ends()[0]["end_ns"] > guarded.steps()[0]["end_ns"] - 10**9
+
+
+def test_an_error_that_is_thrown_into_a_decorated_generator_reaches_it(guarded):
+    rolled_back = []
+
+    @contextlib.contextmanager
+    @tailstop.run("sync")
+    def transaction():
+        try:
+            yield
+        except KeyError:
+            rolled_back.append(tailstop.current_run().task)
+
+    @contextlib.asynccontextmanager
+    @tailstop.run("async")
+    async def async_transaction():
+        try:
+            yield
+        except KeyError:
+            rolled_back.append(tailstop.current_run().task)
+
+    async def fail():
+        async with async_transaction():
+            raise KeyError
+
+    with transaction():
+        raise KeyError
+    asyncio.run(fail())
+    assert rolled_back == ["sync", "async"]
+
+
+def test_a_lazy_map_that_a_decorated_function_returns_stays_in_the_run(guarded, provider, ask):
+    @tailstop.run("support", max_steps=2)
+    def answers():
+        return map(ask, "abcdef")
+
+    with pytest.raises(tailstop.RunKilled):
+        list(answers())
+    assert provider.calls == 2

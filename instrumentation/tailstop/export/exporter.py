@@ -18,7 +18,7 @@ from tailstop import process
 from tailstop.core.attributes import LABEL
 from tailstop.errors import log
 from tailstop.export import spool
-from tailstop.export.span import Span
+from tailstop.export.span import Span, read_resource_again
 from tailstop.home import Address, address_file, local_address, remote_url
 
 if TYPE_CHECKING:
@@ -40,6 +40,7 @@ class Exporter:
     _segment: spool.Segment | None
 
     def __init__(self, copy_to: "str | SpanExporter | None" = None) -> None:
+        read_resource_again()
         self._url = remote_url()
         self._address_file = address_file()
         self._folder = spool.folder_for(self._url)

@@ -42,6 +42,10 @@ def resource() -> dict[str, Any]:
     return {**_program_resource(), "process.pid": os.getpid()}
 
 
+def read_resource_again() -> None:
+    _program_resource.cache_clear()
+
+
 @cache
 def _program_resource() -> dict[str, Any]:
     from opentelemetry.sdk.resources import Resource

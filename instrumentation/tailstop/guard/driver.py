@@ -28,6 +28,8 @@ T = TypeVar("T")
 
 
 class Sleep(Struct, gc=False):
+    """A sleep of no time does not wait. It only lets the driver say that the task has gone (see Abandoned)."""
+
     seconds: float
 
 
@@ -112,7 +114,9 @@ class Driver:
         if isinstance(need, Read):
             need.iterator = need.iterator or iter(need.chunks)
             return next(need.iterator, None)
-        return time.sleep(need.seconds) if isinstance(need, Sleep) else need.function()
+        if isinstance(need, Sleep):
+            return time.sleep(need.seconds) if need.seconds else None
+        return need.function()
 
     def _submit(self, function: Callable[[], T]) -> Future[T]:
         try:
@@ -160,6 +164,8 @@ async def _ado(need: Need) -> Any:
         with need.interrupter or nullcontext():
             return await need.function()
     assert isinstance(need, Sleep)
+    if not need.seconds:
+        return None
     if on_asyncio():
         return await asyncio.sleep(need.seconds)
     import anyio

@@ -62,6 +62,8 @@ def hook(module: Any) -> None:
             around(module, "system")(_system)
             around(module, "posix_spawn")(_posix_spawn)
             around(module, "posix_spawnp")(_posix_spawn)
+            around(module, "execv")(_exec)
+            around(module, "execve")(_exec)
 
 
 # Pools and processes
@@ -170,9 +172,17 @@ class RunThread:
                 log.warning("Tailstop ended the thread %s, because %s", threading.current_thread().name, signal)
 
     def take_job(self, submitter: Frame | None, submitted_at: float) -> None:
-        """A job from a queue belongs to its submitter's run. One from no run is this run's if it came in time."""
-        if submitter and self._run not in submitter.outwards():
-            frame: Frame | None = submitter
+        """A job from a queue belongs to its submitter's run. One from no run is this run's if it came in time.
+
+        A queue can also be a pool of clients that runs take and put back. So a thread leaves a run that is still open
+        only if it is a daemon, as workers are, and the submitter's run is open too.
+        """
+        is_foreign = submitter is not None and self._run not in submitter.outwards()
+        is_job = submitter and submitter.top_of_run().ended_at is None and threading.current_thread().daemon
+        if is_foreign and self._run.ended_at is None and not is_job:
+            return
+        if is_foreign:
+            frame = submitter
         elif submitter or self._run.ended_at is None or submitted_at < self._run.ended_at:
             frame = self._starter
         else:
@@ -274,6 +284,13 @@ async def _start_on_uvloop(original: Any, /, *args: Any, env: Any = None, **opti
 
 def _posix_spawn(original: Any, path: Any, argv: Any, env: Any, /, **options: Any) -> Any:
     return original(path, argv, _environment(env) or env, **options)
+
+
+def _exec(original: Any, *args: Any, **options: Any) -> Any:
+    """`os.spawn*`, `pty.spawn` and pexpect end here too. No gateway of this process can outlive the call."""
+    if context.entered():
+        _children().warn_once("No ceiling holds a program that a run starts by exec; start it with `subprocess`")
+    return original(*args, **options)
 
 
 def _system(original: Any, command: Any) -> Any:

@@ -9,11 +9,12 @@ import asyncio
 import copy
 import functools
 import inspect
+import itertools
 import math
 import sys
 import time
 import weakref
-from collections.abc import AsyncGenerator, AsyncIterable, Callable, Generator, Iterable
+from collections.abc import AsyncGenerator, AsyncIterable, Awaitable, Callable, Generator, Iterable
 from contextlib import suppress
 from contextvars import ContextVar
 from types import FrameType, TracebackType
@@ -21,7 +22,8 @@ from typing import Any, Generic, NamedTuple, TypeVar, cast
 
 from tailstop.core.refusal import Refusal
 from tailstop.errors import TailstopError, log
-from tailstop.guard.driver import Flow
+from tailstop.guard.driver import Abandoned, Flow, Sleep
+from tailstop.guard.transport import sending
 from tailstop.guard.watchdog import Watch
 from tailstop.ledger import Ceilings
 from tailstop.process import in_garbage_collector
@@ -32,6 +34,7 @@ from tailstop.sdk.runtime import adrive, drive, runtime, started
 
 F = TypeVar("F", bound=Callable[..., Any])
 H = TypeVar("H")  # what `as` binds
+_END = object()
 LEFT_ELSEWHERE = (
     "A block of run %s was entered in one thread or task and left in another, so the code in between may have run "
     "outside it, under no ceiling. Open it in the function that does the work, or in an async dependency of FastAPI"
@@ -104,9 +107,16 @@ class Block(Generic[H]):
 
         async def agenerate(*args: Any, **kwargs: Any) -> Any:
             items = copy.copy(self).agenerate(function(*args, **kwargs), catchable=True)
+            resume: Callable[[Any], Awaitable[Any]] = items.asend
+            value: Any = None
             try:
-                async for item in items:
-                    yield item
+                while (item := await _next_or_end(resume(value))) is not _END:
+                    try:
+                        resume, value = items.asend, (yield item)
+                    except GeneratorExit:
+                        raise
+                    except BaseException as thrown:
+                        resume, value = items.athrow, thrown
             finally:
                 await items.aclose()
 
@@ -122,15 +132,22 @@ class Block(Generic[H]):
         """The generator is inside the block while it runs, and whoever reads it never is."""
         drive(self._begin(self._outer()))
         self.frame.catchable = self._is_body = catchable
-        items, sent, error = _as_generator(source), None, None
+        items, error = _as_generator(source), None
+        resume: Callable[[Any], Any] = items.send
+        value: Any = None
         try:
             while True:
                 with context.inside(self.frame):
                     try:
-                        item = items.send(sent)
+                        item = resume(value)
                     except StopIteration as end:
                         return end.value
-                sent = yield item
+                try:
+                    resume, value = items.send, (yield item)
+                except GeneratorExit:
+                    raise
+                except BaseException as thrown:
+                    resume, value = items.throw, thrown
         except BaseException as raised:
             error = raised
             raise
@@ -144,15 +161,21 @@ class Block(Generic[H]):
     async def agenerate(self, source: AsyncIterable[Any], catchable: bool = False) -> AsyncGenerator[Any, None]:
         await adrive(self._begin(self._outer()))
         self.frame.catchable = self._is_body = catchable
-        items, error = aiter(source), None
+        items: Any = aiter(source)
+        resume, value, error, closed_by_reader = anext, items, None, False
         try:
             while True:
                 with context.inside(self.frame), self._watch_deadline():
-                    try:
-                        item = await anext(items)
-                    except StopAsyncIteration:
+                    if (item := await _next_or_end(resume(value))) is _END:
                         return
-                yield item
+                try:
+                    resume, value = anext, items
+                    yield item
+                except BaseException as thrown:
+                    closed_by_reader = isinstance(thrown, GeneratorExit)
+                    if closed_by_reader or not hasattr(items, "athrow"):
+                        raise
+                    resume, value = items.athrow, thrown
         except BaseException as raised:
             error = raised
             raise
@@ -162,13 +185,19 @@ class Block(Generic[H]):
                     if hasattr(items, "aclose"):
                         await items.aclose()
             finally:
-                _replace(error, await self._aclose(error))
+                closing = adrive(self._finish(error)) if closed_by_reader else self._aclose(error)
+                _replace(error, await closing)
 
     def _begin(self, outer: Frame) -> Flow[H]:
         handle = yield from self.open(outer)
         self.frame.block = self
         self._users: set[object] = {self}  # its own code, and each continuation that has not finished
         self._unclosed = [True]  # whoever pops this closes the block, so that two threads never both do
+        try:
+            yield Sleep(0)
+        except Abandoned:  # its task was cancelled while it waited for the ledger, so nobody else will close it
+            yield from self._finish(asyncio.CancelledError())
+            raise
         return handle
 
     def _finish(self, error: BaseException | None, ticket: object = None) -> Flow[BaseException | None]:
@@ -208,6 +237,8 @@ class Block(Generic[H]):
         if self._binding:
             raise TailstopError("This block is already open. Call tailstop.run() or tailstop.agent() for each use")
         runtime()
+        if sending.get():  # an application in this process is answering a guarded request, with calls of its own
+            sending.set(False)
         return context.current()
 
     def _step_in(self) -> None:
@@ -283,7 +314,7 @@ def _release_soon(blocks: list[Block[Any]], ticket: object) -> None:
 
 def _continued(result: Any) -> Any:
     """What a decorated function returns, with a generator kept in the run. Flask's views put one first in a tuple."""
-    if inspect.isgenerator(result):
+    if inspect.isgenerator(result) or isinstance(result, map | filter | itertools.chain):
         return Continuation(context.current()).generate(result, catchable=True)
     if inspect.isasyncgen(result):
         return Continuation(context.current()).agenerate(result, catchable=True)
@@ -297,6 +328,13 @@ def _continued(result: Any) -> Any:
 async def _await_in(continuation: Continuation, coroutine: Any) -> Any:
     async with continuation:
         return await coroutine
+
+
+async def _next_or_end(item: Awaitable[Any]) -> Any:
+    try:
+        return await item
+    except StopAsyncIteration:
+        return _END
 
 
 def _as_generator(items: Iterable[Any]) -> Generator[Any, Any, Any]:

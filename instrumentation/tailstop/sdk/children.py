@@ -50,7 +50,8 @@ BYPASSING_VARIABLES = (
 
 def python_environment(scope: Scope | None = None, base: Mapping[str, str] = os.environ) -> dict[str, str]:
     """What to add to `base` so that every Python started with it is guarded, and joins the run of `scope`."""
-    others = [entry for entry in base.get("PYTHONPATH", "").split(os.pathsep) if entry and entry != BOOT_FOLDER]
+    path = base.get("PYTHONPATH")  # an empty entry in it means the current folder
+    others = [entry for entry in path.split(os.pathsep) if entry != BOOT_FOLDER] if path else []
     added = {"PYTHONPATH": os.pathsep.join([BOOT_FOLDER, *others])}
     if scope:
         added[context.SCOPE_VARIABLE] = context.encode(scope)
@@ -97,7 +98,7 @@ def through_gateway(
             if address:
                 upstreams[api] = Upstream(name=api, api=api, url=address.rstrip("/"))
         except ValueError as error:
-            _warn_once(f"No ceiling holds a child process's calls to {name}, as no gateway can forward there: {error}")
+            warn_once(f"No ceiling holds a child process's calls to {name}, as no gateway can forward there: {error}")
             del before[name]
     url = url or _gateway_for(config_file, list(upstreams.values())).url
     ours = base_urls(url, run=scope.run.id, task=scope.run.task, agent=scope.agent or None, state=scope.state or None)
@@ -188,7 +189,7 @@ def _left_to_dotenv(variables: Mapping[str, str], folder: Path) -> set[str]:
         for name in BASE_PATHS:
             if not variables.get(name) and re.search(rf"^[^#\n]*\b{name}\s*[=:]", text, re.MULTILINE):
                 names.add(name)
-                _warn_once(
+                warn_once(
                     f"{file.absolute()} sets {name}. No ceiling holds a child process's calls to that address, unless "
                     f"the child is a Python that has Tailstop, or you set {name} in its environment too"
                 )
@@ -206,15 +207,19 @@ def _warn_of_gaps(variables: Mapping[str, str], scope: Scope) -> None:
     unless = "unless the child is a Python that has Tailstop"
     for name in BYPASSING_VARIABLES:
         if variables.get(name, "").lower() not in ("", "0", "false"):
-            _warn_once(f"A child process has {name} set. No ceiling holds the calls that it sends that way, {unless}")
+            warn_once(f"A child process has {name} set. No ceiling holds the calls that it sends that way, {unless}")
+    if os.environ.get("TAILSTOP_LEDGER") and not variables.get("TAILSTOP_LEDGER"):  # it holds a password
+        warn_once(
+            "A child process was not given TAILSTOP_LEDGER. If it is a Python, it will not share the run's spending"
+        )
     if scope.policy or any(agent.ceilings.given() for agent in scope.agents):
-        _warn_once(
+        warn_once(
             f"The run's ceilings hold a child process. An agent's ceilings and a policy given in code do not, {unless}"
         )
 
 
 @cache
-def _warn_once(message: str) -> None:
+def warn_once(message: str) -> None:
     log.warning(message)
 
 
@@ -223,7 +228,7 @@ def _warn_of_survivors() -> None:
         words = [child.args] if isinstance(child.args, str | bytes | os.PathLike) else child.args
         command = [os.fsdecode(word) for word in words]
         if child.poll() is None and not is_our_python(command):
-            _warn_once(
+            warn_once(
                 f"Process {child.pid} was started inside a run and outlives this program. Its model calls go through "
                 "this program, so they will now fail. Wait for it, or start it outside the run with `tailstop run`"
             )

@@ -123,7 +123,7 @@ def test_the_api_page_needs_no_other_host(filled):
     assert "swagger-ui" in page
     assert "https://" not in page
     document = filled.request("GET", "/openapi.json").json()
-    assert "cost_usd" in document["components"]["schemas"]["Run"]["properties"]
+    assert "cost_usd" in document["components"]["schemas"]["RunSummary"]["properties"]
     assert "/api/v1/runs/{run_id}/kill" in document["paths"]
 
 
