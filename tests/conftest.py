@@ -1,3 +1,4 @@
+import logging
 import os
 import signal
 import sys
@@ -47,6 +48,12 @@ def main_module():
     before = sys.modules["__main__"]
     yield
     sys.modules["__main__"] = before
+
+
+@pytest.fixture(autouse=True)
+def warnings_are_logged():
+    """A command or a server that an earlier test ran in this process may have raised the level."""
+    logging.getLogger("tailstop").setLevel(logging.WARNING)
 
 
 @pytest.fixture
