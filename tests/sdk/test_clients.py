@@ -8,8 +8,10 @@ import pytest
 import websockets.sync.client
 
 import tailstop
+from tailstop.ledger import Kill
+from tailstop.sdk.runtime import runtime
 from tests.sdk.clients import CALLS, CHAT, PROVIDERS_ERRORS, STREAMS
-from tests.sdk.harness import Guarded, values
+from tests.sdk.harness import QUESTION, Guarded, values
 from tests.support.provider import Reply, in_turn
 from tests.support.waiting import eventually, free_port
 
@@ -215,3 +217,28 @@ def test_a_background_response_is_one_step_however_often_it_is_fetched(guarded, 
         for _ in range(3):
             client.responses.retrieve(queued.id)
     assert values(guarded.steps(), "tailstop.cost.estimated") == [None]
+
+
+def test_a_stream_that_is_open_at_a_shutdown_still_reaches_the_application_whole(guarded, provider, ask):
+    provider.script = Reply("word " * 40)
+    chunks = iter(ask(stream=True))
+    first = next(chunks)
+
+    tailstop.shutdown()
+
+    assert "".join(chunk.choices[0].delta.content or "" for chunk in (first, *chunks)) == "word " * 40
+
+
+def test_a_killed_async_stream_that_nobody_reads_is_hung_up(guarded, provider, caplog):
+    provider.script = Reply("word " * 40, stall_after=3)
+
+    async def main():
+        async with openai.AsyncOpenAI() as client, tailstop.run("support", id="job"):
+            stream = await client.chat.completions.create(model="gpt-4.1", messages=QUESTION, stream=True)
+            runtime().ledger.do(Kill("job"))
+            await asyncio.to_thread(eventually, lambda: provider.disconnects)
+            await stream.close()
+
+    with pytest.raises(tailstop.RunKilled):
+        asyncio.run(main())
+    assert "Traceback" not in caplog.text

@@ -10,7 +10,7 @@ from tailstop.access import Denied
 from tailstop.core.refusal import Refusal
 from tailstop.gateway.upstream import Exchange, refused
 from tailstop.guard.guard import Guard
-from tailstop.guard.model_call import error_reply
+from tailstop.guard.handover import error_reply
 from tailstop.guard.scope import Scope
 from tailstop.guard.watchdog import CHECK_SECONDS, Stopped, Watch
 from tailstop.providers.routes import socket_family

@@ -1,7 +1,6 @@
 """What a model call used and cost, when the provider has said so and when it has not."""
 
 import time
-from typing import Literal
 
 from msgspec import Struct, structs
 
@@ -10,6 +9,7 @@ from tailstop.core.budgets import Amount
 from tailstop.core.events import Step, Usage
 from tailstop.core.prices import Prices, estimate_tokens
 from tailstop.core.refusal import Refusal
+from tailstop.ledger.calls import CallOutcome
 from tailstop.providers.reading import Reading
 from tailstop.providers.routes import Route
 from tailstop.providers.types import Reply, Request
@@ -22,11 +22,9 @@ LEAST_MODEL_LIMIT = 2048  # no model's own limit on output is lower
 FRAMING_EVENTS = 64  # of a stream, that carry no token
 MAYBE_BILLED = (504, 524)  # a proxy stopped waiting, and the model may have gone on
 
-Outcome = Literal["reported", "missing", "interrupted", "error", "rejected"]
-
 
 class StepCharge(Struct, gc=False):
-    outcome: Outcome
+    outcome: CallOutcome
     usage: Usage
     estimated: bool = False
     error: str = ""
@@ -41,7 +39,7 @@ class Sent(Struct, gc=False):
     held_output: int  # what its ceilings had set aside for the reply
 
 
-class Ending(Struct, gc=False):
+class AttemptEnd(Struct, gc=False):
     """How an attempt ended."""
 
     status: int = 0
@@ -109,9 +107,9 @@ def reported(reply: Reply) -> StepCharge | None:
     return StepCharge("error" if reply.error else "reported", usage, False, reply.error, True) if reply.ended else None
 
 
-def estimated(sent: Sent, ending: Ending, reading: Reading | None) -> StepCharge:
+def estimated(sent: Sent, ending: AttemptEnd, reading: Reading | None) -> StepCharge:
     """For a call that `reported` has no charge for."""
-    outcome: Outcome = "interrupted" if ending.left else "error"
+    outcome: CallOutcome = "interrupted" if ending.left else "error"
     if not ending.sent:
         return StepCharge(outcome, Usage(), error=ending.error or "not_sent")
     if reading is None or ending.status in MAYBE_BILLED:

@@ -166,7 +166,7 @@ class Guard:
             report_own_fault("checking a connection")
             return self.refusal_after_fault(scope)
         if status.refusal:
-            return (yield from self.complete(scope, status.refusal))
+            return (yield from self.describe_refusal(scope, status.refusal))
         if status.capped:
             reason = "a WebSocket to a model cannot be metered, and this run has a ceiling; use HTTP"
             return Refusal(scope.run.id, "unmetered", reason)
@@ -203,7 +203,9 @@ class Guard:
         except Exception:
             report_own_fault(doing)
             return None, None
-        return (yield from self.complete(scope, status.refusal)) if status.refusal else None, status.seconds_left
+        return (
+            yield from self.describe_refusal(scope, status.refusal)
+        ) if status.refusal else None, status.seconds_left
 
     # Memory
 
@@ -225,7 +227,7 @@ class Guard:
 
     # Refusals
 
-    def complete(self, scope: Scope, refusal: Refusal) -> Flow[Refusal]:
+    def describe_refusal(self, scope: Scope, refusal: Refusal) -> Flow[Refusal]:
         """The ledger's refusal with the run's last answer and, for a kill, the place of its snapshot."""
         memory = self.memory(scope.run.id)
         refusal = structs.replace(refusal, last_answer=memory.last_answer)

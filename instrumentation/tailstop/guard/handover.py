@@ -11,6 +11,8 @@ from urllib.parse import parse_qsl, urlencode
 
 from tailstop.core.refusal import Refusal
 from tailstop.ledger import RunStatus
+from tailstop.providers.errors import ErrorReply, provider_error
+from tailstop.providers.types import Format
 
 CALL_HEADER = "x-tailstop-call"
 REFUSAL_HEADER = "x-tailstop-refusal"
@@ -30,9 +32,12 @@ def hold_named_in(headers: Mapping[str, str]) -> tuple[str, str] | None:
         return None
 
 
-def name_refusal(refusal: Refusal) -> dict[str, str]:
+def error_reply(refusal: Refusal, family: str, wire: Format | None = None) -> ErrorReply:
+    """The refusal as an error of this family of providers, which their SDKs do not retry."""
+    error = provider_error(family, refusal.message, wire)
     fields = {"run": refusal.run_id, "rule": refusal.rule, "reason": refusal.reason[:500], "killed": +refusal.killed}
-    return {REFUSAL_HEADER: urlencode(fields, errors="replace")}
+    error.headers[REFUSAL_HEADER] = urlencode(fields, errors="replace")
+    return error
 
 
 def refusal_named_in(headers: Mapping[str, str]) -> Refusal | None:

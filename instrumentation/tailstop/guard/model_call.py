@@ -6,8 +6,8 @@ A call is held, sent, read and settled:
    ask it to wait, lower its output limit, or give advice for the model.
 2. `_attempt` sends the request and reads the reply. A stream is handed to the application, which reads it through
    `_next_chunk`.
-3. `_end` is the one way out, whether the reply was whole, broke, was closed or was cut. It replaces the hold with what
-   the call used, and writes the span.
+3. `_end` ends every attempt, whether the reply was whole, broke, was closed or was cut. `_settle` then replaces the
+   hold with what the call used, and writes the span. In two cases (see MOVES) the call is made again.
 
 The methods are flows (see `driver.py`), and all HTTP goes through a Transport. So this file does not know whether it
 runs in an SDK or in the gateway, or on an event loop.
@@ -30,18 +30,18 @@ from tailstop.core.format import count
 from tailstop.core.refusal import Refusal
 from tailstop.errors import report_own_fault
 from tailstop.guard import charges, handover, spans, states
-from tailstop.guard.charges import Ending, Sent
+from tailstop.guard.charges import AttemptEnd, Sent
 from tailstop.guard.driver import Abandoned, Flow, Io, Read, Sleep
 from tailstop.guard.guard import Guard
 from tailstop.guard.request import ESCALATION, REJECTION_STATUSES, CallPlan, ModelRequest, plan_call
 from tailstop.guard.scope import Scope
 from tailstop.guard.transport import Edits, ReplyStream, Transport, sending
-from tailstop.guard.watchdog import Interrupted, Interrupter, next_check_in
+from tailstop.guard.watchdog import Interrupter, next_check_in
 from tailstop.process import in_garbage_collector
-from tailstop.providers.errors import ErrorReply, provider_error
+from tailstop.providers.errors import ErrorReply
 from tailstop.providers.reading import Reading
 from tailstop.providers.routes import find_route
-from tailstop.providers.types import Format, Reply
+from tailstop.providers.types import Reply
 
 
 class CallState(IntEnum):  # which hashes faster than an Enum
@@ -107,7 +107,7 @@ class ModelCall:
         self.check_at = 0.0
         self._guard, self._request, self._on_refusal = guard, request, on_refusal
         self._reading: Reading | None = None
-        self._ending = Ending()
+        self._ending = AttemptEnd()
         self._deadline: float | None = None
         self._killed: Refusal | None = None  # noted by the watchdog
         self._interrupter = Interrupter()
@@ -145,7 +145,7 @@ class ModelCall:
             except Exception:
                 report_own_fault(doing)
             if self.state is HELD:
-                self._ending = Ending(error="fault", sent=False)
+                self._ending = AttemptEnd(error="fault", sent=False)
                 self._move(ENDED)
                 yield from self._settle()
                 self._move(NEW)
@@ -184,6 +184,7 @@ class ModelCall:
             return plan
         admit = plan.admit
         admit.takes_over = takes_over
+        # The driver hands the operation to the ledger, which runs `Admit.apply` in ledger/calls.py.
         while isinstance(answer := (yield admit), ledger.Wait):
             yield Sleep(answer.seconds)
         if admit.reports or admit.marks:
@@ -194,7 +195,7 @@ class ModelCall:
                 self._advice += [(kind, text) for kind in ("nudge", "pressure") if (text := getattr(answer, kind))]
             return None
         if answer.refusal.rule != ESCALATION or not admit.allowance:
-            return (yield from guard.complete(scope, answer.refusal))
+            return (yield from guard.describe_refusal(scope, answer.refusal))
         refusal = yield from self._hold(takes_over, may_escalate=False)
         if not refusal:
             self._plan.actions.append(f"route: not escalated, since {answer.refusal.reason}")
@@ -222,7 +223,7 @@ class ModelCall:
 
     def _attempt(self, transport: Transport, edits: Edits) -> Flow[Any]:
         """The response, a refusal, or None when the call is to be made again."""
-        self._reading, self._ending, self._hang_up = None, Ending(), None
+        self._reading, self._ending, self._hang_up = None, AttemptEnd(), None
         self._move(SENT)
         seconds_left = None if self._deadline is None else max(self._deadline - time.monotonic(), 0)
         self.check_at = time.monotonic() + next_check_in(seconds_left)
@@ -231,8 +232,8 @@ class ModelCall:
         try:
             response = yield Io(partial(transport.send, edits, seconds_left), self._interrupter)
             connection = OpenReply(Read(transport.chunks(response), self._interrupter), transport.closer(response))
-            reading = self._receive(*transport.head(response), transport.hang_up(response))
-            if self.state is STREAMING:
+            reading, whole = self._receive(*transport.head(response), transport.hang_up(response))
+            if not whole:
                 return transport.with_body(response, self._stream(transport, connection), reading.hides_usage)
             chunks = []
             while not self._killed and (chunk := (yield connection.read)) is not None:
@@ -249,14 +250,16 @@ class ModelCall:
             except ValueError:  # an abandoned flow ends in another context
                 pass
         rest, refusal = yield from self._end(connection)
-        if refusal or self.state is not ENDED:
+        if refusal:
             return refusal
+        if self.state is not ENDED:
+            return None
         return transport.with_body(response, b"".join(chunks) + rest, reading.hides_usage)
 
     def _receive(
         self, status: int, headers: Mapping[str, str], decoded: bool, hang_up: Callable[[], None] | None
-    ) -> Reading:
-        """A reply that may have to be withheld is read whole. So is plain JSON, which nobody reads in parts."""
+    ) -> tuple[Reading, bool]:
+        """Also says whether to read the reply whole: if it may have to be withheld, or is plain JSON."""
         reading, ending = Reading(self._request.wire, headers, decoded, self._request.asked_for_usage), self._ending
         is_stream, ending.status = reading.splitter is not None, status
         if status < 300:
@@ -266,17 +269,16 @@ class ModelCall:
             ending.unseen = status in REJECTION_STATUSES or ending.refused_later is not None
         whole = ending.unseen or reading.is_json
         with self._lock:
-            if self.state is ENDED:
-                raise Interrupted
             self._reading, self._hang_up = reading, hang_up
-            self._move(READING if whole else STREAMING)
-        return reading
+            if self.state is not ENDED:  # else a shutdown has settled it, and the reply only passes through
+                self._move(READING if whole else STREAMING)
+        return reading, whole
 
     def _feed(self, chunk: bytes) -> bytes:
         """What the application may see of this chunk."""
         with self._lock:
             try:
-                return self._reading.feed(chunk) if self._reading and self.state is not ENDED else b""
+                return self._reading.feed(chunk) if self._reading else chunk
             except Exception:
                 report_own_fault("reading a reply")
                 return chunk
@@ -380,7 +382,9 @@ class ModelCall:
             if is_first := self.state in (SENT, READING, STREAMING):
                 self._move(ENDED)
                 self._guard.watchdog.forget(self)
-                rest = self._drain()
+                self._ending.left |= not self._ending.error and (self._is_cut or not self._reading)
+            if self._reading and not self._is_cut and (connection or not self._reading.splitter):
+                rest = _drain(self._reading)
         try:
             yield from _close_connection(connection)
         finally:
@@ -388,15 +392,9 @@ class ModelCall:
                 refusal = yield from self._conclude()
         return rest, self._killed or refusal
 
-    def _drain(self) -> bytes:
-        if self._killed or self._ending.overran or not self._reading:
-            self._ending.left |= not self._ending.error
-            return b""
-        try:
-            return self._reading.end()
-        except Exception:
-            report_own_fault("reading a reply")
-            return b""
+    @property
+    def _is_cut(self) -> bool:
+        return self._killed is not None or self._ending.overran
 
     def _conclude(self) -> Flow[Refusal | None]:
         """Settles the call, or readies it to be made again."""
@@ -452,7 +450,7 @@ class ModelCall:
                     span.attributes |= spans.step_content(self._request.transcript.tail, reply)
                 guard.emit(span)
             # Also for a reply that stands, since this saves the snapshot and there may be no next call.
-            refusal = (yield from guard.complete(scope, status.refusal)) if status.refusal else None
+            refusal = (yield from guard.describe_refusal(scope, status.refusal)) if status.refusal else None
         except Exception:
             report_own_fault("settling a call")
             status, refusal, cut_short = ledger.RunStatus(), None, False
@@ -462,7 +460,7 @@ class ModelCall:
 
     def _settle_late(self, last: Reading | None) -> Flow[object]:
         """For a background response. With no last word from the provider, it is taken to have used all it could."""
-        self._reading, self._ending = last or self._reading, Ending(status=200)
+        self._reading, self._ending = last or self._reading, AttemptEnd(status=200)
         return self._settle()
 
     def _sent(self) -> Sent:
@@ -477,14 +475,15 @@ class ModelCall:
         )
 
     def _error_reply(self, refusal: Refusal) -> ErrorReply:
-        return error_reply(refusal, self._request.route.family, self._request.wire)
+        return handover.error_reply(refusal, self._request.route.family, self._request.wire)
 
 
-def error_reply(refusal: Refusal, family: str, wire: Format | None = None) -> ErrorReply:
-    """The refusal as an error of this family of providers, which their SDKs do not retry."""
-    error = provider_error(family, refusal.message, wire)
-    error.headers |= handover.name_refusal(refusal)
-    return error
+def _drain(reading: Reading) -> bytes:
+    try:
+        return reading.end()
+    except Exception:
+        report_own_fault("reading a reply")
+        return b""
 
 
 def _close_connection(connection: OpenReply | None) -> Flow[None]:

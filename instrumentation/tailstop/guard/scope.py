@@ -1,4 +1,4 @@
-"""What a driver knows of a call's place in a run."""
+"""What the SDK or a proxy knows of a call's place in a run."""
 
 from msgspec import Struct, structs
 

@@ -42,7 +42,7 @@ def move(
         guard.emit(
             note_span(stayed, guard.name, f"refused move to {to}", {ACTIONS: [f"state: {moved.refusal.reason}"]})
         )
-    return moved.state, (yield from guard.complete(scope, moved.refusal)) if moved.refusal else None
+    return moved.state, (yield from guard.describe_refusal(scope, moved.refusal)) if moved.refusal else None
 
 
 def latest(scope: Scope, policy: Policy) -> Flow[str]:

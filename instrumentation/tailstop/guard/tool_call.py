@@ -55,7 +55,7 @@ class GuardedTool:
             report_own_fault("admitting a tool call")
             return guard.refusal_after_fault(self.scope)
         if isinstance(answer, ledger.Rejected):
-            return (yield from guard.complete(self.scope, answer.refusal))
+            return (yield from guard.describe_refusal(self.scope, answer.refusal))
         self._start_ns, self.nudge = time.time_ns(), answer.nudge
         self._deadline = None if answer.seconds_left is None else time.monotonic() + answer.seconds_left
         guard.memory(self.scope.run.id).unsaved = True
@@ -89,7 +89,7 @@ class GuardedTool:
         except Exception:
             report_own_fault("settling a tool call")
             return None
-        return refusal and (yield from self.guard.complete(self.scope, refusal))
+        return refusal and (yield from self.guard.describe_refusal(self.scope, refusal))
 
     def _place(self) -> Flow[bool]:
         """Whether the call is in a run."""

@@ -160,7 +160,7 @@ class ToolGate:
             else:
                 heard = time.monotonic()
                 if ruling.refusal:
-                    return (yield from self._guard.complete(self._tool.scope, ruling.refusal))
+                    return (yield from self._guard.describe_refusal(self._tool.scope, ruling.refusal))
                 if ruling.kind not in ("busy", "waiting"):
                     return ruling
                 if ruling.rival and operations.has_died(ruling.rival):

@@ -1,5 +1,6 @@
 """httpx and httpx2, above the transport, so that aiohttp's and the application's own are covered too."""
 
+import os
 import socket
 from collections.abc import AsyncIterator, Callable, Iterator
 from contextlib import suppress
@@ -170,8 +171,9 @@ def _is_read(response: Any) -> bool:
 
 def _shut_down(network: Any) -> None:
     if connection := network.get_extra_info("socket"):
-        with suppress(OSError):
-            socket.socket.shutdown(connection, socket.SHUT_RDWR)  # TLS's own would disturb the reading thread
+        # By way of a copy, since TLS's own shutdown would disturb the reader, and event loops only lend a wrapper.
+        with suppress(OSError), socket.socket(fileno=os.dup(connection.fileno())) as copy:
+            copy.shutdown(socket.SHUT_RDWR)
 
 
 async def _once(chunk: bytes) -> AsyncIterator[bytes]:

@@ -36,7 +36,7 @@ FREE_ERRORS = 2  # in a row; the SDKs make this many retries with a backoff of t
 FIRST_BACKOFF_SECONDS = 0.25
 LONGEST_BACKOFF_SECONDS = 10
 
-Outcome = Literal["reported", "missing", "interrupted", "error", "rejected"]
+CallOutcome = Literal["reported", "missing", "interrupted", "error", "rejected"]
 
 
 class Admit(Operation[Admitted | Wait | Rejected]):
@@ -179,7 +179,7 @@ class Settle(Operation[RunStatus]):
     run_id: str
     call_id: str
     event: Step | ToolCall
-    outcome: Outcome = "reported"
+    outcome: CallOutcome = "reported"
     cut_short: bool = False  # the reply ended at the output limit that a budget set
     can_retry: bool = False
     key: int = 0  # these two make a tool call's Report
