@@ -1,5 +1,8 @@
 """The meter, on runs that it judges after the fact."""
 
+import gc
+import weakref
+
 import pytest
 
 from tailstop.config.file import parse
@@ -81,3 +84,9 @@ def test_the_backstop_gives_way_only_where_the_run_has_its_own_ceiling(own, in_f
 def test_a_persons_ceiling_replaces_the_budgets():
     run = observed("{name: b, max_steps: 2}", raised={RUN: Ceilings(max_steps=5)})
     assert first_verdict(run, map(step, range(9))).step == 6
+
+
+def test_an_observed_run_is_freed():
+    run = weakref.ref(observed("{name: cap, per: run, max_usd: 1}"))
+    gc.collect()
+    assert run() is None

@@ -133,7 +133,7 @@ class MeteredRun(Protocol):
         """Opens the account if it is new."""
 
 
-class AppliedLimit(Struct, gc=False):
+class AppliedLimit(Struct):  # an observed run and its limits refer to each other, so it must not have gc=False
     limit: Limit
     account: Account
     run: MeteredRun  # that owns the account or, for a shared account, that the budget selected
