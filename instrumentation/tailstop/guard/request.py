@@ -9,13 +9,12 @@ from msgspec import Struct, msgpack
 
 from tailstop import ledger
 from tailstop.core import fingerprints
-from tailstop.core.events import NANOS_PER_USD, Mark, Step
+from tailstop.core.events import Mark, Step
 from tailstop.core.policies import Escalation, Policy, Routing
-from tailstop.core.prices import Tariff
 from tailstop.core.refusal import Refusal
 from tailstop.errors import report_own_fault
 from tailstop.export import new_trace_id
-from tailstop.guard import charges, identity, input_bound, spans
+from tailstop.guard import charges, identity, input_bound, spans, worst_case
 from tailstop.guard.charges import LEAST_MODEL_LIMIT, StepCharge
 from tailstop.guard.driver import Blocking, Flow
 from tailstop.guard.guard import Guard
@@ -33,9 +32,6 @@ from tailstop.providers.types import Reply, Request
 
 ESCALATION = "escalation"  # the name of the allowance for a stronger model, and the rule of its refusals
 REJECTION_STATUSES = (400, 422)
-MOST_CHOICES = 10_000
-LARGEST_LIMIT = 1_000_000
-COMPRESSION_RATIO = 4  # assumed of a body that we cannot unpack
 REPLY_WEIGHT = 50  # what a remembered reply takes besides its digests, so that many short runs fill little memory
 
 _GZIP_MAGIC = b"\x1f\x8b"
@@ -95,40 +91,6 @@ class ModelRequest:
         messages = shaping.without_thinking(self.wire, self.shown.messages, first_messages)
         self.reshape(read_fields(self.shown.body) | {self.wire.transcript_field: messages}, self.model)
         return "thinking: left out the blocks that the provider had bound to the transcript before our edits"
-
-    def cost(self, tariff: Tariff, input_tokens: int, quirks: Quirks) -> ledger.CallCost:
-        """The most that the request can cost, for the ledger to hold."""
-        request = self.shown
-        choices = min(max(request.choices, 1), MOST_CHOICES)
-        if self.route.flat_usd:
-            flat_nanos = round(self.route.flat_usd * choices * NANOS_PER_USD)
-            return ledger.CallCost(input_nanos=0 if tariff.free else flat_nanos)
-        if not self.readable and self.headers.get("content-encoding"):
-            input_tokens *= COMPRESSION_RATIO
-        if request.server_tools:
-            input_tokens += input_bound.SERVER_TOOL_TOKENS
-        rates = tariff.rates(input_tokens)
-        written = {"": 0.0, "5m": rates.cache_write, "1h": rates.cache_write_1h}[request.cache_write]
-        fees = rates.request + request.server_tools * input_bound.SERVER_SEARCHES * rates.web_search
-        longest = input_bound.OUTPUT_MOST_TOKENS
-        most = quirks.output_most or min(tariff.context_window or longest, longest)
-        can_limit = self.editable and self.wire.can_limit
-        if not can_limit:
-            most = min(most, input_bound.UNLIMITED_OUTPUT_TOKENS)
-        limit = request.output_limit
-        if limit is not None and not 0 <= limit <= LARGEST_LIMIT:  # local servers take either for "no limit"
-            limit = None
-        return ledger.CallCost(
-            input_tokens=input_tokens,
-            input_nanos=round(input_tokens * max(rates.input, written) + fees),
-            output_rate=max(rates.output, rates.reasoning),
-            output_limit=limit,
-            output_most=max(most, limit or 0) if self.wire.writes else 0,
-            choices=choices,
-            least_output=min(max(request.least_output, 1), LARGEST_LIMIT),
-            can_limit=can_limit,
-            streams=self.streams,
-        )
 
     def edits(self, limit: int | None, advice: str, quirks: Quirks) -> Edits:
         request, body, edits = self.shown, self.shown.body, self.unedited()
@@ -292,10 +254,8 @@ def plan_call(
         held = yield from guard.held_context(held_name)
         input_tokens += held.tokens if held else max(memory.context_tokens, input_bound.HELD_CONTEXT_TOKENS)
 
-    tier = "" if shown.service_tier == "flex" else shown.service_tier  # flex may not be served
-    tariff = guard.prices.tariff(request.model, request.route.provider, time.time_ns(), tier, shown.speed)
     quirks = guard.quirks.get((request.route.host, request.model)) or Quirks()
-    cost = request.cost(tariff, input_tokens + (input_bound.ADVICE_TOKENS if is_ours else 0), quirks)
+    cost = worst_case.cost(guard, request, input_tokens + (input_bound.ADVICE_TOKENS if is_ours else 0), quirks)
     tool_calls = tool_calls_in(transcript, scope, last_reply, held) if is_ours and transcript.results else []
     admit = ledger.Admit(scope.run, new_trace_id(), cost, scope.agents, reports=[seen.report for seen in tool_calls])
     admit.takes_advice = request.editable and transcript.takes_advice
