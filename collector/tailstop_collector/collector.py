@@ -20,12 +20,14 @@ from tailstop_collector.control import Control
 from tailstop_collector.ingest.erase import Eraser
 from tailstop_collector.ingest.pipeline import Ingest
 from tailstop_collector.ingest.run_writer import RunWriter
+from tailstop_collector.ingest.upgrade import Upgrade
 from tailstop_collector.ingest.upkeep import Upkeep
 from tailstop_collector.otlp.decoding import decode
 from tailstop_collector.store import open_store
 
 # Baselines are redone this many times their own cost apart, so a small store's are fresh and a large one's cheap.
 BASELINE_REST = 50
+UPGRADE_AT_START_SECONDS = 5  # a larger store is upgraded while the collector serves
 
 
 class Collector:
@@ -47,7 +49,10 @@ class Collector:
         self._baselines_due = 0.0
         self._ledger_fault = ""
         self.publish()
+        upgrade = Upgrade(self.store, self.writer)
+        upgrade.work(UPGRADE_AT_START_SECONDS)
         chores = [
+            (0.5, lambda: upgrade.work(1)),
             (0.25, self.publish),
             (1, self._tick_ledger),
             (1, self._tick_upkeep),

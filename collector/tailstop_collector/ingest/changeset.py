@@ -11,7 +11,7 @@ from tailstop_collector.ingest.write_queue import QueuedRequest
 from tailstop_collector.normalize.record import Record
 from tailstop_collector.runs.assign import Reassignment
 from tailstop_collector.runs.judging import Judging
-from tailstop_collector.runs.state import Tracked
+from tailstop_collector.runs.state import RunRow, Tracked
 from tailstop_collector.store import Store
 from tailstop_collector.store.base import Commit, MovedSpans, StoredRun
 from tailstop_collector.store.tables import frames_of
@@ -139,6 +139,14 @@ class Changeset:
             run.heard_ns = run.heard_ns or min(run.summary.end_ns, self._now_ns)
             self.touch(run)
 
+    def upgrade(self, ids: list[str]) -> None:
+        """Writes these runs' rows in the present format. Their verdicts stand, and they are not charged again."""
+        for run in self.stored(ids):
+            if run.revision and run.summary.is_run:
+                self.judging.catch_up(run)
+                last_seq = run.revision
+                self._add_row(run).bookkeeping.last_seq = last_seq
+
     def finish(self) -> None:
         commit, runs = self.commit, self._changed.values()
         for run in runs:
@@ -146,16 +154,20 @@ class Changeset:
         self.judging.charge(run for run in runs if run.summary.is_run or run.revision)
         for run in runs:
             if run.summary.is_run:
-                if run.revision:
-                    commit.replaced.append(run.revision)
-                run.revision = self._store.take_seqs()
-                commit.runs.append(run.row(self.judging.config, self._now_ns))
+                self._add_row(run)
             elif run.revision:
                 commit.dropped.append(run.id)
                 run.revision = 0
-        if runs or commit.ledger_cursor is not None:
+        if runs or commit.runs or commit.ledger_cursor is not None:
             self._store.commit(commit)
         self._cache.put(self.taken.values())
+
+    def _add_row(self, run: Tracked) -> RunRow:
+        if run.revision:
+            self.commit.replaced.append(run.revision)
+        run.revision = self._store.take_seqs()
+        self.commit.runs.append(row := run.row(self.judging.config, self._now_ns))
+        return row
 
     def _take(self, ids: Iterable[str]) -> None:
         if new := [id for id in dict.fromkeys(ids) if id not in self.taken]:

@@ -76,6 +76,10 @@ class RunWriter:
             self.edit(partial(Changeset.rebuild, ids=ids))
         return self._store.count()
 
+    def upgrade(self, ids: list[str]) -> None:
+        """It yields to whatever another collector writes of these runs meanwhile."""
+        self.queue.call(partial(self._edit, partial(Changeset.upgrade, ids=ids), decisive=False))
+
     def erase(self, ids: list[str], first_seq: int, *, forget_routing: bool) -> int:
         """Returns the number of spans. The router remembers sessions, and costs a long read to make again."""
 
@@ -129,8 +133,8 @@ class RunWriter:
             conflicts = self._store.conflicts(change.taken, ())
         raise Overloaded("other collectors keep changing the same runs")
 
-    def _edit(self, work: Callable[[Changeset], Result]) -> Result:
-        change = self._changeset(decisive=True)
+    def _edit(self, work: Callable[[Changeset], Result], decisive: bool = True) -> Result:
+        change = self._changeset(decisive=decisive)
         result = work(change)
         change.finish()
         self._rewrite(self._store.conflicts(change.taken, ()), set())

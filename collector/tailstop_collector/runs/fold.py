@@ -49,7 +49,8 @@ class Fold(Struct, array_like=True):
             self.now = _unpack(checkpoints[-1]) if checkpoints else Position()
 
     def restart(self, rule: str = "", stopped_ns: int = 0) -> None:
-        self.restarts.append(Restart(self.now.events, rule, stopped_ns))
+        events = max([self.now.events, *(pending.events for pending in self.restarts[self.now.restarts :])])
+        self.restarts.append(Restart(events, rule, stopped_ns))
         self._apply_restarts()
 
     def advance(self, events: list[Event], see: See, checkpoints: list[bytes]) -> Iterator[Verdict]:

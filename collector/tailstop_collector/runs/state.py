@@ -16,7 +16,10 @@ from tailstop.core.story import story
 from tailstop.ledger import Kill, Refusal, RunInfo, RunState
 from tailstop_collector.normalize.record import Record
 from tailstop_collector.runs.assemble import Assembly
-from tailstop_collector.runs.fold import MOST, Fold, figures_of
+from tailstop_collector.runs.fold import MOST, Fold, Restart, figures_of
+
+FORMAT_VERSION = 2  # of the store
+_MEMO_PREFIX = bytes([FORMAT_VERSION])  # format 1 has none
 
 _OUTCOMES: dict[str, Outcome] = {"success": "success", "failure": "failure"}
 
@@ -44,6 +47,7 @@ class Memo(Struct, array_like=True):
     outcome: Outcome | None = None  # a person's, which overrides the application's
     expects_end: bool = True  # false when no span will ever say that the run is over
     raised_by_account: dict[str, Ceilings] | None = None  # format 1 has only `raised`, which is the run's own
+    outdated: bool = False  # an earlier format wrote it, so its fold is empty
 
     def flag(self, flag: Flag) -> bool:
         """False when the rule has flagged the run before."""
@@ -69,8 +73,20 @@ class Memo(Struct, array_like=True):
         self.hit_ceiling |= state.hit_ceiling
 
 
-pack_memo = msgspec.msgpack.Encoder().encode
-unpack_memo = msgspec.msgpack.Decoder(Memo).decode
+_encode_memo = msgspec.msgpack.Encoder().encode
+_decode_memo = msgspec.msgpack.Decoder(Memo).decode
+
+
+def pack_memo(memo: Memo) -> bytes:
+    return _MEMO_PREFIX + _encode_memo(memo)
+
+
+def unpack_memo(packed: bytes) -> Memo:
+    """The facts of an earlier format are left out, since they have another shape."""
+    if packed.startswith(_MEMO_PREFIX):
+        return _decode_memo(packed[1:])
+    (_, restarts), *rest = msgspec.msgpack.decode(packed)
+    return structs.replace(msgspec.convert([[[], restarts], *rest], Memo), outdated=True)
 
 
 Uses = list[tuple[object, ...]]  # for each model or tool, its name and then its figures
@@ -90,6 +106,8 @@ class Bookkeeping(Struct):
     cost_nanos: int
     tokens: int
     memo: bytes  # what ingest needs to go on with the run
+    format: int = FORMAT_VERSION  # in which the row was worked out; 0 stands for 1
+    last_seq: int = 0  # if not 0, a closer bound on its spans than `revision`
 
 
 class RunRow(Struct):
@@ -140,6 +158,9 @@ class Tracked:
     def restore(self, records: list[Record]) -> None:
         """`records` are those that the memo's fold has seen."""
         self._assemble(records)
+        if self.memo.outdated:  # they are folded again, and what the rules say of them has been dealt with
+            self.memo.fold.restarts.append(Restart(len(self.assembly.events)))
+            self.memo.outdated = False
 
     def add(self, records: list[Record]) -> list[Record]:
         """Gives the earlier records whose `counted` has changed."""

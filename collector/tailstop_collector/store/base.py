@@ -30,8 +30,9 @@ from tailstop_collector.store.tables import RUN_COLUMNS, DetailFrame, Parameters
 FOLDER = "store"
 LAST_SEQ = 2**63 - 1
 SPANS_AT_ONCE = 30_000  # when many runs are read in turn
-OF_RUN = "run_id = $run_id AND seq BETWEEN $first_seq AND $revision"
+OF_RUN = "run_id = $run_id AND seq BETWEEN $first_seq AND $last_seq"
 OF_RUNS = "run_id IN (SELECT unnest($ids)) AND seq BETWEEN $first_seq AND $last_seq"
+_SEQ_RANGE = "first_seq, CASE WHEN last_seq > 0 THEN last_seq ELSE revision END AS last_seq"
 
 
 class MovedSpans(Struct):
@@ -247,11 +248,13 @@ class Store(ABC):
             resource=msgspec.json.decode(record.resource or "{}"),
         )
 
-    def portions(self, where: str, params: Parameters = None) -> Iterator[tuple[list[str], int, int]]:
+    def portions(
+        self, where: str, params: Parameters = None, spans: int = SPANS_AT_ONCE
+    ) -> Iterator[tuple[list[str], int, int]]:
         """The runs' ids a few at a time, with the range of `seq` in which their spans lie."""
-        rows = self.query(f"SELECT id, spans, first_seq, revision FROM runs WHERE {where} ORDER BY first_seq", params)
-        for part in _parts(rows):
-            yield part["id"].to_pylist(), part["first_seq"][0].as_py(), max(part["revision"].to_pylist())
+        rows = self.query(f"SELECT id, spans, {_SEQ_RANGE} FROM runs WHERE {where} ORDER BY first_seq", params)
+        for part in _parts(rows, spans):
+            yield part["id"].to_pylist(), part["first_seq"][0].as_py(), max(part["last_seq"].to_pylist())
 
     def records(self, ids: Sequence[str], first_seq: int, last_seq: int) -> dict[str, list[Record]]:
         rows = self.query(
@@ -283,14 +286,14 @@ class Store(ABC):
 
     def _place(self, run_id: str) -> dict[str, object]:
         """The parameters of OF_RUN."""
-        rows = self.rows_of([run_id], "id, first_seq, revision").drop_columns("id").to_pylist()
-        return {"run_id": run_id, **(rows[0] if rows else {"first_seq": 0, "revision": 0})}
+        rows = self.rows_of([run_id], f"id, {_SEQ_RANGE}").drop_columns("id").to_pylist()
+        return {"run_id": run_id, **(rows[0] if rows else {"first_seq": 0, "last_seq": 0})}
 
 
-def _parts(runs: pa.Table) -> Iterator[pa.Table]:
+def _parts(runs: pa.Table, most_spans: int = SPANS_AT_ONCE) -> Iterator[pa.Table]:
     first, spans = 0, 0
     for end, count in enumerate(runs["spans"].to_pylist(), 1):
         spans += count
-        if spans >= SPANS_AT_ONCE or end == len(runs):
+        if spans >= most_spans or end == len(runs):
             yield runs[first:end]
             first, spans = end, 0

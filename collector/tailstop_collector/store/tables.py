@@ -1,4 +1,8 @@
-"""The columns of `spans` and `runs`, and the conversions between their rows and structs."""
+"""The columns of `spans` and `runs`, and the conversions between their rows and structs.
+
+To add a column, add its field. A store that lacks it gains it when it is opened, empty in the rows that are there.
+`ingest/upgrade.py` then works out again, from their spans, the rows of `runs` that an earlier format wrote.
+"""
 
 from collections.abc import Mapping, Sequence
 from datetime import datetime
@@ -14,9 +18,7 @@ from tailstop.core.facts import PEAK_COLUMNS
 from tailstop.core.runs import Flag, KillRecord, RunSummary
 from tailstop.errors import TailstopError
 from tailstop_collector.normalize.record import Record
-from tailstop_collector.runs.state import Bookkeeping, RunRow
-
-FORMAT_VERSION = 1
+from tailstop_collector.runs.state import FORMAT_VERSION, Bookkeeping, RunRow
 
 Parameters = Mapping[str, Any] | None
 

@@ -151,7 +151,7 @@ def test_a_newer_format_is_refused(home):
     with store.database.transaction():
         store.database.execute("UPDATE meta SET format = format + 1")
     store.close()
-    with pytest.raises(TailstopError, match=r"has format 2.*upgrade"):
+    with pytest.raises(TailstopError, match=r"has format 3.*upgrade"):
         open_store(home)
 
 

@@ -15,6 +15,7 @@ import pytest
 
 from tailstop.export import deliver_spooled
 from tailstop.ledger import BudgetUse, GetRuns, Resume, Tick
+from tailstop_collector.ingest.upgrade import OUTDATED, Upgrade
 from tailstop_collector.otlp.decoding import decode
 from tests.support.agent_spans import STEP_USD, run_spans
 from tests.support.pipeline import Pipeline
@@ -65,8 +66,20 @@ def test_a_fleet_that_kill_9_left_opens_whole(home, postgres, clickhouse, monkey
     check_after_crash(home)
 
 
+def upgrade(pipeline):
+    """It changes nothing that format 1 knew."""
+    known = """SELECT id, status, outcome, steps, cost_usd, kill_rule, kill_step, flags, looped, hit_ceiling, heard_ns
+        FROM runs ORDER BY id"""
+    pipeline.writer.sync_ledger()
+    before = pipeline.rows(known)
+    assert pipeline.store.count(OUTDATED)
+    Upgrade(pipeline.store, pipeline.writer).work(seconds=60)
+    assert (pipeline.store.count(OUTDATED), pipeline.rows(known)) == (0, before)
+
+
 def check_after_crash(home):
     with closing(Pipeline(home, (home / "tailstop.yaml").read_text())) as pipeline:
+        upgrade(pipeline)
         deliver_spooled(lambda body: pipeline.ingest.submit(decode(body)).result())
         assert pipeline.rows("SELECT id, steps, status FROM runs ORDER BY id") == [
             ("guarded", 1, "killed"),

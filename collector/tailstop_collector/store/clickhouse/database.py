@@ -16,7 +16,8 @@ from clickhouse_connect.driver.exceptions import ClickHouseError, OperationalErr
 
 from tailstop.core.lru import LruCache
 from tailstop.errors import TailstopError
-from tailstop_collector.store.clickhouse.schema import SCHEMA
+from tailstop_collector.runs.state import FORMAT_VERSION
+from tailstop_collector.store.clickhouse.schema import SCHEMA, has_all_columns
 from tailstop_collector.store.clickhouse.sql import bind, translate, translate_question
 from tailstop_collector.store.duckdb.sandbox import check_question
 from tailstop_collector.store.duckdb.schema import empty_store
@@ -58,10 +59,7 @@ class ClickHouse:
         if not self.read("SELECT name FROM system.databases WHERE name = $name", {"name": name}):
             self.execute(f'CREATE DATABASE IF NOT EXISTS "{name}"')
         self._client.database = name
-        if not self.read("SELECT name FROM system.tables WHERE database = $name AND name = 'meta'", {"name": name}):
-            for statement in SCHEMA:
-                self.execute(statement)
-        check_format(self.read("SELECT format FROM meta")[0][0].as_py(), f"the store in {self.place}")
+        self._migrate(name)
 
     def query(self, sql: str, parameters: Parameters = None) -> pa.Table:
         return _shaped(self.read(translate(sql), parameters), self._shape(sql, parameters))
@@ -105,6 +103,16 @@ class ClickHouse:
     def close(self) -> None:
         self._client.close()
         self._empty.close()
+
+    def _migrate(self, database: str) -> None:
+        """The format is written last, and shows that the rest is there."""
+        sql = "SELECT table || '.' || name FROM system.columns WHERE database = $name"
+        columns = set(self.read(sql, {"name": database})[0].to_pylist())
+        found = self.read("SELECT format FROM meta")[0][0].as_py() if "meta.format" in columns else 0
+        check_format(found, f"the store in {self.place}")
+        if found < FORMAT_VERSION or not has_all_columns(columns):
+            for statement in SCHEMA:
+                self.execute(statement)
 
     def _shape(self, sql: str, parameters: Parameters) -> pa.Schema:
         """The names and types of the answer, from the same query on empty DuckDB tables."""

@@ -1,8 +1,12 @@
 """How ClickHouse is laid out. A row is changed by writing it again with a higher `version`; the views give the last."""
 
+from collections.abc import Collection
+from itertools import pairwise
+
 import pyarrow as pa
 
-from tailstop_collector.store.tables import FORMAT_VERSION, RUNS, SPANS
+from tailstop_collector.runs.state import FORMAT_VERSION
+from tailstop_collector.store.tables import RUNS, SPANS
 
 _VERSIONED = [("version", pa.int64()), ("deleted", pa.bool_())]
 RUN_ROWS = pa.schema([*RUNS, *_VERSIONED])
@@ -35,14 +39,20 @@ def _type(kind: pa.DataType) -> str:
     return _TYPES[kind]
 
 
-def _columns(schema: pa.Schema) -> str:
-    def column(field: pa.Field) -> str:
-        kind = _type(field.type)
-        if field.name in ("session", "outcome") or field.name.startswith("kill_"):
-            kind = f"Nullable({kind})"
-        return f'"{field.name}" {kind} CODEC(ZSTD)'
+def _column(field: pa.Field) -> str:
+    kind = _type(field.type)
+    if field.name in ("session", "outcome") or field.name.startswith("kill_"):
+        kind = f"Nullable({kind})"
+    return f'"{field.name}" {kind} CODEC(ZSTD)'
 
-    return ", ".join(map(column, schema))
+
+def _columns(schema: pa.Schema) -> str:
+    return ", ".join(map(_column, schema))
+
+
+def _add_columns(table: str, schema: pa.Schema) -> str:
+    changes = (f'ADD COLUMN IF NOT EXISTS {_column(field)} AFTER "{last.name}"' for last, field in pairwise(schema))
+    return f"ALTER TABLE {table} {', '.join(changes)}"
 
 
 def _latest(schema: pa.Schema, table: str) -> str:
@@ -50,7 +60,13 @@ def _latest(schema: pa.Schema, table: str) -> str:
     return f"SELECT {names} FROM {table} FINAL WHERE NOT deleted"
 
 
-# Each can be run again, since collectors may start together. `meta` comes last, and shows that the rest is there.
+def has_all_columns(found: Collection[str]) -> bool:
+    """`found` has each column of the database as `table.column`."""
+    wanted = [*(f"spans.{name}" for name in SPANS.names), *(f"runs.{name}" for name in RUNS.names)]
+    return all(name in found for name in wanted)
+
+
+# These make a store, or migrate one. Each can be run again, since collectors may start together or be killed halfway.
 SCHEMA = [
     f"""CREATE TABLE IF NOT EXISTS span_rows ({_columns(SPAN_ROWS)},
             INDEX by_run run_id TYPE bloom_filter(0.001), INDEX by_end end_ns TYPE minmax)
@@ -63,16 +79,18 @@ SCHEMA = [
     """CREATE MATERIALIZED VIEW IF NOT EXISTS trace_runs_feed TO trace_runs AS
         SELECT trace_id, min(seq) AS seq, run_id, max(version) AS version FROM span_rows
         WHERE NOT deleted AND (named OR run_id != trace_id) GROUP BY trace_id, run_id""",
-    f"CREATE VIEW IF NOT EXISTS spans AS {_latest(SPANS, 'span_rows')}",
-    f"CREATE VIEW IF NOT EXISTS runs AS {_latest(RUNS, 'run_rows')}",
-    """CREATE VIEW IF NOT EXISTS run_models AS SELECT runs.*, one.name AS model, one.steps AS model_steps,
+    _add_columns("span_rows", SPAN_ROWS),
+    _add_columns("run_rows", RUN_ROWS),
+    f"CREATE OR REPLACE VIEW spans AS {_latest(SPANS, 'span_rows')}",
+    f"CREATE OR REPLACE VIEW runs AS {_latest(RUNS, 'run_rows')}",
+    """CREATE OR REPLACE VIEW run_models AS SELECT runs.*, one.name AS model, one.steps AS model_steps,
         one.errors AS model_errors, one.input_tokens AS model_input_tokens, one.output_tokens AS model_output_tokens,
         one.cost_nanos / 1e9 AS model_cost_usd, one.busy_ns / 1e9 AS model_seconds
         FROM runs ARRAY JOIN model_use AS one""",
-    """CREATE VIEW IF NOT EXISTS run_tools AS SELECT runs.*, one.name AS tool, one.uses AS tool_uses,
+    """CREATE OR REPLACE VIEW run_tools AS SELECT runs.*, one.name AS tool, one.uses AS tool_uses,
         one.errors AS tool_errors, one.busy_ns / 1e9 AS tool_seconds FROM runs ARRAY JOIN tool_use AS one""",
     """CREATE TABLE IF NOT EXISTS meta_rows (format Int64, ledger_cursor Int64)
         ENGINE = ReplacingMergeTree ORDER BY format""",
-    f"INSERT INTO meta_rows VALUES ({FORMAT_VERSION}, 0)",
+    f"INSERT INTO meta_rows SELECT {FORMAT_VERSION}, max(ledger_cursor) FROM meta_rows FINAL",
     "CREATE VIEW IF NOT EXISTS meta AS SELECT * FROM meta_rows FINAL ORDER BY format DESC",
 ]

@@ -21,14 +21,13 @@ from tailstop.core.identity import SILENCE_NS
 from tailstop.errors import TailstopError
 from tailstop_collector.normalize.record import Record
 from tailstop_collector.runs.assign import Reassignment
-from tailstop_collector.runs.state import Tracked
+from tailstop_collector.runs.state import FORMAT_VERSION, Tracked
 from tailstop_collector.store.base import LAST_SEQ, Commit, Conflicts, SessionRun, Store, StoredRun
 from tailstop_collector.store.clickhouse.database import ClickHouse
 from tailstop_collector.store.clickhouse.schema import RUN_ROWS, SPAN_ROWS
 from tailstop_collector.store.clickhouse.sql import translate
 from tailstop_collector.store.duckdb.store import DuckDBStore
 from tailstop_collector.store.tables import (
-    FORMAT_VERSION,
     RUNS,
     SPANS,
     Parameters,

@@ -16,7 +16,7 @@ import pyarrow as pa
 
 from tailstop.errors import TailstopError
 from tailstop_collector.store.duckdb.sandbox import check_question
-from tailstop_collector.store.duckdb.schema import FILE, attach, connect
+from tailstop_collector.store.duckdb.schema import FILE, TABLES, attach, connect, migrate, outdated_tables
 from tailstop_collector.store.duckdb.wal import WriteAheadLog
 from tailstop_collector.store.errors import Overloaded
 from tailstop_collector.store.tables import Parameters, Rows
@@ -132,7 +132,11 @@ class DuckDB:
     def _open(self) -> None:
         self._writer = connect(self._path, self._scratch)
         [(applied,)] = self._writer.execute("SELECT staged FROM meta").fetchall()
-        self._wal = WriteAheadLog(self._path.parent, applied)
+        outdated = outdated_tables(self._writer)
+        self._wal = WriteAheadLog(self._path.parent, applied, TABLES | outdated)
+        if outdated:
+            self._flush()  # first, since the log's rows have the columns that the tables have now
+            migrate(self._writer)
 
     def _reopen(self, successor: Path | None = None) -> None:
         with self._readers:

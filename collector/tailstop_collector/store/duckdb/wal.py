@@ -5,14 +5,14 @@ They wait in a log until enough have gathered, or until anyone reads or changes 
 
 import os
 import struct
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 
 import pyarrow as pa
 import pyarrow.compute as pc
 import xxhash
 
-from tailstop_collector.store.tables import RUNS, SPANS, Rows
+from tailstop_collector.store.tables import Rows
 
 FILE = "staged.log"
 MAX_ROWS = 8192  # a reader may have to wait for so many
@@ -24,15 +24,15 @@ _HEADER = struct.Struct("<5Q")  # checksum, number, and the sizes of the three p
 class WriteAheadLog:
     """Entries are numbered, and DuckDB records the last that it holds, so that none is applied twice."""
 
-    def __init__(self, folder: Path, applied: int) -> None:
+    def __init__(self, folder: Path, applied: int, tables: Mapping[str, pa.Schema]) -> None:
         self._file = os.fdopen(os.open(folder / FILE, os.O_RDWR | os.O_CREAT, 0o600), "r+b", buffering=0)
         self._entries: list[Rows] = []
         self._rows = self._end = 0
         self.number = applied
-        for number, rows, end in _entries_in(self._file.readall()):
+        for number, parts, end in _entries_in(self._file.readall()):
             self._end = end
             if number > applied:
-                self._keep(number, rows)
+                self._keep(number, _rows_in(*parts, tables))
         if not self._entries:
             self.clear()
 
@@ -81,7 +81,7 @@ class WriteAheadLog:
         self.number = number
 
 
-def _entries_in(log: bytes) -> Iterator[tuple[int, Rows, int]]:
+def _entries_in(log: bytes) -> Iterator[tuple[int, tuple[bytes, bytes, bytes], int]]:
     """Each with its number and the place where it ends. One that a crash cut short was never acknowledged."""
     end = 0
     while end + _HEADER.size <= len(log):
@@ -90,6 +90,9 @@ def _entries_in(log: bytes) -> Iterator[tuple[int, Rows, int]]:
         if xxhash.xxh3_64_intdigest(body) != checksum:
             return
         end += _HEADER.size + len(body)
-        revisions: Sequence[int] = struct.unpack(f"<{replaced // 8}q", body[spans + runs :])
-        batches = pa.ipc.read_record_batch(body[:spans], SPANS), pa.ipc.read_record_batch(body[spans:], RUNS)
-        yield number, Rows(*batches, list(revisions)), end
+        yield number, (body[:spans], body[spans : spans + runs], body[spans + runs :]), end
+
+
+def _rows_in(spans: bytes, runs: bytes, replaced: bytes, tables: Mapping[str, pa.Schema]) -> Rows:
+    batches = pa.ipc.read_record_batch(spans, tables["spans"]), pa.ipc.read_record_batch(runs, tables["runs"])
+    return Rows(*batches, list(struct.unpack(f"<{len(replaced) // 8}q", replaced)))
