@@ -20,7 +20,7 @@ from rich.console import Console
 from rich.table import Table
 
 from tailstop.core.policies import LeanContext
-from tailstop.core.prices import Prices
+from tailstop.core.prices import Prices, Served
 from tailstop.policies.lean_context import Caching, ContextTrimmer
 from tailstop.providers.openai_chat import OpenAIChat
 
@@ -62,7 +62,7 @@ def message(role, content, **more):
 
 
 def input_cost(messages, lengths, policy, model):
-    rates, partial = PRICES.tariff(model, "", time.time_ns()).base, MODELS[model]
+    rates, partial = PRICES.tariff(Served(model), time.time_ns()).base, MODELS[model]
     caching = Caching() if partial is None else Caching(rates.cache_write / rates.cache_read - 1, partial)
     lean, wire, before, total = ContextTrimmer(), OpenAIChat(), [], 0
     for length in lengths:

@@ -2,7 +2,7 @@ import json
 
 import pytest
 
-from tailstop.core.events import Usage
+from tailstop.core.events import Pass, Usage
 from tailstop.core.usage import read_usage
 from tailstop.providers.routes import find_route
 from tailstop.providers.types import Reply
@@ -37,7 +37,7 @@ REPORTS = {
     "inner passes": (
         "/v1/messages",
         {"input_tokens": 700, "output_tokens": 50, "iterations": PASSES},
-        Usage(9700, 750),
+        Usage(9700, 750, passes=(Pass("", Usage(9000, 700)),)),
         400,
     ),
     "thoughts and a tool's prompt": (

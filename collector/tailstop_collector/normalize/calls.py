@@ -6,7 +6,7 @@ from typing import Any
 
 from tailstop.core import fingerprints
 from tailstop.core.events import Usage
-from tailstop.core.prices import Prices, estimate_tokens
+from tailstop.core.prices import Prices, Served, estimate_tokens
 from tailstop.core.usage import read_usage, reconcile
 from tailstop.core.values import first_count, first_name, name_of, parsed
 from tailstop_collector.normalize import messages
@@ -65,14 +65,15 @@ def read_cost(record: Record, attributes: Attributes, plan: ReadPlan, prices: Pr
     record.metered = used.input_tokens > 0 or used.output_tokens > 0
     if not used.input_tokens and record.kind == "step":
         _estimate(record, used, attributes, plan)
-    provider = first_name(attributes, keys.provider)
-    record.model = prices.priced_name(requested, answered, provider)
+    served = Served(requested, answered, first_name(attributes, keys.provider), tier, speed)
+    tariff = prices.tariff(served, record.start_ns)
+    record.model = tariff.model
     record.input_tokens, record.output_tokens = used.input_tokens, used.output_tokens
     record.cache_read_tokens, record.cache_write_tokens = used.cache_read_tokens, used.cache_write_tokens
     if used.input_tokens or used.output_tokens:
-        tariff = prices.tariff(record.model, provider, record.start_ns, tier, speed)
-        record.cost_nanos = min(tariff.cost(used), MAX_NANOS)
-        record.estimated = (record.estimated or plan.partial_usage or not tariff.known) and not tariff.free
+        cost = prices.cost(served, used, record.start_ns)
+        record.cost_nanos = min(cost.nanos, MAX_NANOS)
+        record.estimated = (record.estimated or plan.partial_usage or cost.estimated) and not tariff.free
 
 
 def counted_usage(attributes: Attributes, keys: Keys) -> Usage:

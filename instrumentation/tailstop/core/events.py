@@ -23,6 +23,18 @@ class Usage(Struct, gc=False, omit_defaults=True):
     cache_write_1h_tokens: int = 0  # the part of the writes that lives for an hour
     reasoning_tokens: int = 0
     web_searches: int = 0
+    # Anything else that may have a price, by genai-prices' name for it: `input_audio_tokens`, `audio_seconds`.
+    # Tokens counted here are also in the counts above.
+    units: dict[str, float] | None = None
+    passes: "tuple[Pass, ...]" = ()  # the parts of the counts above that are billed by themselves
+    stated_nanos: int | None = None  # the provider's own figure for the whole call
+
+
+class Pass(Struct, gc=False):
+    """Work inside one call that has a price of its own, such as an advisor's answer or a hosted tool's picture."""
+
+    model: str  # empty for the call's own
+    usage: Usage
 
 
 class Step(Struct, tag=True, gc=False, omit_defaults=True):

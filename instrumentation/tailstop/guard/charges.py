@@ -7,8 +7,9 @@ from msgspec import Struct, structs
 from tailstop.core import fingerprints
 from tailstop.core.budgets import Amount
 from tailstop.core.events import Step, Usage
-from tailstop.core.prices import Prices, estimate_tokens
+from tailstop.core.prices import Prices, Served, estimate_tokens
 from tailstop.core.refusal import Refusal
+from tailstop.core.usage import COUNTS
 from tailstop.ledger.calls import CallOutcome
 from tailstop.providers.reading import Reading
 from tailstop.providers.routes import Route
@@ -63,10 +64,8 @@ def price(
         step.cost_nanos, step.estimated = held_nanos, True
         charge.outcome, charge.usage, charge.error = "reported", reply.usage or Usage(), ""
         return
-    model = prices.priced_name(step.model, reply.model, route.provider)
-    tier, speed = reply.service_tier or request.service_tier, reply.speed or request.speed
-    tariff = prices.tariff(model, route.provider, step.end_ns, tier, speed)
-    step.cost_nanos, step.estimated = tariff.cost(usage), charge.estimated or not tariff.known
+    cost = prices.cost(served(route, step.model, request, reply), usage, step.end_ns)
+    step.cost_nanos, step.estimated = cost.nanos, charge.estimated or cost.estimated
     step.tokens, step.failed = usage.input_tokens + usage.output_tokens, charge.error != ""
     step.context_tokens = reply.context_tokens or usage.input_tokens
     if request.compaction or reply.compaction:
@@ -75,6 +74,11 @@ def price(
         text = reply.text
         step.reply, step.tools_asked = fingerprints.of_text(text), len(reply.asked)
         step.blank = not (step.reply or text.strip() or reply.asked or reply.media)
+
+
+def served(route: Route, model: str, request: Request, reply: Reply) -> Served:
+    tier, speed = reply.service_tier or request.service_tier, reply.speed or request.speed
+    return Served(model, reply.model, route.provider, tier, speed)
 
 
 def whole_hold(held: Amount) -> tuple[Step, StepCharge]:
@@ -100,7 +104,7 @@ def reported(reply: Reply) -> StepCharge | None:
     """For a whole reply with usage that can be believed."""
     if (usage := reply.usage) is None:
         return None
-    counts = reply.context_tokens, *structs.astuple(usage)
+    counts = reply.context_tokens, *structs.astuple(usage)[: len(COUNTS)]
     if min(counts) < 0 or not 0 < max(counts) < MOST_TOKENS:
         reply.usage, reply.context_tokens = None, 0
         return None

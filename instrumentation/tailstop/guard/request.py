@@ -11,6 +11,7 @@ from tailstop import ledger
 from tailstop.core import fingerprints
 from tailstop.core.events import Mark, Step
 from tailstop.core.policies import Escalation, Policy, Routing
+from tailstop.core.prices import Served
 from tailstop.core.refusal import Refusal
 from tailstop.errors import report_own_fault
 from tailstop.export import new_trace_id
@@ -323,7 +324,7 @@ def _apply_policy(
         if policy.states and shown.tools:
             done["tools"] = shaping.offer_tools(fields, wire, policy.states, state)
         if policy.context:
-            rates = guard.prices.tariff(choice.model, request.route.provider, time.time_ns()).base
+            rates = guard.prices.tariff(Served(choice.model, provider=request.route.provider), time.time_ns()).base
             caching = Caching.of(wire, shown, rates)
             messages, done["context"] = guard.trimmer.apply(wire, shown.messages, policy.context, caching)
             fields |= {wire.transcript_field: messages} if done["context"] else {}

@@ -6,6 +6,7 @@ from typing import Protocol
 
 from tailstop import ledger
 from tailstop.core.events import NANOS_PER_USD
+from tailstop.core.prices import Served
 from tailstop.guard import input_bound
 from tailstop.guard.guard import Guard
 from tailstop.guard.memory import Quirks
@@ -33,7 +34,9 @@ def cost(guard: Guard, outgoing: Outgoing, input_tokens: int, quirks: Quirks) ->
     """The most that the request can cost, for the ledger to hold."""
     request = outgoing.shown
     tier = "" if request.service_tier == "flex" else request.service_tier  # flex may not be served
-    tariff = guard.prices.tariff(outgoing.model, outgoing.route.provider, time.time_ns(), tier, request.speed)
+    tariff = guard.prices.tariff(
+        Served(outgoing.model, "", outgoing.route.provider, tier, request.speed), time.time_ns()
+    )
     choices = min(max(request.choices, 1), MOST_CHOICES)
     if outgoing.route.flat_usd:
         flat_nanos = round(outgoing.route.flat_usd * choices * NANOS_PER_USD)

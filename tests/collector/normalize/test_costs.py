@@ -8,7 +8,7 @@ from genai_prices.data_snapshot import get_snapshot
 
 from tailstop.config.file import ConfigError, parse
 from tailstop.core.events import Usage
-from tailstop.core.prices import Price, Prices
+from tailstop.core.prices import Price, Prices, Served
 from tests.collector.normalize.building import BEGAN_NS, agent, chat, new_trace, span, tool
 from tests.collector.normalize.conftest import figures
 
@@ -32,8 +32,8 @@ def test_cached_rates_agree_with_the_price_library():
             at = datetime(chance.choice([2025, 2026]), chance.randint(1, 12), 9, chance.randrange(24), 40, tzinfo=UTC)
             tier, size = chance.choice(["", "priority", "flex"]), chance.choice([900, 300_000])
             usage = Usage(size, 700, size // 3, size // 5, size // 10, 300, 2)
-            tariff = prices.tariff(model.id, provider.id, int(at.timestamp()) * 10**9, tier)
-            nanos, estimated = tariff.cost(usage), not tariff.known
+            tariff = prices.tariff(Served(model.id, "", provider.id, tier), int(at.timestamp()) * 10**9)
+            nanos, estimated = tariff.cost(usage).nanos, not tariff.known
             if estimated or provider.find_model(model.id) is not model:
                 continue
             theirs = genai_prices.Usage(
@@ -55,7 +55,7 @@ def test_cached_rates_agree_with_the_price_library():
 
 def test_a_call_has_the_price_of_its_day():
     def cost(*day):
-        return Prices().tariff("o3", "", int(datetime(*day, tzinfo=UTC).timestamp()) * 10**9).cost(Usage(10**5, 0))
+        return Prices().cost(Served("o3"), Usage(10**5, 0), int(datetime(*day, tzinfo=UTC).timestamp()) * 10**9).nanos
 
     assert (cost(2025, 5, 1), cost(2025, 7, 1)) == (10**9, 2 * 10**8)
 
@@ -65,8 +65,8 @@ def test_a_call_has_the_price_of_its_day():
     [(SONNET, "Anthropic"), (SONNET, "strands-agents"), (SONNET, "openai"), (f"anthropic/{SONNET}-20250929", "")],
 )
 def test_the_model_decides_when_the_provider_is_misspelt_or_wrong(model, provider):
-    tariff = Prices().tariff(model, provider, BEGAN_NS)
-    assert (tariff.cost(Usage(1000, 0)), tariff.known) == (3_000_000, True)
+    tariff = Prices().tariff(Served(model, provider=provider), BEGAN_NS)
+    assert (tariff.cost(Usage(1000, 0)).nanos, tariff.known) == (3_000_000, True)
 
 
 @pytest.mark.parametrize(
@@ -142,7 +142,7 @@ def test_an_unknown_model_is_estimated_until_the_user_prices_it():
 
 
 def test_a_listed_model_without_token_prices_is_not_free():
-    assert not Prices().tariff("whisper-1", "", BEGAN_NS).known
+    assert not Prices().tariff(Served("whisper-1"), BEGAN_NS).known
 
 
 def test_the_users_price_for_the_requested_name_wins_over_the_list():
