@@ -56,6 +56,7 @@ class Step(Struct, tag=True, gc=False, omit_defaults=True):
     blank: bool = False  # the reply is known to hold neither text nor a tool call
     tools_asked: int = 0
     compaction: bool = False
+    new_turn: bool = False  # its source knows that a person has just spoken; otherwise `Turns` works that out
 
 
 class ToolCall(Struct, tag=True, gc=False, omit_defaults=True):

@@ -7,6 +7,7 @@ from tailstop.core.loop_signs import MAX_NAME, SIGNS, Loop, LoopSettings, Signs
 from tailstop.core.reply_loops import Streak, Talk
 from tailstop.core.selectors import matches_any
 from tailstop.core.tool_loops import Lane
+from tailstop.core.turns import Turns
 
 PEAK_COLUMNS = ("depth", "agents", "handoffs", *SIGNS, "loop_began", "loop_ended")
 
@@ -44,6 +45,9 @@ class Facts(Struct, array_like=True, gc=False):
     worst_loop: Loop | None = None
     tripped: tuple[str, ...] = ()  # rules that stay quiet from now on
     nudged_for: dict[str, list[int]] | None = None  # by rule, the steps at which it nudged for a loop
+    turns: Turns = field(default_factory=Turns)
+    stale: bool = False  # the latest event brought nothing new
+    stale_nanos: int = 0  # what such calls have cost, each with its share of the step that asked for it
 
     @property
     def cost_usd(self) -> float:
@@ -74,7 +78,8 @@ class Facts(Struct, array_like=True, gc=False):
             self.started_ns += stopped_ns
 
     def add(self, event: Event, settings: LoopSettings = _DEFAULTS) -> None:
-        self.signs = None
+        self.signs, self.stale = None, False
+        self.turns.begins(event)
         if self.started_ns is None:
             self.started_ns = event.start_ns
         if event.depth > self.depth:
@@ -151,6 +156,9 @@ class Facts(Struct, array_like=True, gc=False):
             talk.end("idle_replies", "compactions", "bounces")
             return
         signs = lane.add(call, self.steps, self.nanos_before_step)
+        self.stale = lane.stale_calls > 0
+        if self.stale:
+            self.stale_nanos += self.cost_nanos - self.nanos_before_step
         if signs:
             self._raise(signs, lane, call.tool)
         if handoff_target(call.tool) is not None:

@@ -68,7 +68,7 @@ def of_arguments(arguments: object) -> int:
     return 0 if not text or _is_redacted(text) else _hash(_bytes(text))
 
 
-def of_result(result: object, failed: bool = False) -> int:
+def of_result(result: object, failed: bool = False, arguments: object = None) -> int:
     """A tool's result or error, without what differs each time. An empty result is a result; an empty error is not."""
     text = _as_text(result)
     if text is None or _is_redacted(text) or (failed and not text):
@@ -77,6 +77,11 @@ def of_result(result: object, failed: bool = False) -> int:
     if failed or _ERROR.match(text, 0, _TONE_BYTES):
         return READS_AS_ERROR | _hash(data) & ~GIST | _hash(without_names(data)) & GIST
     return _tone(data, terse=min(len(text), len(data)) <= _TONE_BYTES) | _hash(data)
+
+
+def is_failure(result: int) -> bool:
+    """Whether the result with this fingerprint says that its call failed."""
+    return result >= READS_AS_ERROR
 
 
 def _steady(text: str) -> bytes:

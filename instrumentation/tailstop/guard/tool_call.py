@@ -105,7 +105,7 @@ class GuardedTool:
         try:
             call.tokens, call.cost_nanos = self._weigh(self.arguments, result)
             call.arguments = fingerprints.of_arguments(self.arguments)
-            call.result = fingerprints.of_result("" if result is None else result, failed)
+            call.result = fingerprints.of_result("" if result is None else result, failed, self.arguments)
         except Exception:  # an application's object can fail to print, and the call must still be settled
             call.cost_nanos = guard.prices.tool_cost(self.name)
         status: ledger.RunStatus = yield ledger.Settle(
