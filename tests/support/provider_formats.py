@@ -86,6 +86,7 @@ def responses(request, answer):
     message = {"type": "message", "id": f"msg_{answer.id}", "role": "assistant", "content": [part]}
     calls = [
         {"type": "function_call", "id": f"fc_{id}", "call_id": id, "name": name, "arguments": json.dumps(arguments)}
+        | (dict(zip(("namespace", "name"), name.split("."), strict=True)) if "." in name else {})
         for id, name, arguments in answer.tool_calls
     ]
     items = [message, *calls] if answer.text or not calls else calls

@@ -39,6 +39,14 @@ def read_step(record: Record, attributes: Attributes, plan: ReadPlan, prices: Pr
     read_cost(record, attributes, plan, prices, whole)
 
 
+def read_messages(record: Record, attributes: Attributes, plan: ReadPlan) -> None:
+    """For a log event that holds some of a model call's content."""
+    if plan.keys.reply:
+        _read_reply(record, attributes, plan)
+    if plan.keys.prompt:
+        _read_prompt(record, attributes, plan)
+
+
 def read_cost(record: Record, attributes: Attributes, plan: ReadPlan, prices: Prices, whole: Any = None) -> None:
     """`whole` is the provider's own reply where the span has it, which knows more than the library's counts."""
     keys = plan.keys

@@ -20,8 +20,9 @@ from tailstop.core.redact import scrub, scrub_text
 from tailstop.core.values import MAX_NAME_CHARS, count_of, first_name, name_of, parsed
 from tailstop.errors import report_own_fault
 from tailstop_collector.normalize import calls, details, messages
+from tailstop_collector.normalize.conventions import log_events
 from tailstop_collector.normalize.conventions.genai import OPERATION
-from tailstop_collector.normalize.dialect import Names
+from tailstop_collector.normalize.dialect import Names, Role
 from tailstop_collector.normalize.plans import Numbered, ReadPlan, plan_of
 from tailstop_collector.normalize.record import LOG, MAX_NANOS, Record
 from tailstop_collector.otlp.spans import Attributes, Batch, ReceivedSpan, Source
@@ -52,7 +53,7 @@ def read(batch: Batch, config: Config, prices: Prices) -> tuple[list[Record], li
     """The spans' records, and the JSON of their attributes. Log records that tell nothing of a run are left out."""
     reader = _Reader(config, prices, batch.logs)
     records, kept = [], []
-    for span in batch.spans:
+    for span in log_events.without_history(batch.spans) if batch.logs else batch.spans:
         try:
             record = reader.record(span)
         except Exception:
@@ -89,7 +90,7 @@ class _Reader:
         if plan.restaters:
             span, plan = _restated(span)
         role = _role(span, plan) if plan.roles else plan.default_role
-        if role == "dropped" or (self.logs and not (role and plan.by_session)):
+        if role == "dropped" or (self.logs and not _tells_of_run(span, role, plan)):
             return None
         attributes, keys = span.attributes, plan.keys
         if (origin := self.origins.get(span.source)) is None:
@@ -155,6 +156,9 @@ class _Reader:
             record.agent = record.agent or record.name.removeprefix("invoke_agent ").removesuffix(".agent")
             if plan.keys.input:
                 calls.read_cost(record, attributes, plan, self.prices)
+        elif self.logs and record.parent_id:
+            record.message = log_events.MESSAGES[record.name]
+            calls.read_messages(record, attributes, plan)
         elif self.logs:  # the only other event that is kept is a user's prompt
             record.user_message = fingerprints.of_arguments([record.span_id])
         if plan.keys.worker:
@@ -170,6 +174,13 @@ class _Reader:
         record.start_ns = known[0] if known else self.latest_ns - MAX_CLOCK_LEAD_NS
         record.end_ns = max(known, default=record.start_ns)
         record.skewed = True
+
+
+def _tells_of_run(event: ReceivedSpan, role: Role | None, plan: ReadPlan) -> bool:
+    """Whether a log event is a message of the span that it was logged in, or one that a coding CLI's run counts."""
+    if event.parent_id:
+        return event.name in log_events.MESSAGES and bool(plan.keys.prompt or plan.keys.reply)
+    return bool(role) and plan.by_session
 
 
 def _restated(span: ReceivedSpan) -> tuple[ReceivedSpan, ReadPlan]:

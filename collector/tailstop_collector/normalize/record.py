@@ -61,6 +61,7 @@ class Record(Struct, gc=False, omit_defaults=True):
     tools_asked: int = 0
     asked: tuple[tuple[str, int], ...] = ()  # the reply's tool calls: name and arguments
     answers: tuple[int, ...] = ()  # the tool results that end the prompt
+    message: str = ""  # of a log event with a part of its parent's content: the message's role, "choice" or "details"
 
     tool: str = ""
     arguments: int = 0

@@ -84,6 +84,8 @@ class _Span(_Shape):
 class _Log(_Described):
     observed_time_unix_nano: int | None = None
     event_name: str | None = None
+    trace_id: str | None = None
+    span_id: str | None = None
     body: _Value | None = None
 
 
@@ -169,7 +171,8 @@ def _read_span(item: Raw, source: Source) -> ReceivedSpan:
 def _read_log(item: Raw, source: Source) -> ReceivedSpan | None:
     sent = _log(item)
     time_ns = sent.time_unix_nano or sent.observed_time_unix_nano or 0
-    return logs.as_span(sent.event_name or "", _value(sent.body, 0), time_ns, _attributes(sent.attributes), source)
+    body, within = _value(sent.body, 0), (_id(sent.trace_id or ""), _id(sent.span_id or ""))
+    return logs.as_span(sent.event_name or "", body, time_ns, _attributes(sent.attributes), source, within)
 
 
 def _id(text: str) -> str:

@@ -34,7 +34,8 @@ def span(data: bytes, source: Source) -> ReceivedSpan:
 def log(data: bytes, source: Source) -> ReceivedSpan | None:
     sent = _Log.FromString(data)
     time_ns = sent.time_ns or sent.observed_ns
-    return logs.as_span(text(sent.event_name), _value(sent.body, 0), time_ns, attributes(sent.attributes), source)
+    body, within = _value(sent.body, 0), (sent.trace_id.hex(), sent.span_id.hex())
+    return logs.as_span(text(sent.event_name), body, time_ns, attributes(sent.attributes), source, within)
 
 
 def events(items: Iterable[bytes]) -> list[Attributes]:

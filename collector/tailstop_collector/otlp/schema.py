@@ -39,6 +39,8 @@ _MESSAGES: dict[str, list[tuple[str, int, str | list[str]]]] = {
         ("time_ns", 1, "fixed64"),
         ("body", 5, "Value"),
         ("attributes", 6, ["Pair"]),
+        ("trace_id", 9, "bytes"),
+        ("span_id", 10, "bytes"),
         ("observed_ns", 11, "fixed64"),
         ("event_name", 12, "bytes"),
     ],

@@ -6,7 +6,7 @@ depend on order: the task, the labels and the ending.
 """
 
 from bisect import bisect_left
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from copy import copy
 from itertools import islice
 from operator import attrgetter
@@ -15,6 +15,7 @@ from msgspec import Struct, structs
 
 from tailstop.core.events import NS_PER_SECOND, Event, Mark, Step, ToolCall, handoff_target
 from tailstop.core.identity import MAX_LABELS
+from tailstop.core.tool_dedupe import same_tool
 from tailstop_collector.normalize.record import Record
 from tailstop_collector.runs.dedupe import MAX_HOPS, Node, Tree, by_place
 
@@ -173,6 +174,12 @@ class _RewindPoint(Struct):
     user_message: int
 
 
+def _answered(asked: tuple[tuple[str, int], ...], answers: tuple[int, ...]) -> list[tuple[str, int, int]]:
+    """A reply's tool calls, each with its result from the next prompt: name, arguments and result."""
+    results = answers[len(answers) - len(asked) :] if len(answers) >= len(asked) else (0,) * len(asked)
+    return [(*call, result) for call, result in zip(asked, results, strict=True)]
+
+
 class Assembly:
     def __init__(self) -> None:
         self.events: list[Event] = []
@@ -181,6 +188,7 @@ class Assembly:
         self._totals, self._user_message = Totals(), 0
         self._checkpoints: list[_RewindPoint] = []
         self._is_run = self._has_tool_spans = self._has_guarded_steps = False
+        self._has_bare_tools = self._has_asked = False
         self._agent_usage: Record | None = None
 
     def __len__(self) -> int:
@@ -201,11 +209,13 @@ class Assembly:
         new.sort(key=by_place)
         order, held = self._order, len(self._order)
         first = held
-        if self._note(new):
+        if self._note(new, touched):
             first = 0
         elif held:
             since_ns = min([node.earliest_ns for node in new + touched])
             first = bisect_left(order, (since_ns,), key=by_place) if since_ns <= order[-1].place[0] else held
+            if self._has_bare_tools and self._has_asked:  # a new step may hold the results of earlier tool spans
+                first = max(first - _LOOK_BACK, 0)
         if first == held:
             keep = len(self.events)
             order += new
@@ -222,13 +232,15 @@ class Assembly:
             summary.cost_nanos, summary.cost_estimated = summary.cost_nanos + agent.cost_nanos, True
         return summary
 
-    def _note(self, new: list[Node]) -> bool:
+    def _note(self, new: list[Node], touched: list[Node]) -> bool:
         """Whether these change how all of the run is read."""
         before = self._has_tool_spans, self._has_guarded_steps
+        self._has_asked = self._has_asked or any(node.told.asked for node in new + touched)
         for node in new:
             record = node.record
             if record.kind == "tool":
                 self._has_tool_spans = True
+                self._has_bare_tools |= not (record.result and record.arguments)
             elif record.kind == "step":
                 self._has_guarded_steps |= bool(record.guard)
             elif record.kind == "other":
@@ -272,7 +284,7 @@ class Assembly:
                 # A guard reads every tool call from the transcript.
                 record.counted = not node.is_copy and (not self._has_guarded_steps or bool(record.guard))
                 if record.counted:
-                    self._add_tool(node, self._lane(node, lanes))
+                    self._add_tool(node, index, lanes)
             elif record.kind == "other":
                 self._user_message = record.user_message
             else:
@@ -281,7 +293,7 @@ class Assembly:
                 self._checkpoints.append(_RewindPoint(copy(self._totals), len(self.events), self._user_message))
 
     def _add_step(self, node: Node, index: int, lanes: dict[Node, Lane]) -> None:
-        record, totals, told = node.record, self._totals, node.told_by or node.record
+        record, totals, told = node.record, self._totals, node.told
         agent, worker, depth = lane = self._lane(node, lanes)
         if not (self._has_tool_spans or record.guard):
             totals.tool_calls += told.tools_asked
@@ -313,18 +325,43 @@ class Assembly:
         self, step: Record, answers: tuple[int, ...], index: int, lane: Lane, lanes: dict[Node, Lane]
     ) -> None:
         """With no tool spans, a reply's tool calls become events once the next step shows their results."""
-        for earlier in range(index - 1, max(index - _LOOK_BACK, 0) - 1, -1):
-            node = self._order[earlier]
-            if node.record.kind == "step" and node.record.counted and self._lane(node, lanes) == lane:
-                asked, start_ns = (node.told_by or node.record).asked, min(node.record.end_ns, step.start_ns)
-                results = answers[len(answers) - len(asked) :] if len(answers) >= len(asked) else (0,) * len(asked)
-                for (tool, arguments), result in zip(asked, results, strict=True):
-                    self.events.append(ToolCall(start_ns, step.start_ns, *lane, tool, arguments, result))
+        for node in self._calls_beside(index, -1, lane, lanes):
+            if node.record.kind == "step" and node.record.counted:
+                start_ns = min(node.record.end_ns, step.start_ns)
+                for call in _answered(node.told.asked, answers):
+                    self.events.append(ToolCall(start_ns, step.start_ns, *lane, *call))
                 return
 
-    def _add_tool(self, node: Node, lane: Lane) -> None:
-        record, totals = node.record, self._totals
-        told = record if record.guard else node.told_by or record
+    def _calls_beside(self, index: int, direction: int, lane: Lane, lanes: dict[Node, Lane]) -> Iterator[Node]:
+        """The lane's steps and tool calls before or after this place, nearest first."""
+        end = min(index + _LOOK_BACK + 1, len(self._order)) if direction > 0 else max(index - _LOOK_BACK, 0) - 1
+        for place in range(index + direction, end, direction):
+            node = self._order[place]
+            if node.record.kind in ("step", "tool") and not node.is_copy and self._lane(node, lanes) == lane:
+                yield node
+
+    def _from_messages(self, tool: Record, index: int, lane: Lane, lanes: dict[Node, Lane]) -> tuple[int, int]:
+        """The arguments and result that a tool span lacks, from the steps before and after it."""
+        taken = 0  # of the reply's calls that are like this one, by earlier tool spans
+        for node in self._calls_beside(index, -1, lane, lanes):
+            if node.record.kind == "tool":
+                taken += node.record.tool == tool.tool and node.told.arguments == tool.arguments
+                continue
+            later = (one.told for one in self._calls_beside(index, 1, lane, lanes) if one.record.kind == "step")
+            alike = [
+                (arguments, tool.result or result)
+                for name, arguments, result in _answered(node.told.asked, next(later, tool).answers)
+                if same_tool(name, tool.tool) and tool.arguments in (0, arguments)
+            ]
+            return alike[taken] if taken < len(alike) else (tool.arguments, tool.result)
+        return tool.arguments, tool.result
+
+    def _add_tool(self, node: Node, index: int, lanes: dict[Node, Lane]) -> None:
+        record, totals, lane = node.record, self._totals, self._lane(node, lanes)
+        told = record if record.guard else node.told
+        arguments, result = told.arguments, told.result
+        if self._has_asked and not (record.guard or (arguments and result)):
+            arguments, result = self._from_messages(told, index, lane, lanes)
         totals.tool_calls += 1
         totals.cost_nanos += record.cost_nanos
         totals.errors += record.failed
@@ -332,7 +369,7 @@ class Assembly:
         start_ns, end_ns, tool = record.start_ns, record.end_ns, record.tool
         self.events.append(
             ToolCall(
-                start_ns, end_ns, agent, worker, depth, tool, told.arguments, told.result, record.failed, 0,
+                start_ns, end_ns, agent, worker, depth, tool, arguments, result, record.failed, 0,
                 record.cost_nanos,
             )
         )  # fmt: skip

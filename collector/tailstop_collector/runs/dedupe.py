@@ -13,6 +13,7 @@ from msgspec import Struct
 from tailstop.core.events import NS_PER_SECOND
 from tailstop.core.tool_dedupe import same_tool
 from tailstop_collector.normalize.record import LOG, Record
+from tailstop_collector.runs.content import with_messages
 
 SLACK_NS = NS_PER_SECOND // 4  # between a log's time and its span's
 LEAD_NS = 120 * NS_PER_SECOND  # the most by which one library's span starts before another's for the same call
@@ -30,6 +31,12 @@ class Node(Struct, eq=False, gc=False):
     open_ancestor: str = ""  # the ancestor that has not arrived, when `above` is not known
     is_copy: bool = False
     told_by: Record | None = None  # a copy that has the content which this span lacks
+    with_logs: Record | None = None  # this span, with the content that came as log events
+
+    @property
+    def told(self) -> Record:
+        """The fullest report of the call's content."""
+        return self.told_by or self.with_logs or self.record
 
 
 def ids_differ(one: str, other: str) -> bool:
@@ -85,8 +92,8 @@ def settle(group: Iterable[Node], links: dict[Node, list[Node]]) -> None:
         call = calls[min(fitting, key=lambda other: _distance(node, other))] if fitting else []
         call.append(node)
         calls[node], node.is_copy = call, bool(fitting)
-        if fitting and _content(node.record) > _content(call[0].told_by or call[0].record):
-            call[0].told_by = node.record
+        if fitting and _content(node.told) > _content(call[0].told):
+            call[0].told_by = node.told
 
 
 def _sums_up(node: Node, linked: list[Node]) -> bool:
@@ -165,7 +172,10 @@ by_place = attrgetter("place")
 
 
 class Tree:
-    __slots__ = ("_by_library", "_by_response", "_libraries", "_links", "_touched", "_unsettled", "spans", "waiting")
+    __slots__ = (
+        *("_by_library", "_by_response", "_libraries", "_links", "_messages", "_touched", "_unsettled"),
+        *("spans", "waiting"),
+    )
 
     def __init__(self) -> None:
         self.spans: dict[str, Node | str] = {}  # by trace and span id; of an ordinary span, only its parent's key
@@ -174,6 +184,7 @@ class Tree:
         self._libraries: dict[str, str] = {}  # for each kind, while only one library reports it
         self._by_library: dict[tuple[str, str], list[Node]] = {}
         self._links: dict[Node, list[Node]] = {}
+        self._messages: dict[str, list[Record]] = {}  # log events, by the span whose content they hold
         self._unsettled: list[Node] = []
         self._touched: list[Node] = []
 
@@ -181,7 +192,10 @@ class Tree:
         """The new nodes, and those whose ancestors or standing as a copy may have changed."""
         spans, new = self.spans, []
         for key, record in records.items():
-            if record.kind != "other" or record.user_message:
+            if record.message:
+                spans[key] = record.trace_id + record.parent_id
+                self._messages.setdefault(record.trace_id + record.parent_id, []).append(record)
+            elif record.kind != "other" or record.user_message:
                 spans[key] = node = Node(record, (record.start_ns, record.end_ns, key), record.start_ns)
                 new.append(node)
             else:
@@ -200,10 +214,21 @@ class Tree:
                 self._match_response(node)
             if libraries.setdefault(record.kind, record.library) != record.library and record.kind in ("step", "tool"):
                 self._match_in_time(node)
+        if self._messages:
+            self._join_messages(records)
         if self._unsettled:
             self._settle()
         touched, self._touched = self._touched, []
         return new, touched
+
+    def _join_messages(self, records: dict[str, Record]) -> None:
+        keys = {record.trace_id + record.parent_id if record.message else key for key, record in records.items()}
+        for key in keys & self._messages.keys():
+            if isinstance(node := self.spans.get(key), Node) and node.record.kind == "step":
+                node.with_logs = with_messages(node.record, self._messages[key])
+                self._touched.append(node)
+                if node in self._links:
+                    self._unsettled.append(node)
 
     def _climb(self, node: Node) -> None:
         key = node.record.trace_id + node.record.parent_id

@@ -8,16 +8,19 @@ from tailstop_collector.normalize.conventions import (
     langfuse,
     langsmith,
     litellm,
+    log_events,
     logfire,
     mlflow,
     openinference,
     openlit,
     span_events,
+    spring_ai,
     traceloop,
     vercel,
 )
 
 DIALECTS = (
+    log_events.DIALECT,
     claude_code.DIALECT,
     codex.DIALECT,
     gemini_cli.LOGS,
@@ -32,6 +35,7 @@ DIALECTS = (
     litellm.DIALECT,
     openlit.DIALECT,
     traceloop.DIALECT,
+    spring_ai.DIALECT,
     span_events.DIALECT,
     genai.DIALECT,
 )

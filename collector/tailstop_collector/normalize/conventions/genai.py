@@ -13,6 +13,7 @@ ROLES: dict[str, Role] = {
     "chat.completions": "step",
     "chat.streaming_completions": "step",
     "embeddings": "step",
+    "embedding": "step",
     "execute_tool": "tool",
     "invoke_agent": "agent",
     "create_agent": "other",
@@ -22,12 +23,18 @@ ROLES: dict[str, Role] = {
     "execute_event_loop_cycle": "other",
     "invoke_graph": "other",
     "invoke_swarm": "other",
+    "orchestrate_tools": "other",
     "retrieval": "other",
 }
 
 
 def _usage(*names: str) -> tuple[str, ...]:
     return tuple(f"gen_ai.usage.{name}" for name in names)
+
+
+def _counts(*names: str) -> tuple[str, ...]:
+    """Earlier versions of Microsoft.Extensions.AI and Semantic Kernel write these under `gen_ai.response`."""
+    return (*_usage(*names), *(f"gen_ai.response.{name}" for name in names))
 
 
 DIALECT = Dialect(
@@ -48,8 +55,8 @@ DIALECT = Dialect(
         ),
         speed=("anthropic.response.speed", "anthropic.usage.speed"),
         response_id=("gen_ai.response.id",),
-        input=_usage("input_tokens", "prompt_tokens"),
-        output=_usage("output_tokens", "completion_tokens"),
+        input=_counts("input_tokens", "prompt_tokens"),
+        output=_counts("output_tokens", "completion_tokens"),
         cache_read=_usage(
             "cache_read.input_tokens",
             "cache_read_input_tokens",

@@ -1,10 +1,11 @@
-"""Messages as span events, as Strands and the earlier GenAI conventions have them."""
+"""Messages as span events, as Strands, Semantic Kernel and the earlier GenAI conventions have them."""
 
+from tailstop.core.values import parsed
+from tailstop_collector.normalize.conventions.log_events import DETAILS, ROLES
 from tailstop_collector.normalize.dialect import Dialect, has
 from tailstop_collector.otlp.spans import EVENTS, Attributes, ReceivedSpan
 
-_ROLES = {f"gen_ai.{role}.message": role for role in ("system", "user", "assistant", "tool")}
-_CARRIERS = ("gen_ai.client.inference.operation.details", "gen_ai.content.prompt", "gen_ai.content.completion")
+_CARRIERS = (DETAILS, "gen_ai.content.prompt", "gen_ai.content.completion")
 
 
 def _restate(span: ReceivedSpan) -> Attributes:
@@ -20,8 +21,13 @@ def _restate(span: ReceivedSpan) -> Attributes:
                 found["gen_ai.tool.call.result" if is_tool else "gen_ai.output.messages"] = message
             case {"name": "gen_ai.tool.message", "attributes": {"content": content}} if is_tool:
                 found["gen_ai.tool.call.arguments"] = content
-            case {"name": str(name), "attributes": {"content": content}} if name in _ROLES:
-                prompt.append({"role": _ROLES[name], "content": content})
+            case {"name": str(name), "attributes": {"content": content}} if name in ROLES:
+                prompt.append({"role": ROLES[name], "content": content})
+            case {"name": "gen_ai.choice", "attributes": {"gen_ai.event.content": choice}}:
+                found["gen_ai.output.messages"] = choice
+            case {"name": str(name), "attributes": {"gen_ai.event.content": text}} if name in ROLES:
+                message = parsed(text)
+                prompt.append((message if isinstance(message, dict) else {"content": text}) | {"role": ROLES[name]})
     if prompt:
         found["gen_ai.input.messages"] = prompt
     return {key: value for key, value in found.items() if key not in span.attributes}
