@@ -2,7 +2,7 @@
 
     python -m benchmarks.clickhouse [--spans 100000000] [--sent 100000]
 
-It runs ClickHouse's engine (chdb) on this machine, behind the tests' HTTP front. `--sent` spans go through a
+It runs ClickHouse's own HTTP server (from chdb-core) on this machine. `--sent` spans go through a
 collector, which gives the rate and the bytes a span. SQL then copies their runs under new ids and over one day,
 without their text, until the store has `--spans`. Each question is timed through the collector's API.
 """

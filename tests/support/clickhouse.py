@@ -1,14 +1,10 @@
-"""ClickHouse's own engine (chdb) behind as much of its HTTP interface as the real client uses, as a process."""
+"""ClickHouse's own HTTP server, with users and grants, as a process. It comes out of the `chdb-core` wheel."""
 
 import itertools
-import re
 import subprocess
 import sys
-import tempfile
-from contextlib import closing
-from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
-from urllib.parse import parse_qsl, urlsplit
+from urllib.parse import quote, urlsplit
 
 import pytest
 import urllib3
@@ -16,14 +12,40 @@ import urllib3
 from tests.support.waiting import eventually, free_port
 
 DUCKDB_ONLY = pytest.mark.parametrize("new_store", ["duckdb"], indirect=True, scope="module")
-NOT_SETTINGS = {"database", "query", "query_id", "wait_end_of_query", "client_protocol_version"}
-INSERT = re.compile(rb"(INSERT INTO \w+ \([^)]*\)) (FORMAT \w+)\n")
+PASSWORD = "p@ss/word"
+# `tailstop` has the grants that docs/fleet.md asks for, on the databases store0, store1 and so on.
+GRANTS = {
+    "tailstop": ["GRANT ALL ON store*.*", "GRANT TABLE ENGINE ON ReplacingMergeTree"],
+    "without_engine": ["GRANT ALL ON store*.*"],
+}
+ACCOUNT = "<networks><ip>127.0.0.1</ip></networks><profile>default</profile><quota>default</quota>"
+# The low-level `query` is clickhouse-local, which can listen and reads ./config.xml. Its SELECT keeps it up.
+SERVER = """
+import os, sys, threading
+from chdb import _chdb
+threading.Thread(target=lambda: (sys.stdin.read(), os._exit(0)), daemon=True).start()
+sql = "SYSTEM START LISTEN HTTP; SELECT sleepEachRow(1) FROM system.numbers SETTINGS max_block_size = 1 FORMAT Null"
+sys.exit(_chdb.query(sql, "TabSeparated", path="data").error_message())
+"""
 
 
 class ClickHouse:
     def __init__(self, folder):
-        self.folder, self.port = folder, free_port()
+        self.folder, self.port = Path(folder), free_port()
         self.numbers = itertools.count()
+        users = "".join(
+            f"<{name}><password>{PASSWORD}</password>{ACCOUNT}"
+            f"<grants>{''.join(f'<query>{grant}</query>' for grant in grants)}</grants></{name}>"
+            for name, grants in GRANTS.items()
+        )
+        (self.folder / "users.xml").write_text(
+            "<clickhouse><profiles><default/></profiles><quotas><default/></quotas>"
+            f"<users><default><password/>{ACCOUNT}</default>{users}</users></clickhouse>"
+        )
+        (self.folder / "config.xml").write_text(
+            f"<clickhouse><listen_host>127.0.0.1</listen_host><http_port>{self.port}</http_port>"
+            f"<users_config>{self.folder}/users.xml</users_config></clickhouse>"
+        )
 
     def __enter__(self):
         return self.start()
@@ -32,20 +54,20 @@ class ClickHouse:
         self.crash()
 
     def start(self):
-        command = [sys.executable, "-m", __name__, str(self.port), str(self.folder)]
-        self.process = subprocess.Popen(command, cwd=Path(__file__).parents[2])
+        self.process = subprocess.Popen([sys.executable, "-c", SERVER], cwd=self.folder, stdin=subprocess.PIPE)
         eventually(self._ready, seconds=60)
         return self
 
     def crash(self):
         self.process.kill()
-        self.process.wait()
+        self.process.communicate()
 
-    def new_database(self):
+    def new_database(self, user="tailstop"):
         """The address of one that does not exist yet."""
-        return f"clickhouse://127.0.0.1:{self.port}/store{next(self.numbers)}"
+        return f"clickhouse://{user}:{quote(PASSWORD, safe='')}@127.0.0.1:{self.port}/store{next(self.numbers)}"
 
     def execute(self, sql, address=""):
+        """As the server's administrator."""
         database = urlsplit(address).path.strip("/") or "default"
         url = f"http://127.0.0.1:{self.port}/?database={database}"
         response = urllib3.request("POST", url, body=sql, retries=False, timeout=3600)
@@ -70,51 +92,3 @@ def clickhouse(tmp_path_factory):
 def new_store(request):
     """Runs a test on both stores. Each call gives a TAILSTOP_STORE for an empty one."""
     return request.getfixturevalue("clickhouse").new_database if request.param == "clickhouse" else lambda: ""
-
-
-class Front(BaseHTTPRequestHandler):
-    protocol_version = "HTTP/1.1"
-    disable_nagle_algorithm = True
-
-    def do_POST(self):
-        options = dict(parse_qsl(urlsplit(self.path).query))
-        body = self.rfile.read(int(self.headers.get("Content-Length", 0)))
-        try:
-            status, answer = 200, self.run(options.get("query", "").encode() + body, options)
-        except RuntimeError as error:
-            status, answer = 500, str(error).encode(errors="replace")
-        self.send_response(status)
-        if status != 200:
-            self.send_header("X-ClickHouse-Exception-Code", "".join(re.findall(r"Code: (\d+)", answer.decode())[:1]))
-        self.send_header("Content-Length", str(len(answer)))
-        self.end_headers()
-        self.wfile.write(answer)
-
-    do_GET = do_POST
-
-    def run(self, sql, options):
-        with closing(self.server.connect()) as session:
-            session.query(f'USE "{options.get("database", "default")}"')
-            if settings := [f"{name} = '{value}'" for name, value in options.items() if name not in NOT_SETTINGS]:
-                session.query(f"SET {', '.join(settings)}")
-            if insert := INSERT.match(sql):
-                with tempfile.NamedTemporaryFile() as data:
-                    data.write(sql[insert.end() :])
-                    data.flush()
-                    return session.query(f"{insert[1].decode()} FROM INFILE '{data.name}' {insert[2].decode()}").bytes()
-            return session.query(sql.decode(), "TabSeparated").bytes()
-
-    def log_message(self, *_):
-        pass
-
-
-def serve(port, folder):
-    import chdb
-
-    with closing(chdb.connect(folder)), ThreadingHTTPServer(("127.0.0.1", port), Front) as server:
-        server.connect = lambda: chdb.connect(folder)
-        server.serve_forever()
-
-
-if __name__ == "__main__":
-    serve(int(sys.argv[1]), sys.argv[2])
