@@ -2,6 +2,7 @@
 
 import time
 from collections.abc import Callable
+from typing import Any
 
 from msgspec import Struct, field
 
@@ -60,6 +61,8 @@ class RunMemory(Struct):
     unsaved: bool = False  # there has been a call since the last snapshot
     saved: str | None = None  # where that snapshot is
     advised: bool = False  # we have added a nudge or a budget warning to one of its requests
+    advice: str = ""  # what its latest request carried
+    quirks: dict[str, Any] = field(default_factory=dict)  # fields of Quirks that hold for this run alone
     unsigned_messages: int = 0  # so many first messages have thinking that an edit of ours made invalid
 
 
@@ -67,7 +70,14 @@ class Quirks(Struct):
     """What one server's answers have shown about one of its models."""
 
     output_most: int = 0
-    old_limit_field: bool = False
+    limit_field: str = ""  # the name by which it obeys an output limit
+    takes_no_limit: bool = False  # it has said so
+    limit_doubted_until: float = 0  # it rejected a request with our limit, and took it without; on the monotonic clock
+    largest_request: int = 0  # in tokens of input and output limit
+    caps_output: bool = False  # it allows this call less than our limit, so that limit is not needed
+    advice_inside: bool = False  # it takes advice only inside the last message
+    no_advice: bool = False
+    no_shaping: bool = False  # by the policies for context and routing
     refuses_stream_options: bool = False
 
 

@@ -23,21 +23,22 @@ from enum import IntEnum, auto
 from functools import partial
 from typing import Any
 
-from msgspec import Struct, structs
+from msgspec import structs
 
 from tailstop import ledger
-from tailstop.core.format import count
 from tailstop.core.refusal import Refusal
 from tailstop.errors import report_own_fault
-from tailstop.guard import charges, handover, spans, states
+from tailstop.guard import charges, handover, states
 from tailstop.guard.charges import AttemptEnd, Sent
 from tailstop.guard.driver import Abandoned, Flow, Io, Read, Sleep
+from tailstop.guard.fallbacks import Fallbacks
 from tailstop.guard.guard import Guard
-from tailstop.guard.request import ESCALATION, REJECTION_STATUSES, CallPlan, ModelRequest, plan_call
+from tailstop.guard.request import ESCALATION, CallPlan, ModelRequest, plan_call
 from tailstop.guard.scope import Scope
-from tailstop.guard.transport import Edits, ReplyStream, Transport, sending
+from tailstop.guard.transport import Edits, OpenReply, ReplyStream, Transport, close_connection, sending
 from tailstop.guard.watchdog import Interrupter, next_check_in
 from tailstop.process import in_garbage_collector
+from tailstop.providers import rejections
 from tailstop.providers.errors import ErrorReply
 from tailstop.providers.reading import Reading
 from tailstop.providers.routes import find_route
@@ -61,17 +62,10 @@ MOVES = {
     READING: {ENDED},
     STREAMING: {ENDED},
     ENDED: {
-        HELD,  # the provider rejected an edit of ours, so the request is sent without it, under the same hold
+        HELD,  # the provider rejected an edit of ours, so the request is held anew and sent without it
         NEW,  # the reply was cut at its share of a budget, so the call is admitted again and gets more
     },
 }
-
-
-class OpenReply(Struct):
-    """The open reply. The application's response owns it, so that dropping that response frees it."""
-
-    read: Read
-    close: Callable[[], Any] | None  # None once it is closed
 
 
 def begin_call(
@@ -108,6 +102,7 @@ class ModelCall:
         self._guard, self._request, self._on_refusal = guard, request, on_refusal
         self._reading: Reading | None = None
         self._ending = AttemptEnd()
+        self._fallbacks: Fallbacks | None = None  # once the provider has rejected the request
         self._deadline: float | None = None
         self._killed: Refusal | None = None  # noted by the watchdog
         self._interrupter = Interrupter()
@@ -191,6 +186,7 @@ class ModelCall:
             plan.record_counted(guard, scope, answer)
         if isinstance(answer, ledger.Admitted):
             self._plan, self._admitted, self._call_id = plan, answer, admit.call_id
+            plan.limit = plan.limit_to_send(answer.output_limit)
             if answer.nudge or answer.pressure:
                 self._advice += [(kind, text) for kind in ("nudge", "pressure") if (text := getattr(answer, kind))]
             return None
@@ -207,15 +203,19 @@ class ModelCall:
         self._start_ns, self._began = time.time_ns(), time.monotonic()
         self._deadline = None if admitted.seconds_left is None else self._began + admitted.seconds_left
         self._held_output = admitted.held.tokens - plan.admit.cost.input_tokens
-        plan.limit, plan.memory.unsaved = admitted.output_limit, True
+        plan.memory.unsaved = True
         if self._advice:
             plan.memory.advised = True
             plan.actions += [f"{kind}: {text}" for kind, text in self._advice]
 
     def _edits(self) -> Edits:
+        plan, request = self._plan, self._request
         advice = "\n\n".join(text for _, text in self._advice) if self._advice else ""
-        edits = self._request.edits(self._plan.limit, advice, self._plan.quirks)
-        if not (self._guard.proxy or self._request.route.direct):
+        if request.shown.resumes:  # the rest of a reply is asked for with the same messages as its start
+            advice = plan.memory.advice
+        plan.memory.advice = advice
+        edits = request.edits(plan.limit, advice, plan.quirks, self._admitted.capped)
+        if not (self._guard.proxy or request.route.direct):
             edits.headers |= handover.name_hold(self.scope.run.id, self._call_id)
         return edits
 
@@ -264,9 +264,11 @@ class ModelCall:
         is_stream, ending.status = reading.splitter is not None, status
         if status < 300:
             ending.unseen = bool(self._call_id) and self._plan.limit is not None and not is_stream
+            if self._fallbacks:
+                self._fallbacks.remember(self._guard, self._plan)
         else:
             ending.refused_later = handover.refusal_named_in(headers)
-            ending.unseen = status in REJECTION_STATUSES or ending.refused_later is not None
+            ending.unseen = status in rejections.STATUSES or ending.refused_later is not None
         whole = ending.unseen or reading.is_json
         with self._lock:
             self._reading, self._hang_up = reading, hang_up
@@ -360,7 +362,7 @@ class ModelCall:
             yield from self._end(connection)
         else:
             self._abandon_soon()
-            yield from _close_connection(connection)
+            yield from close_connection(connection)
 
     def _fail(self, connection: OpenReply | None, error: BaseException, sent: bool = True) -> Flow[Refusal]:
         """Raises the error, unless the run is over: the refusal then tells the application more."""
@@ -384,9 +386,9 @@ class ModelCall:
                 self._guard.watchdog.forget(self)
                 self._ending.left |= not self._ending.error and (self._is_cut or not self._reading)
             if self._reading and not self._is_cut and (connection or not self._reading.splitter):
-                rest = _drain(self._reading)
+                rest = self._reading.end()
         try:
-            yield from _close_connection(connection)
+            yield from close_connection(connection)
         finally:
             if is_first:
                 refusal = yield from self._conclude()
@@ -407,11 +409,11 @@ class ModelCall:
             guard.background.add(reading.reply.id, self.scope.run.id, self._settle_late)
             return None
         may_resend = ending.unseen and not self._killed
-        if may_resend and reading and not ending.refused_later and ending.status in REJECTION_STATUSES:
-            error = reading.body.decode(errors="replace")
-            if self._plan.undo_rejected_edit(guard, request, error, took_over=self._took_over):
-                self._move(HELD)
-                return None
+        if may_resend and reading and not ending.refused_later and ending.status in rejections.STATUSES:
+            if (refusal := (yield from self._fall_back(reading))) or self.state is HELD:
+                return refusal
+        elif request.shown.effects and not ending.refused_later:
+            ending.unseen = False
         status, refusal = yield from self._settle()
         again = status.retry
         if ending.refused_later:
@@ -423,6 +425,19 @@ class ModelCall:
             self._move(NEW)
             return None
         return refusal
+
+    def _fall_back(self, rejection: Reading) -> Flow[Refusal | None]:
+        """Readies the call to be made with one edit fewer, if it can be. A refusal has released the hold."""
+        fallbacks = self._fallbacks = self._fallbacks or Fallbacks(self._request)
+        try:
+            if fallbacks.take_back_an_edit(self._plan, self._ending.status, rejection.body.decode(errors="replace")):
+                if refusal := (yield from self._hold((self.scope.run.id, self._call_id), self._took_over)):
+                    return refusal
+                if not fallbacks.is_stuck(self._plan):
+                    self._begin()
+        except Exception:
+            report_own_fault("taking back an edit")
+        return None
 
     def _settle(self) -> Flow[tuple[ledger.RunStatus, Refusal | None]]:
         """The refusal is for a reply that the budget cut short, which must not pass for an answer."""
@@ -442,13 +457,7 @@ class ModelCall:
             )
             took_over, refused_later = self._took_over, bool(ending.refused_later)
             if handover.writes_span(status, took_over=took_over, cut_short=cut_short, refused_later=refused_later):
-                limit = [f"limit: at most {count(self._plan.limit)} output tokens"] if self._plan.limit else []
-                span = spans.step_span(
-                    scope, guard.name, self._request.route, step, charge, reply, self._plan.actions + limit
-                )
-                if guard.config.capture_content:
-                    span.attributes |= spans.step_content(self._request.transcript.tail, reply)
-                guard.emit(span)
+                self._plan.write_span(guard, self._request, scope, step, charge, reply)
             # Also for a reply that stands, since this saves the snapshot and there may be no next call.
             refusal = (yield from guard.describe_refusal(scope, status.refusal)) if status.refusal else None
         except Exception:
@@ -476,17 +485,3 @@ class ModelCall:
 
     def _error_reply(self, refusal: Refusal) -> ErrorReply:
         return handover.error_reply(refusal, self._request.route.family, self._request.wire)
-
-
-def _drain(reading: Reading) -> bytes:
-    try:
-        return reading.end()
-    except Exception:
-        report_own_fault("reading a reply")
-        return b""
-
-
-def _close_connection(connection: OpenReply | None) -> Flow[None]:
-    if connection and (close := connection.close):
-        connection.close = None
-        yield Io(close)

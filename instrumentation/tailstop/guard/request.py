@@ -1,22 +1,25 @@
 """A model request on its way out: what it can cost, how policies shape it, and what its reply teaches the guard."""
 
 import gzip
+import re
 import time
 from collections.abc import Mapping
 from functools import lru_cache, partial
+from typing import Any, Literal
 
-from msgspec import Struct, msgpack
+from msgspec import Struct, msgpack, structs
 
 from tailstop import ledger
 from tailstop.core import fingerprints
 from tailstop.core.events import Mark, Step
+from tailstop.core.format import count
 from tailstop.core.policies import Escalation, Policy, Routing
 from tailstop.core.prices import Served
 from tailstop.core.refusal import Refusal
 from tailstop.errors import report_own_fault
 from tailstop.export import new_trace_id
 from tailstop.guard import charges, identity, input_bound, spans, worst_case
-from tailstop.guard.charges import LEAST_MODEL_LIMIT, StepCharge
+from tailstop.guard.charges import StepCharge
 from tailstop.guard.driver import Blocking, Flow
 from tailstop.guard.guard import Guard
 from tailstop.guard.memory import HeldContext, LastReply, PromptSize, Quirks, RunMemory, UserText
@@ -25,16 +28,15 @@ from tailstop.guard.transcript import SeenCall, Transcript, digests_of, reply_ke
 from tailstop.guard.transport import Edits
 from tailstop.policies import shaping
 from tailstop.policies.lean_context import Caching
-from tailstop.providers import rejections
 from tailstop.providers.json_body import Json, encode, read_fields, with_field
 from tailstop.providers.reading import READABLE_ENCODINGS, inflate
-from tailstop.providers.routes import OPAQUE, RESPONSES, Route, reaches_provider
+from tailstop.providers.routes import AZURE, OPAQUE, RESPONSES, Route, reaches_provider
 from tailstop.providers.types import Reply, Request
 
 ESCALATION = "escalation"  # the name of the allowance for a stronger model, and the rule of its refusals
-REJECTION_STATUSES = (400, 422)
 REPLY_WEIGHT = 50  # what a remembered reply takes besides its digests, so that many short runs fill little memory
 
+_OPENAI_MODEL = re.compile(r"(ft:|openai/|azure/)?(gpt-\d|o\d|chatgpt|codex)")
 _GZIP_MAGIC = b"\x1f\x8b"
 
 
@@ -50,6 +52,9 @@ class ModelRequest:
         self._signed, self._zipped = headers.get("authorization", "").startswith("AWS4-"), zipped
         self.editable = readable and not self._signed
         self.asked_for_usage = False  # by an edit of ours, so the application must not see the answer
+        self.advised: Literal["", "after", "inside"] = ""  # where we put advice, by the last message
+        self.sent_limit_field = ""  # the name under which we wrote a limit
+        self.on_trial: dict[str, Any] = {}  # the quirks that this call assumes after a rejection (see `fallbacks.py`)
         self.unshape()
 
     @classmethod
@@ -93,15 +98,20 @@ class ModelRequest:
         self.reshape(read_fields(self.shown.body) | {self.wire.transcript_field: messages}, self.model)
         return "thinking: left out the blocks that the provider had bound to the transcript before our edits"
 
-    def edits(self, limit: int | None, advice: str, quirks: Quirks) -> Edits:
+    def edits(self, limit: int | None, advice: str, quirks: Quirks, capped: bool) -> Edits:
+        """`capped`: the run has a ceiling, which relies on the request's own limit being obeyed."""
         request, body, edits = self.shown, self.shown.body, self.unedited()
         self.asked_for_usage = self.editable and not request.reports_usage and not quirks.refuses_stream_options
-        if advice:
-            body = with_field(body, self.wire.transcript_field, self.wire.with_advice(request.messages, advice))
-        if limit is not None:
-            if quirks.old_limit_field and request.output_limit is None:
-                request.limit_field = "max_tokens"
-            body = self.wire.with_limit(request, body, limit)
+        self.advised, self.sent_limit_field = "", ""
+        if advice and not quirks.no_advice:
+            body = self._with_advice(body, advice, quirks)
+        own = request.output_limit
+        if limit is not None or (capped and self.editable and own and own > 0):
+            field = self._limit_field(quirks)
+            if limit is not None or field != request.limit_field:
+                renamed = request if field == request.limit_field else structs.replace(request, limit_field=field)
+                body = self.wire.with_limit(renamed, body, limit or own or 0)
+                self.sent_limit_field = field.rpartition(".")[2]
         if self.asked_for_usage:
             body = self.wire.with_usage_report(body)
         if self.route.model and self.model != self.route.model:
@@ -109,6 +119,25 @@ class ModelRequest:
         if self.shaped or body is not request.body:
             edits.body = gzip.compress(body, 1) if self._zipped else body
         return edits
+
+    def _with_advice(self, body: bytes, advice: str, quirks: Quirks) -> bytes:
+        """A request with effects gets no second try, so its advice goes where no provider objects."""
+        wire, messages = self.wire, self.shown.messages
+        wary = self.shown.effects or wire.prefers_advice_inside(self.model)
+        inside = quirks.advice_inside or (wary and bool(self.transcript.results))
+        advised = wire.with_advice_inside(messages, advice) if inside else wire.with_advice(messages, advice)
+        if advised is None:
+            return body
+        self.advised = "inside" if inside else "after"
+        return with_field(body, wire.transcript_field, advised)
+
+    def _limit_field(self, quirks: Quirks) -> str:
+        """OpenAI's newer models refuse the oldest name. Other servers all obey it, and some ignore any other."""
+        written, names = self.shown.limit_field, self.wire.limit_fields
+        if not names or written == names[0]:
+            return written
+        is_openai = self.route.provider == AZURE or self.route.host.endswith("api.openai.com")
+        return quirks.limit_field or (written if is_openai or _OPENAI_MODEL.match(self.model) else names[0])
 
     def unedited(self) -> Edits:
         """Only the encodings that we cannot read are taken out of what it accepts."""
@@ -153,26 +182,20 @@ class CallPlan(Struct, kw_only=True):
             else:
                 self.memory.state = ""
 
-    def undo_rejected_edit(self, guard: Guard, request: ModelRequest, error: str, took_over: bool) -> bool:
-        """Whether the provider's error is about an edit of ours. If so, the next attempt leaves that edit out."""
-        quirks, memory = self.quirks, self.memory
-        added_limit = self.limit is not None and self.admit.cost.output_limit is None and not took_over
-        edited_messages = (self.has_policy or memory.advised) and memory.unsigned_messages < len(request.shown.messages)
-        if request.asked_for_usage and rejections.knows_no_field(error, "stream_options"):
-            quirks.refuses_stream_options = True
-        elif added_limit and not quirks.old_limit_field and rejections.knows_no_field(error, "max_completion_tokens"):
-            quirks.old_limit_field = True
-        elif added_limit and self.limit and rejections.limit_too_large(error):
-            if LEAST_MODEL_LIMIT <= (most := rejections.stated_output_most(error)) < self.limit:
-                quirks.output_most = most
-            self.limit = None
-        elif edited_messages and rejections.thinking_is_invalid(error):
-            memory.unsigned_messages = len(request.shown.messages)
-            self.actions.append(request.drop_thinking(memory.unsigned_messages))
-        else:
-            return False
-        guard.quirks.put((request.route.host, request.model), quirks)
-        return True
+    def limit_to_send(self, limit: int | None) -> int | None:
+        """The ledger's limit, unless the server rejects it. It is left out only where a long reply is paid for."""
+        quirks, cost = self.quirks, self.admit.cost
+        if limit is None:
+            return None
+        too_large = 0 < quirks.largest_request < cost.input_tokens + limit
+        if cost.output_limit is None:
+            is_safe = limit >= input_bound.UNLIMITED_OUTPUT_TOKENS
+            if quirks.caps_output or quirks.takes_no_limit or (is_safe and (too_large or _doubts_limit(quirks))):
+                self.actions.append("limit: left out, since the provider rejects it")
+                return None
+        if too_large:
+            return min(limit, max(quirks.largest_request - cost.input_tokens, quirks.largest_request // 4))
+        return limit
 
     def record_reply(
         self, guard: Guard, request: ModelRequest, scope: Scope, reply: Reply, charge: StepCharge
@@ -184,10 +207,20 @@ class CallPlan(Struct, kw_only=True):
         self._remember(guard, request, reply, step, charge)
         if charge.usage.output_tokens > (self.limit or cost.output_most) * cost.choices:
             # The server wrote more than we thought it could, so it may know only the older name for a limit.
-            self.quirks.output_most, self.quirks.old_limit_field = 0, not request.route.own_host
-            guard.quirks.put((request.route.host, request.model), self.quirks)
+            key, names = (request.route.host, request.model), request.wire.limit_fields
+            known = guard.quirks.put(key, guard.quirks.get(key) or Quirks())
+            known.output_most, known.limit_field = 0, names[0] if names and not request.route.own_host else ""
         has_notes = scope.unnamed or shown.stored or shown.continues
         return step, _notes(guard, request, scope, reply, step) if has_notes else {}
+
+    def write_span(
+        self, guard: Guard, request: ModelRequest, scope: Scope, step: Step, charge: StepCharge, reply: Reply
+    ) -> None:
+        limit = [f"limit: at most {count(self.limit)} output tokens"] if self.limit else []
+        span = spans.step_span(scope, guard.name, request.route, step, charge, reply, self.actions + limit)
+        if guard.config.capture_content:
+            span.attributes |= spans.step_content(request.transcript.tail, reply)
+        guard.emit(span)
 
     def _user_message(self, request: ModelRequest, reply: Reply) -> int:
         """Some agents keep their whole history in one message. What they have added to it is then the message."""
@@ -237,11 +270,15 @@ def plan_call(
     policy = guard.policy(scope) if is_ours else None
     actions: list[str] = []
     escalation = None
+    assumed = memory.quirks | request.on_trial
+    if policy and assumed.get("no_shaping"):
+        policy = structs.replace(policy, context=None, routing=_only_escalation(policy.routing))
+        actions.append("policy: context and routing not applied, since the provider rejected the result")
     if policy or memory.unsigned_messages:
         shaped = yield from _shape(guard, request, scope, policy, memory, may_escalate)
         if isinstance(shaped, Refusal):
             return shaped
-        actions, escalation = shaped
+        actions, escalation = actions + shaped[0], shaped[1]
 
     last_reply, last_size = (transcript.earlier and guard.replies.get(transcript.earlier)) or (None, None)
     if not last_reply or (memory.last_reply and memory.last_reply.digests == transcript.digests):
@@ -255,11 +292,16 @@ def plan_call(
         held = yield from guard.held_context(held_name)
         input_tokens += held.tokens if held else max(memory.context_tokens, input_bound.HELD_CONTEXT_TOKENS)
 
+    if shown.resumes and memory.reply and (usage := memory.reply.usage):  # the reply so far is now input too
+        input_tokens = max(input_tokens, usage.input_tokens + usage.output_tokens)
     quirks = guard.quirks.get((request.route.host, request.model)) or Quirks()
+    if assumed:
+        quirks = structs.replace(quirks, **assumed)
     cost = worst_case.cost(guard, request, input_tokens + (input_bound.ADVICE_TOKENS if is_ours else 0), quirks)
+    _allow_for_one_attempt(cost, shown, quirks)
     tool_calls = tool_calls_in(transcript, scope, last_reply, held) if is_ours and transcript.results else []
     admit = ledger.Admit(scope.run, new_trace_id(), cost, scope.agents, reports=[seen.report for seen in tool_calls])
-    admit.takes_advice = request.editable and transcript.takes_advice
+    admit.takes_advice = request.editable and transcript.takes_advice and not (shown.resumes or quirks.no_advice)
     if escalation:
         ceilings = ledger.Ceilings(max_usd=escalation.max_usd, max_steps=escalation.max_calls)
         admit.allowance = ledger.Allowance(ESCALATION, ceilings)
@@ -275,6 +317,24 @@ def plan_call(
         actions=actions,
         has_policy=policy is not None,
     )
+
+
+def _allow_for_one_attempt(cost: ledger.CallCost, request: Request, quirks: Quirks) -> None:
+    """A call that cannot be cut and made again is held as a stream is, with nearly all that is left."""
+    may_go_unlimited = quirks.takes_no_limit or quirks.largest_request or _doubts_limit(quirks)
+    if request.effects or may_go_unlimited:
+        cost.streams = True
+    if quirks.takes_no_limit and cost.output_limit is None:
+        cost.least_output = max(cost.least_output, input_bound.UNLIMITED_OUTPUT_TOKENS)
+
+
+def _doubts_limit(quirks: Quirks) -> bool:
+    return bool(quirks.limit_doubted_until) and time.monotonic() < quirks.limit_doubted_until
+
+
+def _only_escalation(routing: Routing | None) -> Routing | None:
+    """Escalation also restricts who may use a model, so no rejection lifts it."""
+    return routing and Routing(escalation=routing.escalation)
 
 
 def _implied_marks(scope: Scope, memory: RunMemory) -> list[Mark]:

@@ -76,7 +76,10 @@ class Transcript:
     @property
     def takes_advice(self) -> bool:
         """Nothing may follow a reply that the model is to continue, or come between a call and its result."""
-        return bool(self.tail) and self.tail[-1].role in ("user", "tool") and len(self.results) >= len(self.asked)
+        if not self.tail or self.tail[-1].role not in ("user", "tool") or len(self.results) < len(self.asked):
+            return False
+        added = zip(self.request.messages[-len(self.tail) :], self.tail, strict=True)
+        return all(self._wire.takes_advice(raw) for raw, message in added if message.asked)
 
     def user_text(self, one_off: bool) -> str:
         """All that the user has added since the last reply, or said before a reply that the model is to continue.

@@ -6,7 +6,7 @@ from typing import Any, Protocol
 
 from msgspec import Struct
 
-from tailstop.guard.driver import Driver, Flow
+from tailstop.guard.driver import Driver, Flow, Io, Read
 from tailstop.providers.errors import ErrorReply
 from tailstop.providers.routes import with_model
 
@@ -53,6 +53,19 @@ class Transport(Protocol):
 
     def broken(self, reason: str) -> Exception:
         """What the library raises when a reply ends early."""
+
+
+class OpenReply(Struct):
+    """The open reply. The application's response owns it, so that dropping that response frees it."""
+
+    read: Read
+    close: Callable[[], Any] | None  # None once it is closed
+
+
+def close_connection(connection: OpenReply | None) -> Flow[None]:
+    if connection and (close := connection.close):
+        connection.close = None
+        yield Io(close)
 
 
 class ReplyStream:

@@ -7,7 +7,7 @@ from tailstop.core.policies import Escalation, Routing, State
 from tailstop.providers.json_body import Json, encode, read_any, read_object
 from tailstop.providers.types import Format
 
-_TOOL_FIELDS = ("tools", "tool_choice", "parallel_tool_calls", "toolConfig", "tool_config")
+_TOOL_FIELDS = ("tools", "tool_choice", "parallel_tool_calls", "mcp_servers", "toolConfig", "tool_config")
 _NO_TOOLS = State(tools=[])
 
 

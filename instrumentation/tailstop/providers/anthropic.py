@@ -6,10 +6,22 @@ from typing import Any
 
 from msgspec import Raw, Struct, structs
 
-from tailstop.providers.json_body import Json, offer_listed, reader, with_inner_field, with_text
-from tailstop.providers.types import ABSENT, Format, Message, Reply, Request, RequestedCall, Result, Rewrite
+from tailstop.providers.json_body import Json, reader, with_inner_field, with_text
+from tailstop.providers.tools import act_at_provider, offer_listed
+from tailstop.providers.types import (
+    ABSENT,
+    LEAST_THINKING,
+    Format,
+    Message,
+    Reply,
+    Request,
+    RequestedCall,
+    Result,
+    Rewrite,
+    thinking_within,
+)
 
-LEAST_THINKING = 1024  # the smallest `budget_tokens` that the API takes
+_CALLED_BY_CODE = re.compile(rb'"caller":\s*\{[^{}]*"type":\s*"code_execution')
 _SERVER_TOOL = re.compile(rb'"type":\s*"(?:web_search|web_fetch|code_execution|advisor|mcp_toolset)')
 
 
@@ -94,6 +106,7 @@ class AnthropicMessages(Format):
             continues=(wire.thread and wire.thread.previous_message_id) or "",
             cache_write="" if not marks else "1h" if b'"1h"' in body else "5m",
             cache_marks=marks,
+            effects=bool(wire.mcp_servers or wire.thread) or act_at_provider(wire.tools),
             stored=wire.thread is not None,
             server_tools=bool(wire.mcp_servers or (wire.tools and _SERVER_TOOL.search(wire.tools))),
             speed=wire.speed or "",
@@ -136,12 +149,15 @@ class AnthropicMessages(Format):
         return False
 
     def with_limit(self, request: Request, body: bytes, tokens: int) -> bytes:
-        """Thinking must fit in the limit. It shrinks by powers of two, since each change costs the cached messages."""
+        """Thinking must fit in the limit."""
         thinking = _body(body).thinking
         if thinking and (thinking.budget_tokens or 0) >= tokens:
-            fitting = max(LEAST_THINKING, 1 << (tokens * 3 // 4).bit_length() - 1)
-            body = with_inner_field(body, "thinking", {"budget_tokens": fitting})
+            body = with_inner_field(body, "thinking", {"budget_tokens": thinking_within(tokens)})
         return super().with_limit(request, body, tokens)
+
+    def takes_advice(self, reply: Raw) -> bool:
+        """The answer to a programmatic tool call goes to the model's code, and may hold nothing but results."""
+        return not _CALLED_BY_CODE.search(reply)
 
     def rewrite_results(self, message: Json, rewrite: Rewrite) -> None:
         for block in message["content"]:
@@ -156,10 +172,10 @@ class AnthropicMessages(Format):
 
     def offer(self, fields: Json, allowed: Callable[[str], bool]) -> list[str]:
         """A transcript with tool calls needs tools to be declared, so the last ones are forbidden, not removed."""
-        tools = fields.get("tools")
+        declared = {name: fields[name] for name in ("tools", "mcp_servers") if name in fields}
         withheld = offer_listed(fields, allowed)
         if withheld and "tools" not in fields:
-            fields |= {"tools": tools, "tool_choice": {"type": "none"}}
+            fields |= declared | {"tool_choice": {"type": "none"}}
         return withheld
 
 

@@ -13,13 +13,16 @@ class Inference(Struct, rename="camel"):
     max_tokens: int | None = None
 
 
-class Thinking(Struct):
-    budget_tokens: int = 0
-
-
 class ModelFields(Struct):
-    thinking: Thinking | None = None
-    reasoning_config: Thinking | None = None
+    """Each maker has its own shapes: `reasoning_config` is an object for Claude, and a word for DeepSeek and Qwen."""
+
+    thinking: Any = None
+    reasoning_config: Any = None
+
+    def thinking_tokens(self) -> int:
+        thinking = self.thinking or self.reasoning_config
+        budget = thinking.get("budget_tokens") if isinstance(thinking, dict) else None
+        return budget if isinstance(budget, int) else 0
 
 
 class Tier(Struct):
@@ -90,7 +93,8 @@ class Converse(Format):
             system=wire.system,
             tools=wire.tool_config,
             output_limit=(wire.inference_config or Inference()).max_tokens,
-            least_output=(fields.thinking or fields.reasoning_config or Thinking()).budget_tokens + 16,
+            least_output=fields.thinking_tokens() + 16,
+            effects=b'"systemTool"' in bytes(wire.tool_config),
             cache_write="" if b'"cachePoint"' not in body else "1h" if b'"1h"' in body else "5m",
             service_tier=(wire.service_tier or Tier()).type,
         )
@@ -125,6 +129,9 @@ class Converse(Format):
 
     def with_limit(self, request: Request, body: bytes, tokens: int) -> bytes:
         return with_inner_field(body, "inferenceConfig", {"maxTokens": tokens})
+
+    def prefers_advice_inside(self, model: str) -> bool:
+        return "anthropic." not in model
 
     def with_advice(self, messages: list[Raw], text: str) -> list[Raw]:
         """Roles must alternate, so the text joins the last message."""

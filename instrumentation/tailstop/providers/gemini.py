@@ -10,6 +10,7 @@ from tailstop.providers.json_body import Json, encode, reader, result_text, with
 from tailstop.providers.types import ABSENT, Format, Message, Reply, Request, RequestedCall, Result, Rewrite
 
 _SERVER_TOOL = re.compile(rb'(?i)"(?:google_?search|google_?maps|url_?context|code_?execution|file_?search|retrieval")')
+_ACTING_TOOL = re.compile(rb'"(?:codeExecution|code_execution|mcpServers|mcp_servers)":')
 
 
 class Generation(Struct):
@@ -25,6 +26,8 @@ class Body(Struct):
     system: Raw = field(default=ABSENT, name="systemInstruction")
     generation: Generation | None = field(default=None, name="generationConfig")
     cache: str | None = field(default=None, name="cachedContent")
+    continuation: Raw = field(default=ABSENT, name="continuationToken")
+    continuation_token: Raw = ABSENT
     system_instruction: Raw = ABSENT
     generation_config: Generation | None = None
     cached_content: str | None = None
@@ -102,6 +105,8 @@ class Gemini(Format):
             output_limit=generation.limit or generation.max_output_tokens,
             limit_field=f"{outer}.{inner}",
             choices=generation.choices or generation.candidate_count or 1,
+            effects=bool(wire.tools and _ACTING_TOOL.search(wire.tools)),
+            resumes=bool(wire.continuation or wire.continuation_token),
             cache=wire.cache or wire.cached_content or "",
             server_tools=bool(wire.tools and _SERVER_TOOL.search(wire.tools)),
         )
@@ -159,13 +164,22 @@ class Gemini(Format):
 
 
 def _narrow_choice(fields: Json, withheld: list[str]) -> None:
-    """A choice that names a tool which is no longer declared would be rejected."""
-    for name in ("toolConfig", "tool_config"):
-        choice = encode(fields.get(name))
-        if not fields["tools"] or any(encode(tool) in choice for tool in withheld):
-            fields.pop(name, None)
+    """A choice that names a tool which is no longer declared would be rejected, and dropping it would widen it."""
     if not fields["tools"]:
-        del fields["tools"]
+        for name in ("tools", "toolConfig", "tool_config"):
+            fields.pop(name, None)
+        return
+    config = fields.get("toolConfig") or fields.get("tool_config") or {}
+    calling = config.get("functionCallingConfig") or config.get("function_calling_config") or {}
+    for name in ("allowedFunctionNames", "allowed_function_names"):
+        if calling.get(name):
+            calling[name] = [function for function in calling[name] if function not in withheld]
+            if not calling[name]:
+                del calling[name]
+                calling["mode"] = "NONE"
+    if not any(kind.startswith("function") for tool in fields["tools"] for kind in tool):
+        config.pop("functionCallingConfig", None)
+        config.pop("function_calling_config", None)
 
 
 def _result(call_id: str | None, name: str, response: object) -> Result:
@@ -180,6 +194,7 @@ def _fold(reply: Reply, response: Response) -> None:
     reply.id, reply.model = response.response_id or reply.id, response.model_version or reply.model
     searches = reply.usage.web_searches if reply.usage else 0
     for candidate in response.candidates:
+        reply.media |= candidate.finish_reason == "CONTINUATION"  # a part that is all thought is no blank answer
         reply.at_limit |= candidate.finish_reason == "MAX_TOKENS"
         searches = max(searches, len((candidate.grounding_metadata or Grounding()).web_search_queries))
         if candidate.index == 0:

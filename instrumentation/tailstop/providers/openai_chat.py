@@ -1,12 +1,28 @@
 """OpenAI Chat Completions, which Azure and most other servers speak too."""
 
+import re
 from collections.abc import Callable
 from typing import Any
 
 from msgspec import Raw, Struct
 
-from tailstop.providers.json_body import Json, offer_listed, reader, text_of, with_inner_field, with_text
-from tailstop.providers.types import ABSENT, Format, Message, Reply, Request, RequestedCall, Result, Rewrite
+from tailstop.providers.json_body import Json, encode, read_fields, reader, text_of, with_inner_field, with_text
+from tailstop.providers.tools import act_at_provider, offer_listed
+from tailstop.providers.types import (
+    ABSENT,
+    LEAST_THINKING,
+    Format,
+    Message,
+    Reply,
+    Request,
+    RequestedCall,
+    Result,
+    Rewrite,
+    thinking_within,
+)
+
+_MISTRAL = re.compile(r"(?i)(mi[sx]|code|dev|magi|mini|pix|vox)s?tral")
+_THINKING_FIELDS = {"thinking": "budget_tokens", "reasoning": "max_tokens"}  # Anthropic's and OpenRouter's
 
 
 class StreamOptions(Struct):
@@ -22,6 +38,8 @@ class Body(Struct):
     max_tokens: int | None = None
     max_completion_tokens: int | None = None
     n: int | None = None
+    thinking: Any = None
+    reasoning: Any = None
     service_tier: str | None = None
     web_search_options: Raw = ABSENT
 
@@ -77,6 +95,8 @@ _body, _message, _completion = reader(Body), reader(WireMessage), reader(Complet
 
 
 class OpenAIChat(Format):
+    limit_fields = ("max_tokens", "max_completion_tokens")
+
     def request(self, body: bytes) -> Request:
         wire = _body(body)
         old_field = wire.max_tokens is not None and wire.max_completion_tokens is None
@@ -89,7 +109,9 @@ class OpenAIChat(Format):
             reports_usage=not wire.stream or bool(wire.stream_options and wire.stream_options.include_usage),
             output_limit=wire.max_tokens if old_field else wire.max_completion_tokens,
             limit_field="max_tokens" if old_field else "max_completion_tokens",
+            least_output=16 + (LEAST_THINKING if _thinking_budgets(wire) else 0),
             choices=wire.n or 1,
+            effects=act_at_provider(wire.tools),
             server_tools=bool(wire.web_search_options),
             service_tier=wire.service_tier or "",
         )
@@ -115,6 +137,20 @@ class OpenAIChat(Format):
         _fold(reply, chunk)
         return chunk.usage is not None and not chunk.choices
 
+    def with_limit(self, request: Request, body: bytes, tokens: int) -> bytes:
+        """The limit goes by one name only, since some servers reject two. Thinking must fit in it."""
+        if request.least_output > LEAST_THINKING:
+            for outer, budget in _thinking_budgets(_body(body)).items():
+                if budget >= tokens:
+                    body = with_inner_field(body, outer, {_THINKING_FIELDS[outer]: thinking_within(tokens)})
+        if request.output_limit is None:
+            return super().with_limit(request, body, tokens)
+        others = {name: value for name, value in read_fields(body).items() if name not in self.limit_fields}
+        return encode(others | {request.limit_field: tokens})
+
+    def prefers_advice_inside(self, model: str) -> bool:
+        return bool(_MISTRAL.search(model))
+
     def with_usage_report(self, body: bytes) -> bytes:
         return with_inner_field(body, "stream_options", {"include_usage": True})
 
@@ -125,6 +161,14 @@ class OpenAIChat(Format):
 
     def offer(self, fields: Json, allowed: Callable[[str], bool]) -> list[str]:
         return offer_listed(fields, allowed)
+
+
+def _thinking_budgets(wire: Body) -> dict[str, int]:
+    if not (wire.thinking or wire.reasoning):
+        return {}
+    given = {outer: value for outer in _THINKING_FIELDS if isinstance(value := getattr(wire, outer), dict)}
+    budgets = {outer: value.get(_THINKING_FIELDS[outer]) for outer, value in given.items()}
+    return {outer: budget for outer, budget in budgets.items() if isinstance(budget, int) and budget > 0}
 
 
 def _fold(reply: Reply, completion: Completion) -> None:

@@ -6,10 +6,12 @@ from typing import Any
 
 from msgspec import Raw, Struct
 
-from tailstop.providers.json_body import Json, encode, offer_listed, reader, text_of
+from tailstop.providers.json_body import Json, encode, reader, text_of
+from tailstop.providers.tools import act_at_provider, offer_listed
 from tailstop.providers.types import ABSENT, Format, Message, Reply, Request, RequestedCall, Result, Rewrite
 
 _SERVER_TOOL = re.compile(rb'"type":\s*"(?:web_search|file_search|code_interpreter|image_generation|mcp")')
+_CALLED_BY_CODE = re.compile(rb'"caller":\s*\{[^{}]*"type":\s*"program"')
 _CLIENT_CALLS = {"function_call", "custom_tool_call", "computer_call", "local_shell_call", "shell_call"}
 _CLIENT_CALLS |= {"apply_patch_call"}
 
@@ -95,6 +97,7 @@ class OpenAIResponses(Format):
             limit_field="max_output_tokens",
             continues=held if isinstance(held, str) else held.id,
             stored=wire.store is not False,
+            effects=bool(wire.conversation or wire.prompt) or act_at_provider(wire.tools),  # a prompt may bring tools
             background=bool(wire.background),
             server_tools=bool(wire.tools and _SERVER_TOOL.search(wire.tools)),
             service_tier=wire.service_tier or "",
@@ -128,6 +131,9 @@ class OpenAIResponses(Format):
         elif event.response:
             reply.id, reply.model, reply.pending = event.response.id or "", event.response.model or "", True
         return False
+
+    def takes_advice(self, reply: Raw) -> bool:
+        return not _CALLED_BY_CODE.search(reply)
 
     def rewrite_results(self, message: Json, rewrite: Rewrite) -> None:
         """Other outputs, such as a computer's screenshot, have a shape that text does not fit."""

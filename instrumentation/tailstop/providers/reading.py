@@ -3,6 +3,7 @@
 import zlib
 from collections.abc import Mapping
 
+from tailstop.errors import report_own_fault
 from tailstop.providers.streams import AwsEvents, Event, ServerSentEvents
 from tailstop.providers.types import Format, Reply
 
@@ -58,6 +59,8 @@ class Reading:
                     self.wire.read_reply(self.reply, self.body)
                 except ValueError:
                     return b""
+                except Exception:
+                    report_own_fault("reading a reply")
             return b""
         shown = self._deflated(self._read(self.splitter.end()), zlib.Z_FINISH)
         self._deflater = None
@@ -81,10 +84,12 @@ class Reading:
                 self.reply.error = "provider_error"
             elif event.data:
                 self.events += 1
-                try:  # noqa: SIM105 (this runs for every token)
+                try:
                     only_usage = self.wire.read_event(self.reply, event.data)
                 except ValueError:
                     pass
+                except Exception:  # the events beside it in this chunk must still pass
+                    report_own_fault("reading a reply")
             if not only_usage:
                 shown.append(event.wire)
         return b"".join(shown)

@@ -8,10 +8,11 @@ from msgspec import Raw, Struct
 
 from tailstop.core.events import Usage
 from tailstop.core.usage import read_usage
-from tailstop.providers.json_body import Json, encode, is_text, result_text, with_field
+from tailstop.providers.json_body import Json, encode, is_text, read_object, result_text, with_field
 
 Role = Literal["system", "user", "assistant", "tool"]
 ABSENT = Raw()
+LEAST_THINKING = 1024  # the smallest budget for thinking that Claude takes
 
 
 class RequestedCall(Struct, array_like=True):
@@ -62,6 +63,8 @@ class Request(Struct, kw_only=True):
     cache_marks: bool = False
     stored: bool = False  # a later request may continue this one by the reply's id
     background: bool = False
+    effects: bool = False  # the provider may act on it, as with a hosted MCP tool, so it is sent only once
+    resumes: bool = False  # it asks for the rest of a reply, by a token that the reply gave
     server_tools: bool = False
     compaction: bool = False
     service_tier: str = ""
@@ -103,11 +106,17 @@ class Reply(Struct):
 Rewrite = Callable[[Result], str | None]
 
 
+def thinking_within(tokens: int) -> int:
+    """A budget for thinking under this output limit. A power of two, since each change costs the cached prompt."""
+    return max(LEAST_THINKING, 1 << (tokens * 3 // 4).bit_length() - 1)
+
+
 class Format(ABC):
     operation: ClassVar[str] = "chat"
     transcript_field: ClassVar[str] = "messages"
     writes: ClassVar[bool] = True
     can_limit: ClassVar[bool] = True
+    limit_fields: ClassVar[tuple[str, ...]] = ()  # where servers know the output limit by different names, oldest first
     caches_any_prefix: ClassVar[bool] = True  # else only up to a point that an earlier request marked
 
     @abstractmethod
@@ -130,6 +139,27 @@ class Format(ABC):
 
     def with_usage_report(self, body: bytes) -> bytes:
         return body
+
+    def takes_advice(self, reply: Raw) -> bool:
+        """Whether the model itself reads what follows this message of its own."""
+        return True
+
+    def prefers_advice_inside(self, model: str) -> bool:
+        """Whether this model takes no user's text straight after tool results."""
+        return False
+
+    def with_advice_inside(self, messages: list[Raw], text: str) -> list[Raw] | None:
+        """The same turns, with the text at the end of a tool result or a user's text. None if neither is last."""
+        last, waiting = read_object(messages[-1]), [text]
+
+        def add_once(result: Result) -> str | None:
+            return f"{result.text}\n\n{waiting.pop()}" if waiting and not result.media else None
+
+        if self.message(messages[-1]).results:
+            self.rewrite_results(last, add_once)
+        elif isinstance(last.get("content"), str):
+            last["content"] += f"\n\n{waiting.pop()}"
+        return None if waiting else [*messages[:-1], Raw(encode(last))]
 
     def with_advice(self, messages: list[Raw], text: str) -> list[Raw]:
         """The transcript, which ends with a user's message or tool results, and then this text."""
