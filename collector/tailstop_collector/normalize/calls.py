@@ -4,12 +4,16 @@ import re
 from functools import lru_cache
 from typing import Any
 
-from tailstop.core import fingerprints
-from tailstop.core.events import Usage
-from tailstop.core.prices import Prices, Served, estimate_tokens
-from tailstop.core.usage import read_usage, reconcile
-from tailstop.core.values import first_count, first_name, name_of, parsed
+from msgspec import structs
+
+from tailstop.core import fingerprints, hosted_tools
+from tailstop.core.events import NANOS_PER_USD, Usage
+from tailstop.core.price_list import billing_provider
+from tailstop.core.prices import Basis, Prices, Served, estimate_tokens
+from tailstop.core.usage import add_units, has_details, objects_in, read_usage, reconcile
+from tailstop.core.values import count_of, first_count, first_name, name_of, parsed
 from tailstop_collector.normalize import messages
+from tailstop_collector.normalize.conventions.genai import MEDIA_UNITS
 from tailstop_collector.normalize.dialect import Keys, Names
 from tailstop_collector.normalize.plans import Numbered, ReadPlan
 from tailstop_collector.normalize.record import MAX_NANOS, Record
@@ -21,6 +25,7 @@ UNSEEN_OUTPUT_TOKENS = 500
 
 SYSTEM_INSTRUCTIONS = "gen_ai.system_instructions"
 
+_LIST_PRICES = Prices()
 _MAX_CALLS = 64  # of one reply, kept by name
 _INTERRUPTED = re.compile("timeout|timed out|cancel|abort|interrupt|GeneratorExit", re.IGNORECASE)
 _RESPONSE_ID = re.compile(r'"id": ?"((?:chatcmpl-|msg_|resp_)[\w-]{4,100})"')
@@ -50,6 +55,7 @@ def read_messages(record: Record, attributes: Attributes, plan: ReadPlan) -> Non
 def read_cost(record: Record, attributes: Attributes, plan: ReadPlan, prices: Prices, whole: Any = None) -> None:
     """`whole` is the provider's own reply where the span has it, which knows more than the library's counts."""
     keys = plan.keys
+    region, guessed = "", False
     tier = first_name(attributes, keys.service_tier) if keys.service_tier else ""
     speed = first_name(attributes, keys.speed) if keys.speed else ""
     answered = first_name(attributes, keys.model) if keys.model else ""
@@ -67,21 +73,50 @@ def read_cost(record: Record, attributes: Attributes, plan: ReadPlan, prices: Pr
             objects.append(whole.get("usage") or whole.get("usage_metadata") or whole.get("usageMetadata"))
             tier, answered = tier or name_of(whole.get("service_tier")), answered or name_of(whole.get("model"))
         for found in (read_usage(sent) for sent in map(parsed, objects) if isinstance(sent, dict)):
-            tier, speed = tier or found.service_tier, speed or found.speed
+            tier, speed, region = tier or found.service_tier, speed or found.speed, region or found.region
             if _detail(found.usage) > _detail(used):
                 used, record.context_tokens, record.compaction = found.usage, found.context_tokens, found.compaction
+        if whole and (
+            calls := [(name_of(one.get("type")), one.get("action")) for one in objects_in(whole.get("output"))]
+        ):
+            guessed = hosted_tools.add_used(used, calls, whole.get("tool_usage"), whole.get("tools"))
     record.metered = used.input_tokens > 0 or used.output_tokens > 0
     if not used.input_tokens and record.kind == "step":
         _estimate(record, used, attributes, plan)
-    served = Served(requested, answered, first_name(attributes, keys.provider), tier, speed)
-    tariff = prices.tariff(served, record.start_ns)
-    record.model = tariff.model
+    provider = first_name(attributes, keys.provider)
+    if keys.address:
+        provider = billing_provider(provider, first_name(attributes, keys.address))
+    served = Served(requested, answered, provider, tier, speed, region)
+    record.model = prices.tariff(served, record.start_ns).model
     record.input_tokens, record.output_tokens = used.input_tokens, used.output_tokens
     record.cache_read_tokens, record.cache_write_tokens = used.cache_read_tokens, used.cache_write_tokens
+    if keys.cost_usd and used.cache_write_tokens:
+        used.cache_write_1h_tokens = _written_for_an_hour(served, used, record.start_ns, attributes[keys.cost_usd[0]])
     if used.input_tokens or used.output_tokens:
-        cost = prices.cost(served, used, record.start_ns)
-        record.cost_nanos = min(cost.nanos, MAX_NANOS)
-        record.estimated = (record.estimated or plan.partial_usage or cost.estimated) and not tariff.free
+        guessed = guessed or record.estimated or plan.partial_usage
+        record.basis = Basis(served, used if has_details(used) else None, guessed)
+        set_cost(record, record.basis, used, prices)
+
+
+def set_cost(record: Record, basis: Basis, used: Usage, prices: Prices) -> None:
+    cost = prices.cost(basis.served, used, record.start_ns)
+    if (nanos := cost.nanos) > MAX_NANOS:
+        cost, nanos = cost.scaled_to(MAX_NANOS), MAX_NANOS
+    record.cost_nanos, record.cost_parts = nanos, cost.parts
+    record.estimated = cost.estimated or (basis.guessed and nanos > 0)
+
+
+def _written_for_an_hour(served: Served, used: Usage, at_ns: int, client_usd: Any) -> int:
+    """Claude Code does not say how long its cache writes live, but its own figure at the list's prices shows it."""
+    try:
+        stated = float(client_usd) * NANOS_PER_USD
+    except (TypeError, ValueError):
+        return 0
+    least = _LIST_PRICES.cost(served, used, at_ns).nanos
+    most = _LIST_PRICES.cost(served, structs.replace(used, cache_write_1h_tokens=used.cache_write_tokens), at_ns).nanos
+    if not least < stated <= most * 1.001:  # else it has other prices than ours
+        return 0
+    return min(round(used.cache_write_tokens * (stated - least) / max(most - least, 1)), used.cache_write_tokens)
 
 
 def counted_usage(attributes: Attributes, keys: Keys) -> Usage:
@@ -96,6 +131,8 @@ def counted_usage(attributes: Attributes, keys: Keys) -> Usage:
         reasoning_tokens=first_count(attributes, keys.reasoning),
         web_searches=first_count(attributes, keys.web_searches),
     )
+    for key in keys.media:
+        add_units(usage, **{MEDIA_UNITS[key.removeprefix("gen_ai.usage.")]: count_of(attributes[key])})
     return reconcile(usage, first_count(attributes, keys.total), cache_apart=cache_apart)
 
 
@@ -116,7 +153,8 @@ def read_tool(record: Record, attributes: Attributes, plan: ReadPlan, prices: Pr
 
 def _detail(used: Usage) -> tuple[int, ...]:
     cached = used.cache_read_tokens + used.cache_write_tokens
-    return used.input_tokens, cached, used.cache_write_1h_tokens, used.web_searches, used.output_tokens
+    extras = len(used.units or ()) + len(used.passes) + (used.stated_nanos is not None)
+    return used.input_tokens, cached, used.cache_write_1h_tokens, used.web_searches, used.output_tokens, extras
 
 
 def _read_reply(record: Record, attributes: Attributes, plan: ReadPlan) -> Any:

@@ -26,6 +26,7 @@ class Keys(Struct, frozen=True, kw_only=True):
     model: Names = ()  # as the reply names it
     requested_model: Names = ()
     provider: Names = ()
+    address: Names = ()  # of the server, as a host name or a URL
     service_tier: Names = ()
     speed: Names = ()
     response_id: Names = ()
@@ -38,6 +39,8 @@ class Keys(Struct, frozen=True, kw_only=True):
     reasoning: Names = ()
     total: Names = ()
     web_searches: Names = ()
+    media: Names = ()  # `gen_ai.usage.` and a name in genai.MEDIA_UNITS
+    cost_usd: Names = ()  # the client's own figure, which only shows how long its cache writes live
     usage: Names = ()  # an object, in a provider's or a framework's shape
     prompt: Names = ()  # messages, in any of the shapes that `messages` reads
     reply: Names = ()

@@ -77,7 +77,7 @@ def _plan(span: ReceivedSpan, operation: str) -> ReadPlan:
         ),
         library=f"{spoken[0].name} {span.source.scope[:100]}".strip(),
         speaks_of_run=any(key in attributes for key in _RUN_KEYS),
-        plain_usage=not (any(details) or keys.web_searches or keys.usage),
+        plain_usage=not (any(details) or keys.web_searches or keys.media or keys.usage),
         by_session=any(dialect.by_session for dialect in spoken),
         partial_usage=any(dialect.partial_usage for dialect in spoken),
     )

@@ -5,6 +5,7 @@ Any other is read by the plan for its shape (`plans.py`), with `calls.py` for a 
 """
 
 import time
+from contextlib import suppress
 from typing import Any
 
 import msgspec
@@ -15,7 +16,7 @@ from tailstop.core import fingerprints
 from tailstop.core.config import Config
 from tailstop.core.events import NS_PER_SECOND
 from tailstop.core.identity import Naming, add_labels, run_and_session
-from tailstop.core.prices import Prices
+from tailstop.core.prices import Basis, Prices, Served
 from tailstop.core.redact import scrub, scrub_text
 from tailstop.core.values import MAX_NAME_CHARS, count_of, first_name, name_of, parsed
 from tailstop.errors import report_own_fault
@@ -36,6 +37,7 @@ _LOCATING = ("service.", "host.", "process.pid", "container.", "k8s.", "cloud.",
 _COMMAND = ("process.command_args", "process.command_line")  # may hold a key that no name gives away
 _MARKS = ("agent", "handoff", "state", "progress")
 _MAX_ACTIONS = 8
+_read_basis = msgspec.json.Decoder(Basis).decode
 
 
 class Origin(Struct):
@@ -206,6 +208,8 @@ def _scrub(record: Record) -> None:
         if value := getattr(record, name):
             setattr(record, name, scrub_text(value))
     record.labels = {name: scrub_text(value) for name, value in record.labels.items()}
+    if record.basis:
+        record.basis.served = Served(*map(scrub_text, structs.astuple(record.basis.served)))
     record.actions = tuple(map(scrub_text, record.actions))
 
 
@@ -284,6 +288,10 @@ def _read_guarded_step(record: Record, attributes: Attributes, plan: ReadPlan) -
     record.input_tokens, record.output_tokens = used.input_tokens, used.output_tokens
     record.cache_read_tokens, record.cache_write_tokens = used.cache_read_tokens, used.cache_write_tokens
     record.context_tokens = count_of(get(own.CONTEXT_TOKENS, used.input_tokens))
+    with suppress(msgspec.DecodeError, TypeError):  # an earlier guard sends neither
+        record.basis = _read_basis(get(own.COST_BASIS, ""))
+        parts = msgspec.convert(get(own.COST_PARTS), tuple[int, int, int, int, int])
+        record.cost_parts = parts if min(parts) >= 0 and sum(parts) == record.cost_nanos else ()
     record.user_message, record.reply = _number(get(own.USER_MESSAGE)), _number(get(own.REPLY))
     record.blank, record.compaction = bool(get(own.BLANK)), bool(get(own.COMPACTION))
     record.tools_asked = count_of(get(own.TOOLS_ASKED))

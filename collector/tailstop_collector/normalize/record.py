@@ -4,6 +4,8 @@ from typing import Literal
 
 from msgspec import Struct
 
+from tailstop.core.prices import Basis
+
 LOG = " log"  # ends the `library` of a log event
 MAX_NANOS = 10**15  # of one call, so that sums fit in 64 bits
 
@@ -12,7 +14,7 @@ RunSource = Literal["trace", "session", "named", "inferred"]
 
 
 class Record(Struct, gc=False, omit_defaults=True):
-    """It survives a round trip through msgpack. Only `run_id` and `counted` change after it is read."""
+    """It survives a round trip through msgpack. Only `run_id`, `counted` and the cost change after it is read."""
 
     trace_id: str
     span_id: str
@@ -53,6 +55,8 @@ class Record(Struct, gc=False, omit_defaults=True):
     context_tokens: int = 0
     cost_nanos: int = 0
     estimated: bool = False
+    cost_parts: tuple[int, ...] = ()  # see `Cost.parts`; format 1 has none
+    basis: Basis | None = None  # likewise
     metered: bool = False  # the span reports its usage
     user_message: int = 0
     reply: int = 0

@@ -20,6 +20,8 @@ MARK_VALUE = "tailstop.mark.value"
 
 COST_NANOS = "tailstop.cost.nanos"
 ESTIMATED = "tailstop.cost.estimated"
+COST_PARTS = "tailstop.cost.parts"  # nanodollars of fresh input, cache reads, cache writes, output and fees
+COST_BASIS = "tailstop.cost.basis"  # a `Basis` as JSON
 CONTEXT_TOKENS = "tailstop.context_tokens"
 BLANK = "tailstop.reply.blank"
 TOOLS_ASKED = "tailstop.reply.tool_calls"

@@ -32,7 +32,8 @@ CAUTIOUS_PRICES = {
 REGION_FACTORS = {"us": 1.1}  # on tokens, by Anthropic's `inference_geo`
 LONG_CACHE_FACTOR = 2  # of the input rate, for OpenAI's cache writes that live 12 hours
 
-DISCOUNTED_WINDOWS = ("2h", "8h")  # OpenAI's `completion_window`s, which stand in for a tier and have no listed price
+# OpenAI's `completion_window`s, in seconds. They stand in for a service tier, and the list lacks their discount.
+DISCOUNTED_WINDOWS = {"2h": 2 * 3600, "8h": 8 * 3600}
 _PERIOD_SECONDS = 1800  # prices change at midnight or on the half hour
 _PERIOD_NS = _PERIOD_SECONDS * NS_PER_SECOND
 _TOKEN_PRICES = ("input_mtok", "output_mtok", "cache_read_mtok", "cache_write_mtok", "cache_write_1h_mtok")
@@ -92,6 +93,15 @@ class Served(Struct, frozen=True, gc=False, omit_defaults=True):
     region: str = ""
 
 
+class Basis(Struct, gc=False, omit_defaults=True):
+    """What a step was priced from, kept so that it can be priced again."""
+
+    served: Served
+    usage: Usage | None = None  # None where the step's counts of input, output and cache say all
+    guessed: bool = False  # the usage is an estimate
+    flat: bool = False  # the cost is a flat estimate, which no price changes
+
+
 class Cost(Struct, gc=False):
     """Nanodollars. The five parts add up to `nanos`."""
 
@@ -134,6 +144,7 @@ class Tariff(Struct, frozen=True):
     free: bool
     context_window: int  # 0 when unknown
     listed: dict[str, Any]  # every price, as genai-prices names and writes it
+    media: tuple[str, ...]  # the kinds that have rates of their own
     from_user: bool
 
     def rates(self, input_tokens: int) -> Rates:
@@ -270,6 +281,7 @@ class Prices:
             free=not any(prices.values()),
             context_window=window,
             listed=prices,
+            media=tuple(kind for kind in MEDIA if any(f"_{kind}_mtok" in key for key in prices)),
             from_user=entry is not None,
         )
 

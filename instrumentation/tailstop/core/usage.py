@@ -105,7 +105,7 @@ def read_usage(sent: Mapping[str, Any], *, cache_apart: bool | None = None) -> U
     if "cost" in sent or "cost_in_usd_ticks" in sent:
         report.usage.stated_nanos = _stated_nanos(sent)
     if "iterations" in sent:
-        _read_iterations(report, _objects(sent["iterations"]), cache_apart)
+        _read_iterations(report, objects_in(sent["iterations"]), cache_apart)
     return report
 
 
@@ -126,6 +126,12 @@ def without_passes(usage: Usage) -> Usage:
     for name in COUNTS:
         setattr(own, name, max(getattr(usage, name) - sum(getattr(one.usage, name) for one in usage.passes), 0))
     return own
+
+
+def has_details(usage: Usage) -> bool:
+    """Whether its price may depend on more than its counts of input, output and cache."""
+    extras = usage.cache_write_1h_tokens or usage.reasoning_tokens or usage.web_searches or usage.units or usage.passes
+    return bool(extras) or usage.stated_nanos is not None
 
 
 def add_units(usage: Usage, **units: float) -> None:
@@ -183,7 +189,7 @@ def _read_pass(sent: Mapping[str, Any], cache_apart: bool) -> UsageReport:
     else:
         output += counts["thoughts"]
     for_an_hour = counts["cache_write_1h"]
-    for detail in _objects(sent["cacheDetails"]) if "cacheDetails" in sent else ():  # Bedrock's
+    for detail in objects_in(sent["cacheDetails"]) if "cacheDetails" in sent else ():  # Bedrock's
         for_an_hour += count_of(detail.get("inputTokens")) if detail.get("ttl") == "1h" else 0
     usage = Usage(
         input_tokens=prompt,
@@ -223,7 +229,7 @@ def _gather(
         elif name in _MEDIA_NAMES and inside in _DETAILS:
             units[_DETAILS[inside].format(_MEDIA_NAMES[name])] = count_of(value)
         elif name in _DETAILS:  # Gemini's are lists
-            for item in _objects(value):
+            for item in objects_in(value):
                 if media := _MEDIA_NAMES.get(name_of(item.get("modality"))):
                     tokens = item.get("tokenCount") or item.get("token_count") or item.get("tokens")
                     units[_DETAILS[name].format(media)] = count_of(tokens)
@@ -240,5 +246,5 @@ def _leaves_out_cache(sent: Mapping[str, Any]) -> bool:
     return "input_tokens" in sent and sent.keys().isdisjoint(signs_of_whole)
 
 
-def _objects(value: object) -> list[dict[str, Any]]:
+def objects_in(value: object) -> list[dict[str, Any]]:
     return [item for item in value if isinstance(item, dict)] if isinstance(value, list) else []

@@ -74,6 +74,8 @@ class Exchange:
         )
         query = self._use_held_key(address.path, address.query) if self.upstream.api_key_env else address.query
         base = route.base.rstrip("/") if address.path else route.base
+        if self.upstream.api == "anthropic" and address.path.startswith("/messages") and not base.endswith("/v1"):
+            base += "/v1"  # Anthropic's SDKs add it to the base URL, and Vercel's provider expects it there
         self.url = base + address.path + (f"?{query}" if query else "")
 
     async def send(

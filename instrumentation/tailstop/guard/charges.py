@@ -4,15 +4,16 @@ import time
 
 from msgspec import Struct, structs
 
-from tailstop.core import fingerprints
+from tailstop.core import fingerprints, hosted_tools
 from tailstop.core.budgets import Amount
 from tailstop.core.events import Step, Usage
-from tailstop.core.prices import Prices, Served, estimate_tokens
+from tailstop.core.prices import DISCOUNTED_WINDOWS, Basis, Cost, Prices, Served, estimate_tokens
 from tailstop.core.refusal import Refusal
-from tailstop.core.usage import COUNTS
+from tailstop.core.usage import COUNTS, LONG_CACHE_WRITES, add_units, has_details
 from tailstop.ledger.calls import CallOutcome
+from tailstop.providers.json_body import read_any
 from tailstop.providers.reading import Reading
-from tailstop.providers.routes import Route
+from tailstop.providers.routes import UNKNOWN, Route
 from tailstop.providers.types import Reply, Request
 
 UNSEEN_TOKENS = 256  # written by the provider and still on their way
@@ -30,6 +31,8 @@ class StepCharge(Struct, gc=False):
     estimated: bool = False
     error: str = ""
     whole: bool = False  # we have seen all of the reply
+    basis: Basis | None = None  # these two once it is priced
+    cost: Cost | None = None
 
 
 class Sent(Struct, gc=False):
@@ -56,16 +59,27 @@ def price(
     step: Step, charge: StepCharge, reply: Reply, prices: Prices, route: Route, request: Request, held_nanos: int
 ) -> None:
     """Fills in the step from the charge and the reply."""
-    usage = charge.usage
-    if charge.error and not charge.estimated and not usage.input_tokens:
+    if charge.error and not charge.estimated and not charge.usage.input_tokens:
         step.failed = True
         return
+    basis = charge.basis = Basis(served(route, step.model, request, reply), guessed=charge.estimated)
     if route.flat_usd:
-        step.cost_nanos, step.estimated = held_nanos, True
-        charge.outcome, charge.usage, charge.error = "reported", reply.usage or Usage(), ""
-        return
-    cost = prices.cost(served(route, step.model, request, reply), usage, step.end_ns)
-    step.cost_nanos, step.estimated = cost.nanos, charge.estimated or cost.estimated
+        charge.outcome, charge.error, basis.guessed = "reported", "", False
+        charge.usage = reply.usage or spoken(request)
+        if route.operation == "image":
+            hosted_tools.as_pictures(charge.usage)
+    usage = charge.usage
+    if reply.hosted_calls or reply.tool_usage:
+        usage = charge.usage = structs.replace(usage)  # the reply's own counts stay as they are
+        tools = read_any(request.tools) if request.server_tools else None
+        basis.guessed |= hosted_tools.add_used(usage, reply.hosted_calls, reply.tool_usage, tools)
+    if request.long_cache and LONG_CACHE_WRITES not in (usage.units or ()):
+        add_units(usage, **{LONG_CACHE_WRITES: usage.cache_write_tokens})
+    cost = prices.cost(basis.served, usage, step.end_ns)
+    if route.flat_usd and not _is_priced_by_usage(route, usage, cost):
+        cost, basis.flat = Cost(fees=held_nanos, estimated=True), True
+    basis.usage, charge.cost = usage if has_details(usage) else None, cost
+    step.cost_nanos, step.estimated = cost.nanos, basis.guessed or cost.estimated
     step.tokens, step.failed = usage.input_tokens + usage.output_tokens, charge.error != ""
     step.context_tokens = reply.context_tokens or usage.input_tokens
     if request.compaction or reply.compaction:
@@ -77,8 +91,24 @@ def price(
 
 
 def served(route: Route, model: str, request: Request, reply: Reply) -> Served:
-    tier, speed = reply.service_tier or request.service_tier, reply.speed or request.speed
-    return Served(model, reply.model, route.provider, tier, speed)
+    tier = reply.service_tier or request.service_tier
+    if request.completion_window in DISCOUNTED_WINDOWS and tier != "flex":
+        tier = request.completion_window
+    return Served(
+        model, reply.model, route.provider, tier, reply.speed or request.speed, reply.region or request.region
+    )
+
+
+def spoken(request: Request) -> Usage:
+    """Speech is priced by the characters of its request."""
+    return Usage(units={"input_characters": request.characters} if request.characters else None)
+
+
+def _is_priced_by_usage(route: Route, usage: Usage, cost: Cost) -> bool:
+    """For a route with a flat estimate. The cautious rates are for text, so they say nothing of other media."""
+    if cost.estimated:
+        return usage.input_tokens > 0 and route.operation in (UNKNOWN, "invoke")
+    return cost.nanos > 0 and route.operation not in ("batch", "tuning", "hosted_agent")
 
 
 def whole_hold(held: Amount) -> tuple[Step, StepCharge]:
@@ -105,7 +135,7 @@ def reported(reply: Reply) -> StepCharge | None:
     if (usage := reply.usage) is None:
         return None
     counts = reply.context_tokens, *structs.astuple(usage)[: len(COUNTS)]
-    if min(counts) < 0 or not 0 < max(counts) < MOST_TOKENS:
+    if min(counts) < 0 or max(counts) >= MOST_TOKENS or not (max(counts) or usage.units):
         reply.usage, reply.context_tokens = None, 0
         return None
     return StepCharge("error" if reply.error else "reported", usage, False, reply.error, True) if reply.ended else None

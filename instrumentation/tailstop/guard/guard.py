@@ -18,7 +18,7 @@ from tailstop.core.events import Mark
 from tailstop.core.identity import Naming
 from tailstop.core.lru import LruCache
 from tailstop.core.policies import Policy, policy_for
-from tailstop.core.prices import Prices
+from tailstop.core.prices import Prices, Served
 from tailstop.core.refusal import Refusal
 from tailstop.errors import log, report_own_fault
 from tailstop.export import Exporter, Span, resource
@@ -54,6 +54,7 @@ class Guard:
         self.replies: LruCache[int, tuple[LastReply, PromptSize | None]] = LruCache(1_000_000)  # by transcript
         self.held_contexts: LruCache[str, HeldContext] = LruCache(20_000)
         self.quirks: LruCache[tuple[str, str], Quirks] = LruCache(1000)  # by host and model
+        self.served: LruCache[tuple[str, str], tuple[Served, ...]] = LruCache(1000)  # likewise
         self.background, self.trimmer = BackgroundCalls(), ContextTrimmer()
         self._own_config, self._collector_config, self._refresh_at = Config(), Config(), 0.0
         self._snapshots = snapshots.folder(None)

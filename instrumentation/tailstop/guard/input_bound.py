@@ -1,8 +1,10 @@
 """The most tokens that a request's input can be, as far as the request and the last reported usage show."""
 
 import json
+import math
 import re
 import string
+import sys
 
 from msgspec import Raw
 
@@ -19,25 +21,85 @@ DOCUMENT_TOKENS = 50_000  # a file, sound or video that is given by its address
 BYTES_PER_DOCUMENT_TOKEN = 16  # of one that is given in base64
 HELD_CONTEXT_TOKENS = 50_000  # when its size was never reported to us
 SERVER_TOOL_TOKENS = 30_000
-SERVER_SEARCHES = 5
 OUTPUT_MOST_TOKENS = 128_000
 UNLIMITED_OUTPUT_TOKENS = 16_000  # for a request that has no limit and can be given none
 
 MOSTLY = 0.9
-_SAMPLE_BYTES = 2048
-_PROSE = (string.ascii_lowercase + " ").encode()
+_SAMPLE_PAIRS = 512
+_LONGEST_WORD = 12  # on average, in any language that is written with spaces
+_SMALL_LETTERS = string.ascii_lowercase.encode()
+# For each letter, those that often follow it in words. They are a third of all pairs, and nearly all pairs of prose.
+_FOLLOWERS = {
+    "a": "bcdgiklmnprstuvy",
+    "b": "aeloruy",
+    "c": "acehiklortu",
+    "d": "adeiosu",
+    "e": "acdefilmnprstvwxy",
+    "f": "aefiortu",
+    "g": "aehioru",
+    "h": "aeiot",
+    "i": "acdefglmnorstv",
+    "j": "u",
+    "k": "ei",
+    "l": "adeilostuy",
+    "m": "abeimopu",
+    "n": "acdeginostuy",
+    "o": "cdfklmnoprstuvw",
+    "p": "aeiloprtu",
+    "q": "u",
+    "r": "acdeimnorstuy",
+    "s": "acehiopstu",
+    "t": "aehilorstuy",
+    "u": "acdeglmnprst",
+    "v": "aei",
+    "w": "aehio",
+    "x": "pt",
+    "y": "eos",
+}
 _SOURCES = {"source", "data", "fileUri", "file_uri", "image_url", "file_id", "file_url", "file_data"}
 _ESCAPED = re.compile(rb"\\(?<!\\\\)u[0-9a-fA-F]{4}(?: ?\\u[0-9a-fA-F]{4})*")
 _INLINE_BYTES = 2000  # anything shorter can only be an address
 
 
+def _pair_weights() -> bytes:
+    """Hundredths of a token for a byte, by the 16-bit number that it makes with the next one."""
+    weights = bytearray([100]) * 65536
+
+    def weigh(pair: str, weight: int) -> None:
+        weights[int.from_bytes(pair.encode(), sys.byteorder)] = weight
+
+    for first in string.ascii_lowercase:
+        weigh(f" {first}", 50)
+        weigh(f"{first} ", 50)
+        for other in string.punctuation + string.digits + string.ascii_uppercase:
+            weigh(first + other, 50)
+        for second in string.ascii_lowercase:
+            weigh(first + second, 44 if second in _FOLLOWERS.get(first, "") else 125)
+    for other in string.punctuation + string.ascii_uppercase + " ":
+        weigh(f" {other}", 50)
+    return bytes(weights)
+
+
+_PAIR_WEIGHTS = _pair_weights()
+
+
 def text_tokens(text: bytes) -> int:
-    """A token for each byte, but for each two of small letters and spaces: about twice what prose really takes."""
+    """No tokenizer makes more than a token of a byte. Only small letters that read like words count for less.
+
+    They count for about half, which is twice what English takes. Random letters, and letters with no breaks between
+    words, count in full or nearly so.
+    """
     if b"\\u" in text:
         text = _ESCAPED.sub(_unescaped, text)
-    sample = text[:: len(text) // _SAMPLE_BYTES | 1]
-    dense = len(sample.translate(None, _PROSE))
-    return -(-len(text) * (len(sample) + dense) // (2 * len(sample))) if sample else 0
+    size = len(text)
+    if size < 2:
+        return size
+    stride = size // (2 * _SAMPLE_PAIRS) | 1
+    pairs = memoryview(text)[: size & ~1].cast("H")[::stride]
+    by_pairs = sum([_PAIR_WEIGHTS[pair] for pair in pairs]) / (100 * len(pairs))
+    sample = text[::stride]
+    in_words = _LONGEST_WORD * len(sample.translate(None, _SMALL_LETTERS)) / len(sample)
+    return math.ceil(size * min(max(by_pairs, 1 - in_words / 2, 0.5), 1))
 
 
 def _unescaped(found: re.Match[bytes]) -> bytes:

@@ -6,6 +6,7 @@ from typing import Any
 
 from msgspec import Struct, field
 
+from tailstop.core.prices import DISCOUNTED_WINDOWS
 from tailstop.guard.driver import Flow
 from tailstop.providers.reading import Reading
 from tailstop.providers.types import Reply
@@ -85,13 +86,16 @@ class BackgroundCall(Struct):
     run_id: str
     settle: Callable[[Reading | None], Flow[object]]  # with the reply that ended it, or None for an estimate
     since: float
+    window_seconds: int  # that the request gave the provider, beyond the usual
 
 
 class BackgroundCalls(dict[str, BackgroundCall]):
     """Responses that go on at the provider after their request, by id. Each keeps its hold until its usage is seen."""
 
-    def add(self, response_id: str, run_id: str, settle: Callable[[Reading | None], Flow[object]]) -> None:
-        self[response_id] = BackgroundCall(run_id, settle, time.monotonic())
+    def add(
+        self, response_id: str, run_id: str, settle: Callable[[Reading | None], Flow[object]], window: str = ""
+    ) -> None:
+        self[response_id] = BackgroundCall(run_id, settle, time.monotonic(), DISCOUNTED_WINDOWS.get(window, 0))
 
     def settle(self, response_id: str, reading: Reading | None) -> Flow[None]:
         if call := self.pop(response_id, None):
@@ -99,7 +103,8 @@ class BackgroundCalls(dict[str, BackgroundCall]):
 
     def give_up(self, run_id: str | None = None, older_than: float = 0) -> Flow[None]:
         for response_id, call in list(self.items()):
-            if run_id in (None, call.run_id) and time.monotonic() - call.since >= older_than:
+            wait = older_than and older_than + call.window_seconds
+            if run_id in (None, call.run_id) and time.monotonic() - call.since >= wait:
                 yield from self.settle(response_id, None)
 
     def give_up_overdue(self) -> Flow[None]:

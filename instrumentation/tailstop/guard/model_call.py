@@ -41,7 +41,7 @@ from tailstop.process import in_garbage_collector
 from tailstop.providers import rejections
 from tailstop.providers.errors import ErrorReply
 from tailstop.providers.reading import Reading
-from tailstop.providers.routes import find_route
+from tailstop.providers.routes import UNKNOWN, find_route
 from tailstop.providers.types import Reply
 
 
@@ -128,7 +128,7 @@ class ModelCall:
 
     def _prepare(self) -> Flow[Edits | Refusal]:
         """Our own bug must not break the call, nor lift its ceiling. A request that we fail on is held by its size."""
-        if self._request.route.fetches:
+        if self._request.route.fetches or self._looks_free:
             return self._go_unheld()
         for doing in ("admitting a call", "admitting a call by its size"):
             try:
@@ -146,6 +146,11 @@ class ModelCall:
                 self._move(NEW)
             self._request = self._request.as_unread()
         return self._guard.refusal_after_fault(self.scope) or self._go_unheld()
+
+    @property
+    def _looks_free(self) -> bool:
+        """An unknown route that names no model. It is charged afterwards if its reply reports usage."""
+        return self._request.route.operation == UNKNOWN and not self._request.model
 
     def _go_unheld(self) -> Edits:
         self._call_id = ""
@@ -404,9 +409,13 @@ class ModelCall:
         if not self._call_id:
             if reading and ending.status == 200 and reading.reply.ended:
                 yield from guard.background.settle(request.route.fetches, reading)
+                if self._looks_free and charges.reported(reading.reply):
+                    yield from self._settle_unheld()
             return None
         if reading and request.shown.background and reading.reply.pending and reading.reply.id:
-            guard.background.add(reading.reply.id, self.scope.run.id, self._settle_late)
+            guard.background.add(
+                reading.reply.id, self.scope.run.id, self._settle_late, request.shown.completion_window
+            )
             return None
         may_resend = ending.unseen and not self._killed
         if may_resend and reading and not ending.refused_later and ending.status in rejections.STATUSES:
@@ -439,7 +448,7 @@ class ModelCall:
             report_own_fault("taking back an edit")
         return None
 
-    def _settle(self) -> Flow[tuple[ledger.RunStatus, Refusal | None]]:
+    def _settle(self, unheld: ledger.Admit | None = None) -> Flow[tuple[ledger.RunStatus, Refusal | None]]:
         """The refusal is for a reply that the budget cut short, which must not pass for an answer."""
         guard, scope, ending = self._guard, self.scope, self._ending
         try:
@@ -453,7 +462,14 @@ class ModelCall:
                 (step, charge), notes = charges.whole_hold(self._admitted.held), {}
             step.start_ns, step.agent, step.worker, step.depth = self._start_ns, scope.agent, scope.worker, scope.depth
             status: ledger.RunStatus = yield ledger.Settle(
-                scope.run.id, self._call_id, step, charge.outcome, cut_short, ending.unseen, remember=notes
+                scope.run.id,
+                self._call_id,
+                step,
+                charge.outcome,
+                cut_short,
+                ending.unseen,
+                remember=notes,
+                unheld=unheld,
             )
             took_over, refused_later = self._took_over, bool(ending.refused_later)
             if handover.writes_span(status, took_over=took_over, cut_short=cut_short, refused_later=refused_later):
@@ -466,6 +482,18 @@ class ModelCall:
         if ending.overran and not refusal:
             return status, Refusal(scope.run.id, "budget", "the reply went past what its budget pays for", ceiling=True)
         return status, refusal if cut_short else None
+
+    def _settle_unheld(self) -> Flow[None]:
+        try:
+            self.scope = yield from self._guard.place(self.scope, self._request.transcript)
+            plan = yield from plan_call(self._guard, self._request, self.scope, shaped_already=True, may_escalate=False)
+        except Exception:
+            report_own_fault("charging a call that looked free")
+            return
+        if isinstance(plan, CallPlan):
+            self._plan, self._admitted, self._call_id = plan, ledger.Admitted(), plan.admit.call_id
+            self._start_ns, self._took_over = time.time_ns(), False
+            yield from self._settle(plan.admit)
 
     def _settle_late(self, last: Reading | None) -> Flow[object]:
         """For a background response. With no last word from the provider, it is taken to have used all it could."""

@@ -72,6 +72,8 @@ def step_span(
         "gen_ai.usage.reasoning.output_tokens": usage.reasoning_tokens,
         "error.type": charge.error,
         keys.ESTIMATED: step.estimated,
+        keys.COST_PARTS: charge.cost and list(charge.cost.parts),
+        keys.COST_BASIS: charge.basis and _encode_any(charge.basis).decode(),
         keys.BLANK: step.blank,
         keys.TOOLS_ASKED: step.tools_asked,
         keys.COMPACTION: step.compaction,

@@ -6,11 +6,14 @@ from typing import Any
 
 from msgspec import Raw, Struct, structs
 
+from tailstop.core.usage import objects_in
+from tailstop.core.values import name_of
 from tailstop.providers.json_body import Json, reader, with_inner_field, with_text
 from tailstop.providers.tools import act_at_provider, offer_listed
 from tailstop.providers.types import (
     ABSENT,
     LEAST_THINKING,
+    Fallback,
     Format,
     Message,
     Reply,
@@ -44,6 +47,8 @@ class Body(Struct):
     thinking: Thinking | None = None
     thread: Thread | None = None
     speed: str | None = None
+    inference_geo: str | None = None
+    fallbacks: list[Fallback] | str | None = None
 
 
 class Block(Struct):
@@ -110,6 +115,8 @@ class AnthropicMessages(Format):
             stored=wire.thread is not None,
             server_tools=bool(wire.mcp_servers or (wire.tools and _SERVER_TOOL.search(wire.tools))),
             speed=wire.speed or "",
+            region=wire.inference_geo or "",
+            fallbacks=[Fallback()] if isinstance(wire.fallbacks, str) else wire.fallbacks or [],
         )
 
     def message(self, raw: Raw) -> Message:
@@ -206,3 +213,6 @@ def _fold_usage(reply: Reply, sent: Json) -> None:
     """A stream's figures are running totals, and a later report leaves out those that have not changed."""
     reply.usage_so_far |= {name: value for name, value in sent.items() if value}
     reply.take_usage(reply.usage_so_far, cache_apart=True)
+    for inner in objects_in(sent.get("iterations")):
+        if inner.get("type") == "fallback_message":  # a stream began by naming the model that then declined
+            reply.model = name_of(inner.get("model")) or reply.model

@@ -6,11 +6,13 @@ from typing import Any
 
 from msgspec import Raw, Struct, field
 
+from tailstop.core.usage import tier_of
 from tailstop.providers.json_body import Json, encode, reader, result_text, with_inner_field
 from tailstop.providers.types import ABSENT, Format, Message, Reply, Request, RequestedCall, Result, Rewrite
 
 _SERVER_TOOL = re.compile(rb'(?i)"(?:google_?search|google_?maps|url_?context|code_?execution|file_?search|retrieval")')
 _ACTING_TOOL = re.compile(rb'"(?:codeExecution|code_execution|mcpServers|mcp_servers)":')
+_ONE_FEE_A_PROMPT = re.compile(r"gemini-[12]\.")  # later models bill each search
 
 
 class Generation(Struct):
@@ -31,6 +33,8 @@ class Body(Struct):
     system_instruction: Raw = ABSENT
     generation_config: Generation | None = None
     cached_content: str | None = None
+    tier: str | None = field(default=None, name="serviceTier")
+    service_tier: str | None = None
 
 
 class Function(Struct):
@@ -107,6 +111,7 @@ class Gemini(Format):
             choices=generation.choices or generation.candidate_count or 1,
             effects=bool(wire.tools and _ACTING_TOOL.search(wire.tools)),
             resumes=bool(wire.continuation or wire.continuation_token),
+            service_tier=tier_of(wire.tier or wire.service_tier),
             cache=wire.cache or wire.cached_content or "",
             server_tools=bool(wire.tools and _SERVER_TOOL.search(wire.tools)),
         )
@@ -196,7 +201,9 @@ def _fold(reply: Reply, response: Response) -> None:
     for candidate in response.candidates:
         reply.media |= candidate.finish_reason == "CONTINUATION"  # a part that is all thought is no blank answer
         reply.at_limit |= candidate.finish_reason == "MAX_TOKENS"
-        searches = max(searches, len((candidate.grounding_metadata or Grounding()).web_search_queries))
+        if candidate.grounding_metadata:
+            queries = sum(map(bool, candidate.grounding_metadata.web_search_queries))
+            searches = max(searches, min(queries, 1) if _ONE_FEE_A_PROMPT.search(reply.model) else queries)
         if candidate.index == 0:
             reply.finish_reason = candidate.finish_reason or reply.finish_reason
             if candidate.content:

@@ -20,6 +20,10 @@ class Reference(Struct):
     id: str
 
 
+class CacheOptions(Struct):
+    ttl: str | None = None
+
+
 class Body(Struct):
     model: str | None = None
     input: str | list[Raw] | None = None
@@ -32,6 +36,8 @@ class Body(Struct):
     prompt: Reference | None = None
     store: bool | None = None
     background: bool | None = None
+    completion_window: str | None = None
+    prompt_cache_options: CacheOptions | None = None
     service_tier: str | None = None
 
 
@@ -63,6 +69,7 @@ class Response(Struct):
     status: str | None = None
     output: list[Item] | None = None
     usage: Json | None = None
+    tool_usage: Any = None
     incomplete_details: Incomplete | None = None
     service_tier: str | None = None
 
@@ -101,6 +108,8 @@ class OpenAIResponses(Format):
             background=bool(wire.background),
             server_tools=bool(wire.tools and _SERVER_TOOL.search(wire.tools)),
             service_tier=wire.service_tier or "",
+            long_cache=bool(wire.prompt_cache_options and wire.prompt_cache_options.ttl == "12h"),
+            completion_window=wire.completion_window or "",
         )
 
     def message(self, raw: Raw) -> Message:
@@ -169,4 +178,6 @@ def _fold(reply: Reply, response: Response) -> None:
         reply.texts = [text_of(item.content) for item in items if item.type == "message" and item.role != "user"]
         reply.asked = [item.asked() for item in items if item.type in _CLIENT_CALLS]
     if response.usage:
-        reply.take_usage(response.usage, web_searches=sum(item.type == "web_search_call" for item in items))
+        reply.take_usage(response.usage)
+        reply.hosted_calls = [(item.type, item.action) for item in items if item.type and item.type.endswith("_call")]
+        reply.tool_usage = response.tool_usage

@@ -1,13 +1,16 @@
 """Routes that cost money and have no transcript: embeddings, completions of text, images, audio and the rest."""
 
+import re
 from typing import Any
 
 from msgspec import Raw, Struct
 
 from tailstop.core.events import Usage
 from tailstop.core.values import count_of
-from tailstop.providers.json_body import reader
-from tailstop.providers.types import Format, Reply, Request
+from tailstop.providers.json_body import read_any, reader
+from tailstop.providers.types import ABSENT, Format, Reply, Request
+
+_FORM_MODEL = re.compile(rb'name="model"\r\n(?:[^\r]+\r\n)*?\r\n([\w./:-]{1,200})\r\n')
 
 
 class Body(Struct):
@@ -17,6 +20,7 @@ class Body(Struct):
     n: int | None = None
     best_of: int | None = None
     prompt: Any = None
+    input: Raw = ABSENT
 
 
 class Choice(Struct):
@@ -72,7 +76,9 @@ class Plain(Format):
         usage = response.usage or response.usageMetadata or {}
         if usage:
             reply.take_usage(usage)
-        if not (reply.usage and reply.usage.input_tokens):  # some embedding servers give only one figure
+        if not (
+            reply.usage and (reply.usage.input_tokens or reply.usage.units)
+        ):  # some embedding servers give one figure
             tokens = count_of(usage.get("total_tokens")) or response.inputTextTokenCount
             reply.usage = Usage(tokens) if tokens else None
         return False
@@ -93,6 +99,10 @@ class Opaque(Plain):
 
     def request(self, body: bytes) -> Request:
         try:
-            return super().request(body)
+            request, spoken = super().request(body), _body(body).input
         except ValueError:
-            return Request(body=body)
+            named = _FORM_MODEL.search(body)
+            return Request(body=body, model=named[1].decode() if named else "")
+        if spoken and isinstance(text := read_any(spoken), str):
+            request.characters = len(text)
+        return request

@@ -8,6 +8,7 @@ from urllib.parse import quote, unquote, urlsplit
 
 from msgspec import Struct
 
+from tailstop.core.price_list import billing_provider
 from tailstop.core.upstreams import API_VERSIONS
 from tailstop.providers.anthropic import AnthropicMessages
 from tailstop.providers.bedrock import Converse
@@ -21,11 +22,12 @@ OPENAI, AZURE, ANTHROPIC = "openai", "azure.ai.openai", "anthropic"
 GEMINI, VERTEX, BEDROCK = "gcp.gemini", "gcp.vertex_ai", "aws.bedrock"
 RESPONSES, OPAQUE = OpenAIResponses(), Opaque()
 OTHER_ROUTE_USD = 0.10
+UNKNOWN = "other"  # the operation of a route that is charged only if it names a model or reports usage
 
 _APIS = {"openai": OPENAI, "azure": AZURE, "anthropic": ANTHROPIC, "gemini": GEMINI, "bedrock": BEDROCK}
 _HOSTS = {
     r"(.+\.)?api\.openai\.com": OPENAI,
-    r".+\.openai\.azure\.com": AZURE,
+    r".+\.(openai|services\.ai|cognitiveservices)\.azure\.com": AZURE,
     r"api\.anthropic\.com": ANTHROPIC,
     r"generativelanguage\.googleapis\.com": GEMINI,
     r"(.+-)?aiplatform\.googleapis\.com": VERTEX,
@@ -57,13 +59,16 @@ _FLAT = [
 _FLAT_AT_PROVIDERS = [
     (r"/videos(/edits|/extensions|/[^/]+/remix)?|:predictLongRunning", "video", 5.0),
     (r"/batches|:batchGenerateContent|:asyncBatchEmbedContent|/batchPredictionJobs|/async-invoke", "batch", 5.0),
+    (r"/cachedContents", "cache", OTHER_ROUTE_USD),
     (r"/fine_tuning/jobs|/tuningJobs|/tunedModels", "tuning", 5.0),
     (r"/runs|/submit_tool_outputs|/sessions|/sessions/[^/]+/events", "hosted_agent", 1.0),
 ]
 _FREE = (
     r"/count[-_]tokens(:rawPredict)?|/input_tokens|:(count|compute)Tokens|/(de)?tokenize|/moderations|[/:]cancel"
-    r"|/(files|uploads|conversations|assistants|threads|skills)(/[^/]+(/(items|messages|parts|complete))?)?"
-    r"|/chat/completions/[^/]+|/api/event_logging/batch|/oauth/token"
+    r"|/(files|uploads|conversations|assistants|threads|skills)(/(?!runs$)[^/]+(/(items|messages|parts|complete))?)?"
+    r"|/chat/completions/[^/]+|/api/event_logging/batch|/oauth/token|/traces/ingest"
+    r"|/(vector_stores|chatkit)(/[^/]+){0,3}|/agents(/[^/]+)?"
+    r"|/realtime/(sessions|transcription_sessions|client_secrets)|/reasoningEngines/[^/]+/sessions"
 )
 _BEDROCK_MODEL = re.compile(
     r"arn:aws[\w-]*:bedrock:|([\w-]+\.)?(ai21|amazon|anthropic|cohere|deepseek|meta|mistral|openai|qwen|stability)\.\w+-"
@@ -109,7 +114,7 @@ def find_route(method: str, url: str, api: str = "") -> Route | None:
         certain = bool(known or model or usd) or isinstance(wire, OpenAIChat)
         return Route(
             format=wire,
-            provider=provider,
+            provider=billing_provider(provider, url),
             family=family,
             operation=operation or wire.operation,
             host=host,
@@ -130,10 +135,12 @@ def find_route(method: str, url: str, api: str = "") -> Route | None:
     for ending, wire, family in _METERED:
         if _ends(ending, path):
             return route(wire, family)
+    if _ends(_FREE, path):
+        return None
     for ending, operation, usd in _FLAT + _FLAT_AT_PROVIDERS if known else _FLAT:
         if _ends(ending, path):
             return route(OPAQUE, known or (BEDROCK if operation == "invoke" else OPENAI), operation, usd)
-    return route(OPAQUE, known, "other", OTHER_ROUTE_USD) if known and not _ends(_FREE, path) else None
+    return route(OPAQUE, known, UNKNOWN, OTHER_ROUTE_USD) if known else None
 
 
 def reaches_provider(route: Route, headers: Mapping[str, str], body: bytes) -> bool:

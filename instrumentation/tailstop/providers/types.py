@@ -43,6 +43,11 @@ class Message(Struct):
     results: list[Result] = []
 
 
+class Fallback(Struct):
+    model: str = ""  # empty when the provider chooses
+    max_tokens: int | None = None
+
+
 class Request(Struct, kw_only=True):
     """Messages stay unparsed, since only the last few are ever read."""
 
@@ -69,6 +74,11 @@ class Request(Struct, kw_only=True):
     compaction: bool = False
     service_tier: str = ""
     speed: str = ""
+    region: str = ""
+    long_cache: bool = False  # what it writes to the cache lives 12 hours
+    completion_window: str = ""
+    fallbacks: list[Fallback] = []  # the models that may each try after the one before has declined
+    characters: int = 0  # of the text that it has spoken
 
 
 class Reply(Struct):
@@ -88,6 +98,9 @@ class Reply(Struct):
     error: str = ""
     service_tier: str = ""
     speed: str = ""
+    region: str = ""
+    hosted_calls: list[tuple[str, Any]] = []  # these two are for `hosted_tools.add_used`
+    tool_usage: Any = None
     usage_so_far: Json = {}  # for a stream that reports its usage in parts
 
     @property
@@ -100,6 +113,7 @@ class Reply(Struct):
         report.usage.web_searches = report.usage.web_searches or web_searches
         self.usage, self.context_tokens = (report.usage, report.context_tokens) if report.valid else (None, 0)
         self.service_tier, self.speed = report.service_tier or self.service_tier, report.speed or self.speed
+        self.region = report.region or self.region
         self.compaction |= report.compaction
 
 

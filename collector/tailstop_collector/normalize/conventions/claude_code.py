@@ -39,6 +39,7 @@ DIALECT = Dialect(
         output=("output_tokens",),
         cache_read=("cache_read_tokens",),
         cache_write=("cache_creation_tokens",),
+        cost_usd=("cost_usd",),
         tool=("tool_name",),
         arguments=("tool_input", "tool_parameters"),
         result=("error",),

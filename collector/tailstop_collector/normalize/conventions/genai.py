@@ -1,6 +1,7 @@
 """OpenTelemetry's GenAI conventions, with the spellings of earlier versions. Every span is read by them last."""
 
 from tailstop.core.identity import SESSION_KEYS
+from tailstop.core.usage import MEDIA
 from tailstop_collector.normalize.dialect import Dialect, Keys, Role
 
 OPERATION = "gen_ai.operation.name"
@@ -28,6 +29,22 @@ ROLES: dict[str, Role] = {
 }
 
 
+# The conventions' names for counts of media, and Pydantic AI's, with the unit that each is.
+MEDIA_UNITS = {
+    name: unit
+    for kind in MEDIA
+    for name, unit in (
+        (f"{kind}.input_tokens", f"input_{kind}_tokens"),
+        (f"{kind}.output_tokens", f"output_{kind}_tokens"),
+        (f"{kind}.cache_read.input_tokens", f"cache_{kind}_read_tokens"),
+        (f"details.input_{kind}_tokens", f"input_{kind}_tokens"),
+        (f"details.output_{kind}_tokens", f"output_{kind}_tokens"),
+        (f"details.{kind}_prompt_tokens", f"input_{kind}_tokens"),
+        (f"details.{kind}_candidates_tokens", f"output_{kind}_tokens"),
+    )
+}
+
+
 def _usage(*names: str) -> tuple[str, ...]:
     return tuple(f"gen_ai.usage.{name}" for name in names)
 
@@ -47,6 +64,7 @@ DIALECT = Dialect(
         model=("gen_ai.response.model",),
         requested_model=("gen_ai.request.model",),
         provider=("gen_ai.provider.name", "gen_ai.system"),
+        address=("server.address", "gen_ai.openai.api_base"),
         service_tier=(
             "openai.response.service_tier",
             "gen_ai.openai.response.service_tier",
@@ -84,6 +102,7 @@ DIALECT = Dialect(
             "anthropic.usage.server_tool_use.web_search_requests",
             *_usage("web_searches", "details.web_search_requests"),
         ),
+        media=_usage(*MEDIA_UNITS),
         usage=_usage("raw"),
         prompt=("gen_ai.input.messages", "gen_ai.prompt", "gcp.vertex.agent.llm_request"),
         reply=("gen_ai.output.messages", "gen_ai.completion", "gcp.vertex.agent.llm_response"),
