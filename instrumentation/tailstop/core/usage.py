@@ -26,7 +26,8 @@ _NAMES = {
         *("prompt_tokens", "input_tokens", "promptTokenCount", "prompt_token_count", "inputTokens", "input"),
         "total_input_tokens",
     ),
-    "tool_input": ("toolUsePromptTokenCount", "tool_use_prompt_token_count"),  # never part of the input
+    # Never part of the input.
+    "tool_input": ("toolUsePromptTokenCount", "tool_use_prompt_token_count", "total_tool_use_tokens"),
     "output": (
         *("completion_tokens", "output_tokens", "candidatesTokenCount", "candidates_token_count", "outputTokens"),
         *("output", "total_output_tokens"),
@@ -39,7 +40,7 @@ _NAMES = {
     "cache_read": (
         *("cached_tokens", "cache_read_input_tokens", "cache_read", "cachedContentTokenCount"),
         *("cached_content_token_count", "cacheReadInputTokens", "input_cache_read", "input_cached_tokens"),
-        *("priority_cache_read", "flex_cache_read", "prompt_cache_hit_tokens"),
+        *("priority_cache_read", "flex_cache_read", "prompt_cache_hit_tokens", "total_cached_tokens"),
     ),
     "cache_write": (
         *("cache_creation_input_tokens", "cache_write_tokens", "cache_creation", "cacheWriteInputTokens"),

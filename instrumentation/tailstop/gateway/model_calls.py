@@ -11,6 +11,7 @@ from tailstop.guard.driver import Driver
 from tailstop.guard.model_call import ModelCall
 from tailstop.guard.transport import Edits, ReplyStream
 from tailstop.providers.errors import ErrorReply
+from tailstop.providers.streams import splitter_for
 
 
 async def answer(driver: Driver, call: ModelCall, exchange: Exchange, body: bytes) -> web.StreamResponse:
@@ -59,7 +60,7 @@ class UpstreamTransport:
         if isinstance(body, bytes):
             return whole_reply(response, body)
         self.stream = body
-        may_gain_an_error_event = "stream" in response.content_type
+        may_gain_an_error_event = splitter_for(response.content_type) is not None
         return streamed_reply(response, same_length=not (altered or may_gain_an_error_event))
 
     def refuse(self, error: ErrorReply) -> web.Response:

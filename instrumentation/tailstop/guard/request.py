@@ -30,7 +30,7 @@ from tailstop.policies import shaping
 from tailstop.policies.lean_context import Caching
 from tailstop.providers.json_body import Json, encode, read_fields, with_field
 from tailstop.providers.reading import READABLE_ENCODINGS, inflate
-from tailstop.providers.routes import AZURE, OPAQUE, RESPONSES, Route, reaches_provider
+from tailstop.providers.routes import AZURE, OPAQUE, RESPONSES, Route, by_body, reaches_provider
 from tailstop.providers.types import Reply, Request
 
 ESCALATION = "escalation"  # the name of the allowance for a stronger model, and the rule of its refusals
@@ -62,6 +62,7 @@ class ModelRequest:
         """None when only the path looked like a model's."""
         if route.fetches:
             return cls.unread(route, headers, b"")
+        route = by_body(route, body)
         if not reaches_provider(route, headers, body):
             return None
         zipped = body.startswith(_GZIP_MAGIC)  # not the header, since a gateway may have unpacked the body already
@@ -267,7 +268,7 @@ def plan_call(
         request.unshape()
     memory = guard.memory(scope.run.id, transcript.request.body if transcript.tail else None)
     is_ours = bool(transcript.tail) and not shaped_already
-    policy = guard.policy(scope) if is_ours else None
+    policy = guard.policy(scope) if is_ours and request.wire.takes_policies else None
     actions: list[str] = []
     escalation = None
     assumed = memory.quirks | request.on_trial

@@ -79,18 +79,19 @@ class ReplyStream:
         close: Callable[[], Flow[object]],
         drop: Callable[[], None],
     ) -> None:
-        self._driver, self._read, self._close = driver, read, close
+        self._driver, self._close = driver, close
+        self.next_chunk = read  # a flow; it gives nothing at the end
         self.drop = drop  # settles soon, for a place that may not wait
 
     def __iter__(self) -> Iterator[bytes]:
-        while chunk := self._driver.run(self._read()):
+        while chunk := self._driver.run(self.next_chunk()):
             yield chunk
 
     def __aiter__(self) -> "ReplyStream":
         return self
 
     async def __anext__(self) -> bytes:
-        if chunk := await self._driver.arun(self._read()):
+        if chunk := await self._driver.arun(self.next_chunk()):
             return chunk
         raise StopAsyncIteration
 

@@ -2,8 +2,9 @@
 
 from msgspec import Struct
 
+from tailstop.providers.gemini_interactions import GeminiInteractions
 from tailstop.providers.json_body import encode
-from tailstop.providers.routes import ANTHROPIC, BEDROCK, GEMINI, RESPONSES, VERTEX
+from tailstop.providers.routes import ANTHROPIC, BEDROCK, COHERE, GEMINI, OLLAMA, RESPONSES, VERTEX
 from tailstop.providers.streams import aws_frame
 from tailstop.providers.types import Format
 
@@ -24,7 +25,17 @@ def provider_error(family: str, message: str, wire: Format | None = None) -> Err
         return ErrorReply(400, _HEADERS | {"x-amzn-errortype": kind}, body, event)
     if family in (GEMINI, VERTEX):
         body = encode({"error": {"code": 402, "message": message, "status": "RESOURCE_EXHAUSTED"}})
+        if isinstance(wire, GeminiInteractions):
+            event = encode({"event_type": "error", "error": {"code": "quota_exceeded", "message": message}})
+            return ErrorReply(402, dict(_HEADERS), body, b"event: error\ndata: %s\n\n" % event)
         return ErrorReply(402, dict(_HEADERS), body, b"data: %s\n\n" % body)
+    if family == OLLAMA:
+        body = encode({"error": message})
+        return ErrorReply(402, dict(_HEADERS), body, body + b"\n")
+    if family == COHERE:
+        end = encode({"type": "message-end", "delta": {"finish_reason": "ERROR", "error": message}})
+        event = b"event: message-end\ndata: %s\n\n" % end if wire and wire.transcript_field else b""
+        return ErrorReply(402, dict(_HEADERS), encode({"message": message}), event)
     if family == ANTHROPIC:
         body = encode({"type": "error", "error": {"type": "billing_error", "message": message}})
         return ErrorReply(429, dict(_HEADERS), body, b"event: error\ndata: %s\n\n" % body)

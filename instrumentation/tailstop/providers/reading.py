@@ -4,7 +4,7 @@ import zlib
 from collections.abc import Mapping
 
 from tailstop.errors import report_own_fault
-from tailstop.providers.streams import AwsEvents, Event, ServerSentEvents
+from tailstop.providers.streams import Event, splitter_for
 from tailstop.providers.types import Format, Reply
 
 READABLE_ENCODINGS = ("", "identity", "gzip", "deflate")
@@ -29,7 +29,7 @@ class Reading:
         self.chunks: list[bytes] = []
         kind = headers.get("content-type", "").lower()
         encoding = "" if decoded else headers.get("content-encoding", "").strip().lower()
-        self.splitter = ServerSentEvents() if "event-stream" in kind else AwsEvents() if "eventstream" in kind else None
+        self.splitter = splitter_for(kind)
         self.is_json = self.splitter is None and "json" in kind
         self.readable = encoding in READABLE_ENCODINGS and not kind.startswith(("audio/", "image/", "video/"))
         self.hides_usage = hide_usage and self.readable and self.splitter is not None

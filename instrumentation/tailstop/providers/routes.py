@@ -6,21 +6,25 @@ from collections.abc import Mapping
 from functools import lru_cache
 from urllib.parse import quote, unquote, urlsplit
 
-from msgspec import Struct
+from msgspec import Struct, structs
 
 from tailstop.core.price_list import billing_provider
 from tailstop.core.upstreams import API_VERSIONS
 from tailstop.providers.anthropic import AnthropicMessages
 from tailstop.providers.bedrock import Converse
+from tailstop.providers.cohere import CohereChat, CohereOldChat
 from tailstop.providers.gemini import Gemini
+from tailstop.providers.gemini_interactions import GeminiAgents, GeminiInteractions, names_agent
+from tailstop.providers.ollama import OllamaChat, OllamaGenerate
 from tailstop.providers.openai_chat import OpenAIChat
 from tailstop.providers.openai_responses import OpenAICompaction, OpenAIResponses
-from tailstop.providers.other import Embeddings, Opaque, Plain, TextCompletion
+from tailstop.providers.other import Embeddings, Opaque, TextCompletion
 from tailstop.providers.types import Format
 
 OPENAI, AZURE, ANTHROPIC = "openai", "azure.ai.openai", "anthropic"
 GEMINI, VERTEX, BEDROCK = "gcp.gemini", "gcp.vertex_ai", "aws.bedrock"
-RESPONSES, OPAQUE = OpenAIResponses(), Opaque()
+COHERE, OLLAMA = "cohere", "ollama"
+RESPONSES, INTERACTIONS, OPAQUE = OpenAIResponses(), GeminiInteractions(), Opaque()
 OTHER_ROUTE_USD = 0.10
 UNKNOWN = "other"  # the operation of a route that is charged only if it names a model or reports usage
 
@@ -44,7 +48,11 @@ _METERED: list[tuple[str, Format, str]] = [
     (r"/anthropic/models/(?!count-tokens)[^/]+:(stream)?rawPredict", AnthropicMessages(), ANTHROPIC),
     (r":(stream)?generateContent", Gemini(), GEMINI),
     (r":(embedContent|batchEmbedContents)|/models/[^/]*embedding[^/]*:predict", Embeddings(), GEMINI),
-    (r"/v1(alpha|beta1?)/(.+/)?interactions", Plain(), GEMINI),
+    (r"/v1(alpha|beta1?)?/(.+/)?interactions", INTERACTIONS, GEMINI),
+    (r"/v2/chat", CohereChat(), COHERE),
+    (r"/v1/chat", CohereOldChat(), COHERE),
+    (r"/api/chat", OllamaChat(), OLLAMA),
+    (r"/api/generate", OllamaGenerate(), OLLAMA),
     (r"/model/.+/converse(-stream)?", Converse(), BEDROCK),
     (r"/model/.*anthropic\..+/invoke(-with-response-stream)?", AnthropicMessages(), BEDROCK),
     (r"/model/.*embed.+/invoke", Embeddings(), BEDROCK),
@@ -76,8 +84,11 @@ _BEDROCK_MODEL = re.compile(
 _GOOGLE_MODEL = re.compile(r"(imagen|gemini-embedding|text-(multilingual-)?embedding|multimodalembedding)")
 _SDK_USER_AGENT = re.compile(r"(OpenAI|Anthropic\w*)/|google-genai|^Agents/|^litellm/|Botocore/", re.IGNORECASE)
 _SDK_HEADERS = ("x-stainless-lang", "x-goog-api-client", "x-goog-api-key", "x-amzn-bedrock-accept")
+_ANTHROPIC_BODY = re.compile(rb'"anthropic_version"\s*:\s*"bedrock-')
 _NAMES_MODEL = re.compile(rb'"model"\s*:\s*"|name="model"')  # in JSON or in a form
-_STORED = re.compile(r"/responses/([^/]+)(/cancel)?$")
+_STORED = re.compile(r"/(responses|interactions)/([^/]+)(/cancel)?$")
+# Any application may have a route named "chat". The provider's is known by its address or by its client.
+_CHAT_ADDRESSES = {COHERE: r"://api\.cohere\.(ai|com)/", OLLAMA: r"://(ollama\.com|[^/]+:11434)/"}
 _MODEL = re.compile(r"/models/([^/]+):\w+$|/deployments/([^/]+)/|/model/(.+)/(?:converse|invoke)[\w-]*$")
 _MODEL_IN_URL = re.compile(r"(/models/)[^/?]+(?=:|%3A)|(/deployments/|/model/)[^/?]+", re.IGNORECASE)
 
@@ -111,7 +122,7 @@ def find_route(method: str, url: str, api: str = "") -> Route | None:
 
     def route(wire: Format, family: str, operation: str = "", usd: float = 0, fetches: str = "") -> Route:
         provider = own or (AZURE if "/openai/deployments/" in path else family)
-        certain = bool(known or model or usd) or isinstance(wire, OpenAIChat)
+        certain = bool(known or model or usd) or type(wire) is OpenAIChat
         return Route(
             format=wire,
             provider=billing_provider(provider, url),
@@ -128,12 +139,17 @@ def find_route(method: str, url: str, api: str = "") -> Route | None:
             fetches=fetches,
         )
 
-    if (stored := _STORED.search(path)) and method == ("POST" if stored[2] else "GET"):
-        return route(RESPONSES, OPENAI, fetches=stored[1])
+    if (stored := _STORED.search(path)) and method == ("POST" if stored[3] else "GET"):
+        if stored[1] == "interactions":
+            return route(INTERACTIONS, GEMINI, fetches=stored[2])
+        return route(RESPONSES, OPENAI, fetches=stored[2])
     if method != "POST":
         return None
     for ending, wire, family in _METERED:
         if _ends(ending, path):
+            if family in _CHAT_ADDRESSES:
+                elsewhere = not (known or re.search(_CHAT_ADDRESSES[family], url))
+                return structs.replace(route(wire, family), path_only=elsewhere, certain=True)
             return route(wire, family)
     if _ends(_FREE, path):
         return None
@@ -143,8 +159,20 @@ def find_route(method: str, url: str, api: str = "") -> Route | None:
     return route(OPAQUE, known, UNKNOWN, OTHER_ROUTE_USD) if known else None
 
 
+def by_body(route: Route, body: bytes) -> Route:
+    """For the addresses that serve more than one format. A Bedrock profile's ARN does not say whose model it is."""
+    if route.operation == "invoke" and _ANTHROPIC_BODY.search(body):
+        wire = AnthropicMessages()
+        return structs.replace(route, format=wire, operation=wire.operation, flat_usd=0.0, path_only=False)
+    if route.format is INTERACTIONS and names_agent(body):
+        return structs.replace(route, format=GeminiAgents())
+    return route
+
+
 def reaches_provider(route: Route, headers: Mapping[str, str], body: bytes) -> bool:
     """False for someone's own service, whose path only looks like a provider's."""
+    if route.path_only and route.family in _CHAT_ADDRESSES:
+        return route.family in headers.get("user-agent", "").lower()
     if not route.path_only or _SDK_USER_AGENT.search(headers.get("user-agent", "")):
         return True
     if "/bedrock/aws4_request" in headers.get("authorization", "") or any(name in headers for name in _SDK_HEADERS):
@@ -170,6 +198,8 @@ def socket_family(url: str, api: str = "") -> str | None:
 
 def _is_common(path: str, family: str, model: str, flat: bool) -> bool:
     """Whether any service might have this path. One that names a provider's own model is not common."""
+    if path.endswith("/interactions"):
+        return True
     if family == BEDROCK:
         return not _BEDROCK_MODEL.match(model)
     return not _GOOGLE_MODEL.match(model) if path.endswith(":predict") else flat

@@ -48,6 +48,31 @@ def _sent_event(wire: bytes) -> Event:
     return Event(wire, b"\n".join([line[5:].strip() for line in wire.splitlines() if line.startswith(b"data:")]))
 
 
+class JsonLines(ServerSentEvents):
+    """One event a line."""
+
+    def split(self, chunk: bytes) -> list[Event]:
+        whole, newline, rest = chunk.rpartition(b"\n")
+        lines = (bytes(self.unread) + whole + newline).splitlines(keepends=True) if newline else []
+        if newline:
+            self.unread.clear()
+        self.unread += rest
+        events = [Event(line, line.strip()) for line in lines]
+        return [*events, *self.end()] if len(self.unread) > LARGEST_EVENT_BYTES else events
+
+    def end(self) -> list[Event]:
+        return [Event(event.wire, event.wire) for event in super().end()]
+
+
+def splitter_for(content_type: str) -> "ServerSentEvents | AwsEvents | None":
+    """None for a body that is not a stream of events."""
+    if "event-stream" in content_type:
+        return ServerSentEvents()
+    if "eventstream" in content_type:
+        return AwsEvents()
+    return JsonLines() if "ndjson" in content_type or "stream+json" in content_type else None
+
+
 class AwsEvents:
     """The binary frames of `application/vnd.amazon.eventstream`. Nothing after a corrupt frame can be read."""
 

@@ -131,6 +131,7 @@ class Format(ABC):
     writes: ClassVar[bool] = True
     can_limit: ClassVar[bool] = True
     limit_fields: ClassVar[tuple[str, ...]] = ()  # where servers know the output limit by different names, oldest first
+    takes_policies: ClassVar[bool] = True
     caches_any_prefix: ClassVar[bool] = True  # else only up to a point that an earlier request marked
 
     @abstractmethod
