@@ -9,7 +9,7 @@ import click
 from tailstop.client import ApiError, Client, CollectorDown
 from tailstop.config.file import ConfigFile
 from tailstop.core.config import needed_labels
-from tailstop.core.format import count, money, percent, plural
+from tailstop.core.format import count, marked_money, money, percent, plural
 from tailstop_cli.options import config_option, json_option, selection_options
 from tailstop_cli.terminal import print_json, print_table, printable
 
@@ -116,11 +116,12 @@ def _text(file: str | None) -> str | None:
 def _summary(report: dict[str, Any]) -> Iterator[str]:
     killed, successes = report["killed"], report["successes"]
     replayed = f"{plural(report['runs'], 'run')} of {plural(report['steps'], 'step')}"
-    yield f"Replayed {replayed}, which cost {money(report['cost_usd'])}."
+    yield f"Replayed {replayed}, which cost {marked_money(report['cost_usd'], report['estimated_runs'])}."
     yield f"Runs killed: {count(killed['runs'])}"
     share = percent(killed["successes"] / max(1, successes))
     yield f"Successful runs killed: {count(killed['successes'])} of {count(successes)} ({share})"
-    yield f"Saved on the other runs: {money(killed['saved_usd'])} and {plural(killed['saved_tokens'], 'token')}"
+    saved = marked_money(killed["saved_usd"], report["estimated_runs"])
+    yield f"Saved on the other runs: {saved} and {plural(killed['saved_tokens'], 'token')}"
     yield f"Finished runs with no outcome, counted as successful: {count(report['assumed_successes'])}"
 
 

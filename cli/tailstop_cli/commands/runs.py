@@ -6,7 +6,7 @@ import click
 import msgspec
 
 from tailstop.client import Client, run_path
-from tailstop.core.format import cost_of, count, duration, money, percent, plural, status_of
+from tailstop.core.format import cost_of, count, duration, marked_money, percent, plural, status_of
 from tailstop.core.runs import RunSummary, TrajectoryEntry
 from tailstop_cli.options import json_option, selection_options
 from tailstop_cli.terminal import print_json, print_table, printable
@@ -62,7 +62,8 @@ def _summary(run: RunSummary) -> list[str]:
     if run.kill:
         lines.append(f"Killed by {run.kill.rule} at step {run.kill.step}: {run.kill.reason}")
     if run.steps_after_kill:
-        lines.append(f"It went on for {plural(run.steps_after_kill, 'step')} and {money(run.cost_usd_after_kill)}.")
+        after = marked_money(run.cost_usd_after_kill, run.cost_estimated)
+        lines.append(f"It went on for {plural(run.steps_after_kill, 'step')} and {after}.")
     for flag in run.flags:
         lines.append(f"{flag.rule} ({'shadow ' * flag.shadow}{flag.action}) at step {flag.step}: {flag.reason}")
     return list(filter(None, lines))
@@ -71,7 +72,7 @@ def _summary(run: RunSummary) -> list[str]:
 def _span_row(entry: TrajectoryEntry) -> list[object]:
     is_step = entry.kind == "step" and entry.counted
     tokens = [count(entry.input_tokens), count(entry.output_tokens)] if is_step else ["", ""]
-    cost = "~" * entry.cost_estimated + money(entry.cost_usd) if entry.cost_usd and entry.counted else ""
+    cost = marked_money(entry.cost_usd, entry.cost_estimated) if entry.cost_usd and entry.counted else ""
     what = entry.model if entry.kind == "step" else f"  {entry.tool}" if entry.kind == "tool" else entry.name
     notes = ["failed"] if entry.failed else []
     if entry.kind in ("step", "tool") and not entry.counted:
@@ -98,7 +99,10 @@ def report(as_json: bool, **query: Any) -> None:
     headings = [f">{point}" for point in POINTS]
     print_table(["steps", ">runs", *headings, ">loops", ">ceilings", ">escalated"], map(_steps_row, tails))
     click.echo()
-    return print_table(["cost", ">total", ">mean", *headings, ">variance"], map(_cost_row, tails))
+    print_table(["cost", ">total", ">mean", *headings, ">variance"], map(_cost_row, tails))
+    if overall["estimated_runs"]:
+        click.echo(f"\n~ The cost of {plural(overall['estimated_runs'], 'run')} is partly an estimate.")
+    return None
 
 
 def _steps_row(tail: dict[str, Any]) -> list[str]:
@@ -109,4 +113,5 @@ def _steps_row(tail: dict[str, Any]) -> list[str]:
 def _cost_row(tail: dict[str, Any]) -> list[str]:
     cost = tail["cost_usd"]
     variance = "-" if cost["variance"] is None else f"{cost['variance']:.3g}"
-    return [tail["task"], *(money(cost[figure]) for figure in ["total", "mean", *POINTS]), variance]
+    amounts = (marked_money(cost[figure], tail["estimated_runs"]) for figure in ["total", "mean", *POINTS])
+    return [tail["task"], *amounts, variance]

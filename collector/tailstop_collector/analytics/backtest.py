@@ -69,6 +69,7 @@ class Backtest(Struct):
     successes: int = 0
     assumed_successes: int = 0  # finished with no outcome
     cost_usd: float = 0.0
+    estimated_runs: int = 0  # whose cost is partly an estimate
     killed: Effect = field(default_factory=Effect)  # by all rules and budgets together, without those in shadow
     hits: list[Hit] = []  # successful runs first, then the largest savings
     hits_total: int = 0
@@ -110,7 +111,7 @@ def _entries(store: Store, config: Config) -> list[BacktestEntry]:
         entries += _budget_entries(budget)
     not_replayed = {
         "policies": (config.policies, "a policy changes the requests, and so the replies"),
-        "prices": (config.prices, "stored runs keep the cost that they were given"),
+        "prices": (config.prices, "stored runs keep their cost until `tailstop reprice`"),
         "require_ceiling": (config.require_ceiling, "stored runs do not show the ceilings that their code set"),
     }
     for name, (given, cause) in not_replayed.items():
@@ -143,6 +144,7 @@ def _count(report: Backtest, run: RunSummary, facts: Facts) -> None:
     report.runs += 1
     report.steps += facts.steps
     report.cost_usd += run.cost_usd
+    report.estimated_runs += run.cost_estimated
     if succeeded(run):
         report.successes += 1
         report.assumed_successes += run.outcome is None

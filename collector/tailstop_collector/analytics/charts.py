@@ -168,6 +168,7 @@ class ModelFigures(Struct):
     tokens: int
     cost_usd: float
     p99_steps: int  # this and the rest are of the whole runs that used it
+    estimated_runs: int
     p99_cost_usd: float
     loop_rate: float
 
@@ -205,7 +206,7 @@ def by_model(store: Store, selection: Selection) -> list[ModelFigures]:
         f"""SELECT model, count(*) AS runs, sum(model_steps)::BIGINT AS calls, sum(model_errors)::BIGINT AS errors,
                sum(model_input_tokens + model_output_tokens)::BIGINT AS tokens, sum(model_cost_usd) AS cost_usd,
                quantile_disc(steps, 0.99) AS p99_steps, quantile_disc(run_models.cost_usd, 0.99) AS p99_cost_usd,
-               avg(looped::INTEGER) AS loop_rate
+               avg(looped::INTEGER) AS loop_rate, count(*) FILTER (cost_estimated) AS estimated_runs
         FROM run_models WHERE {where} GROUP BY model ORDER BY sum(model_cost_usd) DESC, model LIMIT {MAX_ROWS}""",
         parameters,
     )

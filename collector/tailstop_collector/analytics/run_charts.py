@@ -126,6 +126,7 @@ def waterfall(spans: pl.DataFrame) -> Rows:
             calls=pl.len(),
             failed=col("failed").sum(),
             cost_usd=col("cost_usd").sum(),
+            estimated=col("cost_estimated").any(),
             step=col("step").first(),
             name=pl.when(IS_TOOL).then("tool").otherwise("model").first(),
         )

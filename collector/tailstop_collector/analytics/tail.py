@@ -29,6 +29,7 @@ class Tail(Struct):
     runs: int
     spans: int
     killed: int
+    estimated_runs: int  # whose cost is partly an estimate
     steps: Spread
     seconds: Spread
     cost_usd: Cost
@@ -45,6 +46,7 @@ FIGURES = """
     count(*) AS run_count,
     CAST(coalesce(sum(spans), 0) AS BIGINT) AS span_count,
     count(*) FILTER (status = 'killed') AS killed_count,
+    count(*) FILTER (cost_estimated) AS estimated_count,
     count(*) FILTER (looped) AS loop_count,
     count(*) FILTER (hit_ceiling) AS ceiling_count,
     count(*) FILTER (escalated) AS escalation_count,
@@ -81,6 +83,7 @@ def _tail(row: dict[str, Any]) -> Tail:
         runs=runs,
         spans=row["span_count"],
         killed=row["killed_count"],
+        estimated_runs=row["estimated_count"],
         steps=Spread(*steps),
         seconds=Spread(*seconds),
         cost_usd=Cost(p50, p95, p99, most, total, total / runs if runs else None, variance),

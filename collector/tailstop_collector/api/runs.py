@@ -67,6 +67,7 @@ def list_sessions(
     where, parameters = selection.where()
     grouped = f"""
         SELECT session, count(*) AS runs, CAST(sum(r.steps) AS BIGINT) AS steps, sum(r.cost_usd) AS cost_usd,
+               count(*) FILTER (cost_estimated) AS estimated_runs,
                count(*) FILTER (status = 'killed') AS killed, max(r.updated_at) AS updated_at
         FROM (SELECT * FROM runs WHERE session IS NOT NULL AND {where}) AS r GROUP BY session"""
     page = f"{grouped} ORDER BY {_order_by(order, SESSION_ORDERS)}, session LIMIT {limit:d} OFFSET {offset:d}"

@@ -69,7 +69,12 @@ def plural(number: int, noun: str) -> str:
 
 
 def cost_of(run: RunSummary) -> str:
-    return ("~" if run.cost_estimated else "") + money(run.cost_usd)
+    return marked_money(run.cost_usd, run.cost_estimated)
+
+
+def marked_money(usd: float | None, estimated: object) -> str:
+    """With `~` before an amount that is partly an estimate."""
+    return ("~" if estimated and usd is not None else "") + money(usd)
 
 
 def status_of(run: RunSummary) -> str:

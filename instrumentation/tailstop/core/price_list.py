@@ -89,9 +89,8 @@ def _places_to_look(model: str, host: str) -> "Iterator[tuple[Provider, str]]":
     prefix, rest = [*re.split("[/:]", model, maxsplit=1), ""][:2]
     bare = model.rpartition("/")[2]
     if host:
-        at_host = [provider for provider in everyone if provider.api_pattern == by_id[host].api_pattern]
         names = dict.fromkeys((model, rest if _listed_name(prefix) == host else model, bare))
-        yield from ((provider, name) for name in names for provider in at_host)
+        yield from ((by_id[host], name) for name in names)
     if rest and (prefixed := find_provider_by_id(everyone, prefix)):
         yield prefixed, rest
     if re.match(r"(\w+\.)?(anthropic|amazon|meta|mistral|cohere)\.", bare):

@@ -16,6 +16,7 @@ from tailstop.core.format import count
 from tailstop.core.policies import Escalation, Policy, Routing
 from tailstop.core.prices import Served
 from tailstop.core.refusal import Refusal
+from tailstop.core.usage import without_passes
 from tailstop.errors import report_own_fault
 from tailstop.export import new_trace_id
 from tailstop.guard import charges, identity, input_bound, spans, worst_case
@@ -206,13 +207,14 @@ class CallPlan(Struct, kw_only=True):
         step = Step(0, time.time_ns(), model=request.model, user_message=self._user_message(request, reply))
         charges.price(step, charge, reply, guard.prices, request.route, shown, cost.input_nanos)
         self._remember(guard, request, reply, step, charge)
-        if charge.usage.output_tokens > (self.limit or cost.output_most) * cost.choices:
+        if reply.usage and without_passes(reply.usage).output_tokens > (self.limit or cost.output_most) * cost.choices:
             # The server wrote more than we thought it could, so it may know only the older name for a limit.
             key, names = (request.route.host, request.model), request.wire.limit_fields
             known = guard.quirks.put(key, guard.quirks.get(key) or Quirks())
             known.output_most, known.limit_field = 0, names[0] if names and not request.route.own_host else ""
         has_notes = scope.unnamed or shown.stored or shown.continues
-        return step, _notes(guard, request, scope, reply, step) if has_notes else {}
+        notes = _notes(guard, request, scope, reply, step) if has_notes else {}
+        return step, notes | worst_case.remember(guard, request, charge)
 
     def write_span(
         self, guard: Guard, request: ModelRequest, scope: Scope, step: Step, charge: StepCharge, reply: Reply
@@ -298,6 +300,7 @@ def plan_call(
     quirks = guard.quirks.get((request.route.host, request.model)) or Quirks()
     if assumed:
         quirks = structs.replace(quirks, **assumed)
+    yield from worst_case.recall(guard, request)
     cost = worst_case.cost(guard, request, input_tokens + (input_bound.ADVICE_TOKENS if is_ours else 0), quirks)
     _allow_for_one_attempt(cost, shown, quirks)
     tool_calls = tool_calls_in(transcript, scope, last_reply, held) if is_ours and transcript.results else []

@@ -25,6 +25,7 @@ OPENAI, AZURE, ANTHROPIC = "openai", "azure.ai.openai", "anthropic"
 GEMINI, VERTEX, BEDROCK = "gcp.gemini", "gcp.vertex_ai", "aws.bedrock"
 COHERE, OLLAMA = "cohere", "ollama"
 RESPONSES, INTERACTIONS, OPAQUE = OpenAIResponses(), GeminiInteractions(), Opaque()
+DECISIONS = "openai-decisions"  # the price list has this API as a provider, with rates of its own
 OTHER_ROUTE_USD = 0.10
 UNKNOWN = "other"  # the operation of a route that is charged only if it names a model or reports usage
 
@@ -125,7 +126,7 @@ def find_route(method: str, url: str, api: str = "") -> Route | None:
         certain = bool(known or model or usd) or type(wire) is OpenAIChat
         return Route(
             format=wire,
-            provider=billing_provider(provider, url),
+            provider=DECISIONS if own == OPENAI and path == "/v1/decisions" else billing_provider(provider, url),
             family=family,
             operation=operation or wire.operation,
             host=host,

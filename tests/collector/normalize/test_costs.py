@@ -9,8 +9,9 @@ from genai_prices.data_snapshot import get_snapshot
 from tailstop.config.file import ConfigError, parse
 from tailstop.core.events import Usage
 from tailstop.core.prices import Price, Prices, Served
+from tailstop.core.usage import COUNTS
 from tests.collector.normalize.building import BEGAN_NS, agent, chat, new_trace, span, tool
-from tests.collector.normalize.conftest import figures
+from tests.collector.normalize.conftest import figures, read_all
 
 TRACE = new_trace()
 SONNET = "claude-sonnet-4-5"  # $3 in, $15 out, $0.30 read, $3.75 written, $6 written for an hour; double past 200,000
@@ -24,33 +25,54 @@ def dollars(summary):
     return pytest.approx(summary.cost_nanos / 1e9)
 
 
-def test_cached_rates_agree_with_the_price_library():
+def test_every_listed_model_at_every_host_has_the_lists_price():
     chance, prices, compared = random.Random(1), Prices(), 0
-    makers = ("openai", "anthropic", "google", "deepseek", "perplexity", "x-ai", "mistral")
-    for provider in (provider for provider in get_snapshot().providers if provider.id in makers):
+    for provider in get_snapshot().providers:
         for model in provider.models:
+            if provider.find_model(model.id) is not model:  # its own id does not name it
+                continue
             at = datetime(chance.choice([2025, 2026]), chance.randint(1, 12), 9, chance.randrange(24), 40, tzinfo=UTC)
             tier, size = chance.choice(["", "priority", "flex"]), chance.choice([900, 300_000])
-            usage = Usage(size, 700, size // 3, size // 5, size // 10, 300, 2)
-            tariff = prices.tariff(Served(model.id, "", provider.id, tier), int(at.timestamp()) * 10**9)
-            nanos, estimated = tariff.cost(usage).nanos, not tariff.known
-            if estimated or provider.find_model(model.id) is not model:
-                continue
-            theirs = genai_prices.Usage(
-                input_tokens=size,
-                output_tokens=700,
-                cache_read_tokens=size // 3,
-                cache_write_tokens=size // 5,
-                cache_write_1h_tokens=size // 10,
-                output_reasoning_tokens=300,
-                web_searches=2,
-            )
-            listed = model.calc_price(
-                theirs, provider, genai_request_timestamp=at, price_context={"service_tier": tier}
-            )
-            assert nanos == pytest.approx(float(listed.total_price) * 1e9, abs=1), model.id
-            compared += 1
-    assert compared > 150
+            units = {f"{way}_{kind}_tokens": 50 for way in ("input", "output") for kind in ("audio", "image", "video")}
+            units |= {"storage_searches": 3, "audio_seconds": 60, "input_audio_seconds": 60, "input_characters": 500}
+            listed = model.get_prices(at)
+            for more in {}, units:
+                usage = Usage(size, 700, size // 3, size // 5, size // 10, 0 if more else 300, 2, more or None)
+                if not any(vars(listed).get(key) for key in ("input_mtok", "output_mtok", "requests_kcount")):
+                    usage = Usage(units=more)  # the list has no price for its tokens
+                theirs = genai_prices.Usage(
+                    **{name: getattr(usage, name) for name in COUNTS if name != "reasoning_tokens"},
+                    **{f"cache_{kind}_read_tokens": 0 for kind in ("audio", "image", "video")},
+                    **{"output_reasoning_tokens": usage.reasoning_tokens} | more,
+                )
+                bill = model.calc_price(
+                    theirs, provider, genai_request_timestamp=at, price_context={"service_tier": tier}
+                )
+                ours = prices.cost(Served(model.id, "", provider.id, tier), usage, int(at.timestamp()) * 10**9)
+                if bill.total_price:
+                    assert ours.nanos == pytest.approx(float(bill.total_price) * 1e9, abs=4), (provider.id, model.id)
+                    compared += 1
+    assert compared > 4000
+
+
+@pytest.mark.parametrize(("provider", "estimated"), [("groq", True), ("openai", False), ("", False)])
+def test_a_makers_price_at_a_host_that_lacks_the_model_is_an_estimate(provider, estimated):
+    assert Prices().cost(Served("gpt-4.1", provider=provider), Usage(1000), BEGAN_NS).estimated is estimated
+
+
+@pytest.mark.parametrize(("stated", "usd"), [(0.375, 0.375), (0.6, 0.6), ("0.4875", 0.4875), (7, 0.375), ("?", 0.375)])
+def test_claude_codes_own_figure_shows_how_long_its_cache_writes_live(stated, usd):
+    event = {"model": SONNET, "input_tokens": 0, "cache_creation_tokens": 100_000, "cost_usd": stated}
+    [step], _ = read_all(span(TRACE, 0, 1, event, name="claude_code.api_request"))
+    assert step.cost_nanos / 1e9 == pytest.approx(usd)
+
+
+def test_the_conventions_counts_of_media_have_their_own_rates():
+    more = {"gen_ai.request.model": "gemini-3-pro-image-preview", "gen_ai.usage.image.output_tokens": 1000}
+    [step], _ = read_all(
+        span(TRACE, 0, 1, more | {"gen_ai.usage.input_tokens": 500, "gen_ai.usage.output_tokens": 1100})
+    )
+    assert step.cost_parts == (1_000_000, 0, 0, 121_200_000, 0)
 
 
 def test_a_call_has_the_price_of_its_day():
