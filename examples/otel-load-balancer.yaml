@@ -1,4 +1,5 @@
 # For the OpenTelemetry Collector (contrib or k8s), in front of a fleet: all spans of a trace go to one collector.
+# It needs v0.153.0 or newer. Before that, the exporter `load_balancing` was named `loadbalancing`.
 receivers:
   otlp:
     protocols:

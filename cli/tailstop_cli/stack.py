@@ -43,9 +43,9 @@ def stack_options(command: Any) -> Any:
     return collector_options(port_option("--gateway-port", 4319, "The gateway; 0 for none.")(command))
 
 
-def is_healthy(url: str) -> bool:
+def is_healthy(url: str, query: str = "") -> bool:
     try:
-        Client(url).request("GET", "/healthz").drain_conn()
+        Client(url).request("GET", f"/healthz{query}").drain_conn()
     except TailstopError:
         return False
     return True
@@ -83,7 +83,7 @@ class Stack:
             child.stop(process)
 
     def wait_until_ready(self) -> None:
-        while not is_healthy(self.url):
+        while not is_healthy(self.url, "?only=calls"):  # with a full disk it must still start, for `delete`
             for name, process in self._processes.items():
                 if process.poll() is not None:
                     raise TailstopError(f"the {name} did not start")

@@ -14,7 +14,7 @@ from tailstop.errors import TailstopError, log
 from tailstop.export import deliver_spooled
 from tailstop.guard import snapshots
 from tailstop.home import Address, home
-from tailstop.ledger import LedgerUnreachable, Publish, Tick, open_ledger
+from tailstop.ledger import Publish, Tick, open_ledger
 from tailstop_collector.analytics import baselines, window_rules
 from tailstop_collector.control import Control
 from tailstop_collector.ingest.erase import Eraser
@@ -22,12 +22,31 @@ from tailstop_collector.ingest.pipeline import Ingest
 from tailstop_collector.ingest.run_writer import RunWriter
 from tailstop_collector.ingest.upgrade import Upgrade
 from tailstop_collector.ingest.upkeep import Upkeep
+from tailstop_collector.ingest.write_queue import wait_until_stored
 from tailstop_collector.otlp.decoding import decode
-from tailstop_collector.store import open_store
+from tailstop_collector.store import Overloaded, open_store
+from tailstop_collector.store.waiting import within
 
 # Baselines are redone this many times their own cost apart, so a small store's are fresh and a large one's cheap.
 BASELINE_REST = 50
+BASELINE_SECONDS = 2  # that a new configuration waits for its baselines, before it is published without them
+SILENT_SECONDS = 15  # after which a check that has not ended counts as failed
 UPGRADE_AT_START_SECONDS = 5  # a larger store is upgraded while the collector serves
+
+
+class Check:
+    """The last result of something that is tried each second, so that `/healthz` itself waits for nothing."""
+
+    def __init__(self, subject: str) -> None:
+        self._subject = subject
+        self.note(None)
+
+    def note(self, fault: str | None) -> None:
+        self._fault, self._at = fault, time.monotonic()
+
+    def trouble(self) -> str | None:
+        silent = time.monotonic() - self._at > SILENT_SECONDS
+        return self._fault or (f"{self._subject} has not answered for {SILENT_SECONDS} s" if silent else None)
 
 
 class Collector:
@@ -47,13 +66,17 @@ class Collector:
         self._spooling = threading.Lock()
         self._published: tuple[Config, Baselines] | None = None
         self._baselines_due = 0.0
-        self._ledger_fault = ""
+        self._baselines: Baselines = {}
+        self._ledger_check, self._disk_check = Check("the ledger"), Check("the home's disk")
+        self._refresh_baselines()
         self.publish()
         upgrade = Upgrade(self.store, self.writer)
         upgrade.work(UPGRADE_AT_START_SECONDS)
         chores = [
             (0.5, lambda: upgrade.work(1)),
             (0.25, self.publish),
+            (0.25, self._tick_baselines),
+            (1, self._check_disk),
             (1, self._tick_ledger),
             (1, self._tick_upkeep),
             (1, self.take_spooled),
@@ -66,40 +89,41 @@ class Collector:
     def close(self) -> None:
         self._closing.set()
         for thread in self._threads:
-            thread.join()
+            thread.join(SILENT_SECONDS)
         self.writer.close()
         self.ingest.close()
         self.ledger.close()
         self.store.close()
 
-    def trouble(self) -> str | None:
+    def trouble(self, *, spans: bool = True, calls: bool = True) -> str | None:
         self._starting = [url for url in self._starting if not _listens(url)]
         if self._starting:
             return f"still starting: {', '.join(self._starting)}"
-        if self._ledger_fault:
-            return self._ledger_fault
-        return None if self.writer.queue.healthy else "the store has failed; see the collector's log"
+        if calls and (trouble := self._ledger_check.trouble()):
+            return trouble
+        return (self._disk_check.trouble() or self.writer.queue.trouble()) if spans else None
 
     def publish(self) -> None:
         """Hands the configuration and the baselines to ingest and, through the ledger, to every guard."""
         with self._publishing:
-            config, began = self.config_file.current(), time.monotonic()
-            if self._published and self._published[0] is config and began < self._baselines_due:
-                return
-            found = baselines.compute(self.store, config)
-            self._baselines_due = began + max(1, BASELINE_REST * (time.monotonic() - began))
-            if (config, found) != self._published:
+            config = self.config_file.current()
+            if self._published and self._published[0] is not config:
+                within(BASELINE_SECONDS, self._refresh_baselines, otherwise=None)
+            found = self._baselines
+            if not self._published or self._published[0] is not config or self._published[1] != found:
                 self.writer.baselines = found
                 dashboard_url = config.dashboard_url or self.address.dashboard_url
                 self.ledger.do(Publish(config, found, dashboard_url, str(self.config_file.path)))
-            self._published = config, found
+                self._published = config, found
 
     def take_spooled(self) -> None:
         """Stores the spans that this machine's agents left on disk."""
-        with self._spooling:
-            deliver_spooled(
-                lambda body: self.ingest.submit(decode(body, "application/x-protobuf")).result(), self.address.url
-            )
+        if not self._spooling.acquire(timeout=SILENT_SECONDS):
+            raise Overloaded("spans that agents left on disk are still being stored")
+        try:
+            deliver_spooled(lambda body: wait_until_stored(self.ingest.submit(decode(body))), self.address.url)
+        finally:
+            self._spooling.release()
 
     def _erase_snapshots(self, ids: list[str]) -> None:
         """Those that guards on this machine saved in a folder."""
@@ -108,14 +132,32 @@ class Collector:
                 for id in ids:
                     Path(snapshots.location(folder, id)).unlink(missing_ok=True)
 
+    def _tick_baselines(self) -> None:
+        if time.monotonic() >= self._baselines_due:
+            self._refresh_baselines()
+
+    def _refresh_baselines(self) -> None:
+        config, began = self.config_file.current(), time.monotonic()
+        found = baselines.compute(self.store, config)
+        if config is self.config_file.current():
+            self._baselines = found
+            self._baselines_due = began + max(1, BASELINE_REST * (time.monotonic() - began))
+
+    def _check_disk(self) -> None:
+        try:
+            self.store.check_room()
+        except (Overloaded, OSError) as error:
+            self._disk_check.note("the home is full or gone; see the collector's log")
+            raise TailstopError(str(error)) from error
+        self._disk_check.note(None)
+
     def _tick_ledger(self) -> None:
         try:
             self.ledger.do(Tick())
-        except LedgerUnreachable:
-            if self.ledger.local:  # an outage of PostgreSQL must not take every collector out of service
-                self._ledger_fault = "the ledger has failed; see the collector's log"
+        except Exception:
+            self._ledger_check.note("the ledger has failed; see the collector's log")
             raise
-        self._ledger_fault = ""
+        self._ledger_check.note(None)
         self.ledger.deliver()
 
     def _tick_upkeep(self) -> None:

@@ -4,9 +4,7 @@ The store is asked two things, each with a time limit: the details of a run that
 and the run's figures for the answer.
 """
 
-import threading
 from collections.abc import Callable
-from concurrent.futures import Future
 from contextlib import suppress
 from datetime import UTC, datetime, timedelta
 from typing import TypeVar
@@ -15,16 +13,18 @@ from msgspec import structs
 
 from tailstop.core.events import NANOS_PER_USD
 from tailstop.core.runs import RunSummary
-from tailstop.errors import TailstopError, log
+from tailstop.errors import TailstopError
 from tailstop.ledger import GetRuns, Kill, Ledger, Resume, ResumeRule, RunInfo, RunState, UnknownRun
 from tailstop_collector.ingest.run_writer import RunWriter
 from tailstop_collector.runs.state import kill_of
 from tailstop_collector.store import Store
+from tailstop_collector.store.waiting import within
 
 Result = TypeVar("Result")
 
 DESCRIBE_SECONDS = 5  # long, since the webhook needs the run's resource to stop it
 ANSWER_SECONDS = 2
+TROUBLED_SECONDS = 0.5  # for either, once the store is known to fail
 
 
 class Control:
@@ -36,7 +36,7 @@ class Control:
         if not (known and known.guarded):
             # If the store cannot say whether the run exists, it is safer to kill a run that does not.
             by_id = structs.replace(kill, run=RunInfo(kill.run_id, task="unknown"))
-            kill = _within(DESCRIBE_SECONDS, lambda: self._described(kill), otherwise=by_id)
+            kill = self._ask_store(DESCRIBE_SECONDS, lambda: self._described(kill), otherwise=by_id)
         try:
             self._ledger.do(kill)
         except UnknownRun:
@@ -48,8 +48,11 @@ class Control:
 
     def resume_rule(self, resume: ResumeRule) -> list[str]:
         resumed = self._ledger.do(resume)
-        _within(ANSWER_SECONDS, self._writer.sync_ledger, otherwise=None)
+        self._ask_store(ANSWER_SECONDS, self._writer.sync_ledger, otherwise=None)
         return resumed
+
+    def _ask_store(self, seconds: float, ask: Callable[[], Result], otherwise: Result) -> Result:
+        return within(seconds if self._writer.queue.trouble() is None else TROUBLED_SECONDS, ask, otherwise)
 
     def _state(self, run_id: str) -> RunState | None:
         return self._ledger.do(GetRuns([run_id])).get(run_id)
@@ -62,7 +65,7 @@ class Control:
 
     def _answer(self, state: RunState) -> RunSummary:
         """The stored run, or else what the ledger knows of it. The ledger alone says whether it is killed."""
-        run = _within(ANSWER_SECONDS, lambda: self._stored(state.id), otherwise=None) or _run_of(state)
+        run = self._ask_store(ANSWER_SECONDS, lambda: self._stored(state.id), otherwise=None) or _run_of(state)
         if state.kill:
             return structs.replace(run, status="killed", kill=kill_of(state.kill))
         return structs.replace(run, status="running", kill=None) if run.kill else run
@@ -75,24 +78,6 @@ class Control:
     def _store_spooled(self) -> None:
         with suppress(TailstopError):  # a full store takes no spans, but still answers
             self._take_spooled()
-
-
-def _within(seconds: float, ask: Callable[[], Result], otherwise: Result) -> Result:
-    """What `ask` returns, unless it fails or takes too long. It runs on a thread that a hung store may keep."""
-    answer: Future[Result] = Future()
-
-    def run() -> None:
-        try:
-            answer.set_result(ask())
-        except Exception as error:
-            answer.set_exception(error)
-
-    threading.Thread(target=run, name="tailstop-control", daemon=True).start()
-    try:
-        return answer.result(seconds)
-    except Exception as error:
-        log.warning("going on without the store: %s", str(error) or f"it gave no answer in {seconds:g} s")
-        return otherwise
 
 
 def _run_of(state: RunState) -> RunSummary:

@@ -6,10 +6,10 @@ from fastapi import APIRouter, Response
 from msgspec import Struct
 
 from tailstop.config import budget_sheet
-from tailstop.config.file import ConfigError, merged, parse
+from tailstop.config.file import ConfigError, ConfigFile, merged, parse
 from tailstop.core.config import Config
 from tailstop.errors import TailstopError
-from tailstop_collector.api.plumbing import Parts, RawBody, answer, body_of, returns
+from tailstop_collector.api.plumbing import Parts, RawBody, answer, body_of, on_ledger_threads, returns
 
 router = APIRouter(tags=["configuration"])
 
@@ -37,19 +37,24 @@ class ConfigEdit(Draft):
 
 
 @router.get("/config")
+@on_ledger_threads
 def get_config(parts: Parts) -> Response:
     """The file's text, its faults, and the configuration in force."""
-    file = parts.config_file
+    return _state_of(parts.config_file)
+
+
+def _state_of(file: ConfigFile) -> Response:
     config = file.current().with_built_ins()
     return answer(ConfigState(str(file.path), *file.read(), file.faults, config))
 
 
 @router.put("/config", openapi_extra=returns(dict, takes=NewText))
+@on_ledger_threads
 def save_config(parts: Parts, body: Annotated[NewText, body_of(NewText)]) -> Response:
     """Replace the file's text. 409 if it has changed since `version` was read."""
     parts.config_file.save(body.text, body.version)
     parts.publish()
-    return get_config(parts)
+    return _state_of(parts.config_file)
 
 
 @router.post("/config/edit", openapi_extra=returns(Draft, takes=ConfigEdit))

@@ -3,6 +3,7 @@
 import shutil
 import tempfile
 from collections.abc import Callable
+from contextlib import suppress
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
@@ -14,11 +15,11 @@ from starlette.types import Receive, Scope, Send
 from tailstop.core.events import NS_PER_SECOND
 from tailstop.errors import TailstopError
 from tailstop_collector.analytics.selection import moment
-from tailstop_collector.api.plumbing import Parts, Selected, answer, body_of, returns
+from tailstop_collector.api.plumbing import Parts, Selected, answer, body_of, on_sql_threads, returns
 from tailstop_collector.backup import write_backup
 from tailstop_collector.collector import Collector
 from tailstop_collector.ingest.erase import Erased, Erasure
-from tailstop_collector.store import exports
+from tailstop_collector.store import Overloaded, exports
 from tailstop_collector.store.exports import MEDIA_TYPES, Format
 
 router = APIRouter(tags=["data"])
@@ -51,7 +52,11 @@ class Download(FileResponse):
 
 def _download(parts: Collector, name: str, media_type: str, write: Callable[[Path], None]) -> Response:
     """The file is whole before its first byte leaves, so that a fault is an error and never a short file."""
-    folder = Path(tempfile.mkdtemp(dir=parts.store.scratch))
+    parts.store.reserve.make_room()
+    try:
+        folder = Path(tempfile.mkdtemp(dir=parts.store.scratch))
+    except OSError as error:
+        raise Overloaded(f"the collector cannot write {name}: {error}") from error
     try:
         write(folder / name)
     except BaseException as error:
@@ -76,6 +81,7 @@ def export(
 
 
 @router.post("/sql", openapi_extra=returns(dict[str, list[Any]], takes=SqlQuestion))
+@on_sql_threads
 def ask(parts: Parts, body: Annotated[SqlQuestion, body_of(SqlQuestion)]) -> Response:
     """Answer one SELECT over `runs`, `run_models`, `run_tools` and `spans`."""
     parts.writer.sync_ledger()
@@ -94,7 +100,8 @@ def delete(parts: Parts, body: Annotated[Deletion, body_of(Deletion)]) -> Respon
         raise TailstopError("say what to delete: runs, a session, labels or an age")
     before_ns = min(max(0, int(moment(body.before).timestamp() * NS_PER_SECOND)), 2**63 - 1) if body.before else None
     erasure = Erasure(ids=body.runs, session=body.session, labels=body.labels, before_ns=before_ns)
-    parts.take_spooled()
+    with suppress(Overloaded):  # a full store takes no spans, but can still erase
+        parts.take_spooled()
     return answer(erasure.extent(parts.store) if body.dry_run else parts.eraser.erase(erasure))
 
 

@@ -1,6 +1,7 @@
 """The health check and Prometheus metrics."""
 
 from collections.abc import Iterator
+from typing import Literal
 
 import prometheus_client
 from fastapi import APIRouter, Response
@@ -15,9 +16,9 @@ router = APIRouter(tags=["operating"])
 
 
 @router.get("/healthz")
-async def health(parts: Parts) -> Response:
-    """200 when the store works and all that was started with the collector is ready."""
-    trouble = parts.trouble()
+async def health(parts: Parts, only: Literal["spans", "calls"] | None = None) -> Response:
+    """200 when spans can be stored, guards' calls can be admitted, and all that was started with it is ready."""
+    trouble = parts.trouble(spans=only != "calls", calls=only != "spans")
     return answer({"error": trouble}, 503) if trouble else answer({"status": "ok"})
 
 

@@ -5,7 +5,7 @@ from typing import Annotated
 from fastapi import APIRouter, Query, Request, Response
 
 from tailstop.ledger import Alerts, BudgetUse, Deliveries, Ledger, Redeliver, SendTest, serve
-from tailstop_collector.api.plumbing import Parts, answer, on_ledger_threads, read_body
+from tailstop_collector.api.plumbing import Parts, answer, on_guard_threads, on_ledger_threads, read_body
 
 router = APIRouter(tags=["alerts"])
 
@@ -17,36 +17,41 @@ async def operate(request: Request) -> Response:
     return await _serve(ledger, await read_body(request), admin)
 
 
-@on_ledger_threads
+@on_guard_threads
 def _serve(ledger: Ledger, body: bytes, admin: bool) -> Response:
     return Response(serve(ledger, body, admin), media_type="application/msgpack")
 
 
 @router.get("/alerts")
+@on_ledger_threads
 def list_alerts(parts: Parts) -> Response:
     """What has fired, and what has resolved since."""
     return answer({"alerts": parts.ledger.do(Alerts())})
 
 
 @router.get("/budgets")
+@on_ledger_threads
 def list_budget_use(parts: Parts) -> Response:
     """How much of each shared budget is gone."""
     return answer({"budgets": parts.ledger.do(BudgetUse())})
 
 
 @router.get("/deliveries")
+@on_ledger_threads
 def list_deliveries(parts: Parts, limit: Annotated[int, Query(ge=1, le=1000)] = 100) -> Response:
     """The webhook log, newest first."""
     return answer({"deliveries": parts.ledger.do(Deliveries(limit))})
 
 
 @router.post("/deliveries/{delivery_id}/retry")
+@on_ledger_threads
 def retry_delivery(parts: Parts, delivery_id: str) -> Response:
     parts.ledger.do(Redeliver(delivery_id))
     return answer({"id": delivery_id})
 
 
 @router.post("/webhooks/{name:path}/test")
+@on_ledger_threads
 def send_test(parts: Parts, name: str) -> Response:
     """Send a test event. The answer names its entry in the webhook log."""
     parts.publish()

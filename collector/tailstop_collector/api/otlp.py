@@ -16,6 +16,7 @@ from starlette.requests import ClientDisconnect
 
 from tailstop.core.events import NS_PER_SECOND
 from tailstop.errors import TailstopError, log
+from tailstop_collector.ingest import write_queue
 from tailstop_collector.ingest.pipeline import Ingest
 from tailstop_collector.normalize.reading import MAX_CLOCK_LEAD_NS
 from tailstop_collector.otlp.decoding import JSON, PROTOBUF, media_type, unpack
@@ -86,12 +87,12 @@ async def _export(request: Request, signal: Signal) -> Response:
     try:
         stored, answer = await _take(request, signal, live, memory)
         memory.give_back()
-        await asyncio.wrap_future(stored)
+        await asyncio.wait_for(asyncio.wrap_future(stored), write_queue.REQUEST_SECONDS)
     except BadRequest as error:
         status = 413 if isinstance(error, TooLarge) else 415 if isinstance(error, Unsupported) else 400
         return _answer(request, Status(code=code_pb2.INVALID_ARGUMENT, message=str(error)), status)
     except (_Busy, TimeoutError, ClientDisconnect):
-        return _unavailable(request, "too many requests are waiting, or this one came too slowly", 1)
+        return _unavailable(request, "too many requests are waiting, or this one came or was stored too slowly", 1)
     except Exception as error:
         return _unavailable(request, *retry_after(error))
     finally:

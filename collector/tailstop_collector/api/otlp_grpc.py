@@ -10,6 +10,7 @@ import grpc
 from tailstop.errors import TailstopError
 from tailstop_collector.api.otlp import hand_over, retry_after
 from tailstop_collector.ingest.pipeline import Ingest
+from tailstop_collector.ingest.write_queue import wait_until_stored
 from tailstop_collector.otlp.decoding import PROTOBUF
 from tailstop_collector.otlp.spans import MAX_REQUEST_BYTES, BadRequest, Signal, TooLarge
 
@@ -51,7 +52,7 @@ def _export(
     try:
         with _reading:
             stored, answer = hand_over(ingest, body, PROTOBUF, signal)
-        stored.result()
+        wait_until_stored(stored)
     except BadRequest as error:
         code = grpc.StatusCode.RESOURCE_EXHAUSTED if isinstance(error, TooLarge) else grpc.StatusCode.INVALID_ARGUMENT
         context.abort(code, str(error))

@@ -1,9 +1,13 @@
-"""What every route needs: the collector's parts, the runs asked about, and Structs in and out."""
+"""What every route needs: the collector's parts, the runs asked about, and Structs in and out.
+
+Routes run in lanes, each with its own threads, so that no kind of request waits behind another. A plain `def` route
+has FastAPI's threads, which readers of a slow store may all hold.
+"""
 
 import asyncio
 from collections.abc import Awaitable, Callable
 from concurrent.futures import ThreadPoolExecutor
-from functools import partial, wraps
+from functools import wraps
 from typing import Annotated, Any, ParamSpec, TypeVar
 
 import msgspec
@@ -13,13 +17,14 @@ from tailstop.core.runs import Status
 from tailstop.errors import TailstopError
 from tailstop_collector.analytics.selection import Selection
 from tailstop_collector.collector import Collector
+from tailstop_collector.store import Overloaded
 
 Shape = TypeVar("Shape")
 Arguments = ParamSpec("Arguments")
 
 MAX_BODY_BYTES = 8 * 1024 * 1024
+LANE_SECONDS = 30
 SCHEMAS: dict[str, Any] = {}
-_ledger_threads = ThreadPoolExecutor(40, "ledger")
 
 
 class NotFound(TailstopError):
@@ -69,15 +74,28 @@ async def _selection(
     )
 
 
-def on_ledger_threads(route: Callable[Arguments, Response]) -> Callable[Arguments, Awaitable[Response]]:
-    """For a route that must answer while the store hangs, when its readers may hold all of FastAPI's threads."""
+class Lane:
+    """A decorator that runs a route on this lane's threads."""
 
-    @wraps(route)
-    async def run(*args: Arguments.args, **kwargs: Arguments.kwargs) -> Response:
-        return await asyncio.get_running_loop().run_in_executor(_ledger_threads, partial(route, *args, **kwargs))
+    def __init__(self, name: str, threads: int) -> None:
+        self._threads = ThreadPoolExecutor(threads, name)
 
-    return run
+    def __call__(self, route: Callable[Arguments, Response]) -> Callable[Arguments, Awaitable[Response]]:
+        @wraps(route)
+        async def run(*args: Arguments.args, **kwargs: Arguments.kwargs) -> Response:
+            work = self._threads.submit(route, *args, **kwargs)
+            answered = asyncio.wrap_future(work)
+            await asyncio.wait([answered], timeout=LANE_SECONDS)
+            if work.cancel():
+                raise Overloaded(f"too many such requests are waiting; this one was not begun in {LANE_SECONDS:g} s")
+            return await answered
 
+        return run
+
+
+on_guard_threads = Lane("guard", 40)  # only for guards' operations
+on_ledger_threads = Lane("ledger", 40)  # for what must answer while the store hangs
+on_sql_threads = Lane("sql", 4)  # a user's SQL may take a core, and memory that ingest needs too
 
 Parts = Annotated[Collector, Depends(_collector)]
 Selected = Annotated[Selection, Depends(_selection)]

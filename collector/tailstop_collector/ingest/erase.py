@@ -91,6 +91,8 @@ class Eraser:
     def erase(self, erasure: Erasure, purge: bool = True) -> Erased:
         """A part at a time, so that spans go on being stored. `purge` also clears the space that the rows took up."""
         erased = Erased()
+        if purge:
+            self._store.reserve.make_room()
         for ids, first_seq, are_runs in erasure.portions(self._store):
             if are_runs:
                 self._ledger.do(Erase(run_ids=ids))

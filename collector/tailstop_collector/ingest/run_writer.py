@@ -40,7 +40,7 @@ class RunWriter:
         self._cache = RunCache(store, self._backlog)
         self._router: Router | None = None
         self._ledger_cursor = store.value("SELECT ledger_cursor FROM meta")
-        self.queue = WriteQueue(self._write, store.recover)
+        self.queue = WriteQueue(self._write, store.recover, store.gather_seconds)
 
     def close(self) -> None:
         self.queue.close()
@@ -58,7 +58,7 @@ class RunWriter:
 
     def sync_ledger(self) -> None:
         """Kills, resumes and flags show in `runs` when this returns, unless the store or the ledger is away."""
-        with suppress(LedgerUnreachable):
+        with suppress(LedgerUnreachable, Overloaded):
             while self.queue.healthy and (self._ledger.do(Changes(self._ledger_cursor)).runs or self._backlog.pending):
                 self.queue.call(self._catch_up_with_ledger)
 

@@ -1,9 +1,11 @@
 """The one thread that writes, and the bounded queue in front of it."""
 
 import threading
+import time
 from collections import deque
 from collections.abc import Callable
-from concurrent.futures import Future
+from concurrent.futures import Future, wait
+from contextlib import suppress
 from typing import Any, TypeVar
 
 import pyarrow as pa
@@ -11,6 +13,7 @@ from msgspec import Struct
 
 from tailstop.errors import TailstopError, log
 from tailstop_collector.normalize.record import Record
+from tailstop_collector.store import waiting
 from tailstop_collector.store.errors import STORE_FAULTS, Overloaded
 from tailstop_collector.store.tables import DetailFrame
 
@@ -20,6 +23,8 @@ Result = TypeVar("Result")
 MAX_QUEUED_SPANS = 50_000
 MAX_QUEUED_BYTES = 128 << 20
 GROUP_SPANS = 4096  # a larger group would save little, and make a kill wait
+STALL_SECONDS = 25  # on one job or group, after which the writer takes no more until it has finished that
+REQUEST_SECONDS = 60  # that a sender waits. Its spans may still be stored, and a resend counts once
 
 
 class QueuedRequest(Struct):
@@ -36,7 +41,7 @@ class QueuedRequest(Struct):
         return sum(len(frame.data) for frame in self.frames)
 
 
-class _Job(Struct):
+class _Job(Struct, eq=False):
     work: Callable[[], Any]
     done: Future[Any]
 
@@ -48,10 +53,23 @@ def promise() -> Future[Any]:
     return future
 
 
+def wait_until_stored(done: Future[None]) -> None:
+    if not wait([done], REQUEST_SECONDS).done:
+        raise Overloaded(f"the spans were not stored within {REQUEST_SECONDS:g} s")
+    done.result()
+
+
 class WriteQueue:
     """Requests that are waiting are stored together, since a commit costs as much as hundreds of spans."""
 
-    def __init__(self, write: Callable[[list[QueuedRequest]], None], recover: Callable[[], None]) -> None:
+    def __init__(
+        self,
+        write: Callable[[list[QueuedRequest]], None],
+        recover: Callable[[], None],
+        gather_seconds: Callable[[], float],
+    ) -> None:
+        self._gather_seconds, self._last_write = gather_seconds, 0.0
+        self._busy_since: float | None = None
         self._write_group, self._recover_store = write, recover
         self._requests: deque[QueuedRequest] = deque()
         self._jobs: deque[_Job] = deque()
@@ -63,9 +81,11 @@ class WriteQueue:
         self._thread = threading.Thread(target=self._work, name="tailstop-writer", daemon=True)
         self._thread.start()
 
+    def trouble(self) -> str | None:
+        return self._stall() or (None if self.healthy else "the store has failed; see the collector's log")
+
     def check_room(self, spans: int, size: int = 0) -> None:
-        if self._closing:
-            raise Overloaded("the collector is stopping")
+        self._check_running()
         if self.queued_spans and (
             self.queued_spans + spans > MAX_QUEUED_SPANS or self._queued_bytes + size > MAX_QUEUED_BYTES
         ):
@@ -82,19 +102,26 @@ class WriteQueue:
     def call(self, work: Callable[[], Result]) -> Result:
         """Runs `work` on the writer's thread. Jobs and groups of spans take turns."""
         done: Future[Result] = promise()
+        job, deadline = _Job(work, done), time.monotonic() + waiting.LONGEST_SECONDS
         with self._changed:
-            if self._closing:
-                raise Overloaded("the collector is stopping")
-            self._jobs.append(_Job(work, done))
+            self._check_running()
+            self._jobs.append(job)
             self._changed.notify()
+        while not wait([done], 1).done:
+            with self._changed:
+                if (stall := self._stall()) and job in self._jobs:
+                    self._jobs.remove(job)
+                    raise Overloaded(stall)
+            if time.monotonic() > deadline:
+                raise Overloaded(f"the store has not finished the change in {waiting.LONGEST_SECONDS} s")
         return done.result()
 
     def close(self) -> None:
-        """Returns when all that was accepted has been written."""
+        """Returns when all that was accepted has been written, unless the store hangs."""
         with self._changed:
             self._closing = True
             self._changed.notify()
-        self._thread.join()
+        self._thread.join(REQUEST_SECONDS)
 
     def recover(self) -> None:
         """Recovers the store, and sets `healthy`. Only for the writer's thread."""
@@ -106,12 +133,35 @@ class WriteQueue:
         else:
             self.healthy = True
 
+    def _check_running(self) -> None:
+        if cause := "the collector is stopping" if self._closing else self._stall():
+            raise Overloaded(cause)
+
+    def _stall(self) -> str | None:
+        since = self._busy_since
+        stalled = since is not None and time.monotonic() - since > STALL_SECONDS
+        return f"a write to the store has taken more than {STALL_SECONDS:g} s" if stalled else None
+
     def _work(self) -> None:
         while self._wait():
-            if self._jobs:
-                self._run(self._jobs.popleft())
-            if group := self._next_group():
-                self._write(group)
+            self._busy_since = time.monotonic()
+            with self._changed:
+                job = self._jobs.popleft() if self._jobs else None
+            if job:
+                self._run(job)
+            if self._requests:
+                self._busy_since = time.monotonic()
+                self._gather()
+                self._write(self._next_group())
+                self._last_write = time.monotonic()
+            self._busy_since = None
+
+    def _gather(self) -> None:
+        """Lets a group fill, when the store asks for fewer commits."""
+        with suppress(*STORE_FAULTS):  # the write meets the same fault, and reports it
+            if (seconds := self._last_write + self._gather_seconds() - time.monotonic()) > 0:
+                with self._changed:
+                    self._changed.wait_for(lambda: self.queued_spans >= GROUP_SPANS or self._closing, seconds)
 
     def _wait(self) -> bool:
         with self._changed:

@@ -2,7 +2,7 @@
 
 import zlib
 
-from tailstop_collector.otlp import json, protobuf
+from tailstop_collector.otlp import json, limits, protobuf
 from tailstop_collector.otlp.spans import MAX_REQUEST_BYTES, BadRequest, Batch, Signal, TooLarge, Unsupported
 
 PROTOBUF = "application/x-protobuf"
@@ -22,8 +22,16 @@ def media_type(content_type: str) -> str:
 
 def decode(body: bytes, content_type: str = PROTOBUF, signal: Signal = "traces") -> Batch:
     """Raises BadRequest when the whole request is at fault. A bad span is only counted as rejected."""
-    encoding = json if media_type(content_type) == JSON else protobuf
-    return encoding.decode(body, signal) if body else Batch([], logs=signal == "logs")
+    is_json = media_type(content_type) == JSON
+    if not body:
+        return Batch([], logs=signal == "logs")
+    if is_json:
+        limits.check_json(body)
+    else:
+        limits.check_protobuf(body, signal)
+    batch: Batch = (json if is_json else protobuf).decode(body, signal)
+    limits.check_batch(batch, body)
+    return batch
 
 
 def unpack(body: bytes, content_encoding: str) -> bytes:

@@ -9,7 +9,7 @@ from typing import Any
 from google.protobuf import descriptor_pb2, descriptor_pool, message_factory
 
 # A field's name, number and type; a type in a list is repeated.
-_MESSAGES: dict[str, list[tuple[str, int, str | list[str]]]] = {
+MESSAGES: dict[str, list[tuple[str, int, str | list[str]]]] = {
     "Value": [
         ("text", 1, "bytes"),
         ("flag", 2, "bool"),
@@ -54,13 +54,13 @@ _MESSAGES: dict[str, list[tuple[str, int, str | list[str]]]] = {
 
 def _describe() -> descriptor_pb2.FileDescriptorProto:
     file = descriptor_pb2.FileDescriptorProto(name="tailstop_otlp.proto", syntax="proto3")
-    for name, fields in _MESSAGES.items():
+    for name, fields in MESSAGES.items():
         message = file.message_type.add(name=name)
         for field_name, number, declared in fields:
             field = message.field.add(name=field_name, number=number)
             field.label = field.LABEL_OPTIONAL if isinstance(declared, str) else field.LABEL_REPEATED
             kind = declared if isinstance(declared, str) else declared[0]
-            if kind in _MESSAGES:
+            if kind in MESSAGES:
                 field.type, field.type_name = field.TYPE_MESSAGE, f".{kind}"
             else:
                 field.type = getattr(field, f"TYPE_{kind.upper()}")

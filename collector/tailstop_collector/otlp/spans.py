@@ -9,7 +9,7 @@ from msgspec import Struct
 from tailstop.errors import TailstopError
 
 MAX_REQUEST_BYTES = 64 << 20  # unpacked
-MAX_REQUEST_SPANS = 250_000
+MAX_REQUEST_SPANS = 50_000
 MAX_DEPTH = 32  # arrays and maps inside one attribute
 
 # Parts of a span that travel among its attributes, so that one JSON object stores them all.

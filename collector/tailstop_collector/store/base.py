@@ -9,7 +9,7 @@ import shutil
 from abc import ABC, abstractmethod
 from collections import defaultdict
 from collections.abc import Collection, Iterator, Mapping, Sequence
-from contextlib import AbstractContextManager, ExitStack
+from contextlib import AbstractContextManager, ExitStack, closing
 from pathlib import Path
 from typing import NamedTuple, Protocol
 
@@ -24,7 +24,9 @@ from tailstop_collector.otlp.spans import EVENTS, STATUS_MESSAGE
 from tailstop_collector.runs.assign import Reassignment
 from tailstop_collector.runs.state import RunRow, Tracked
 from tailstop_collector.store import trajectory
+from tailstop_collector.store.errors import Overloaded
 from tailstop_collector.store.owner import claim
+from tailstop_collector.store.reserve import DiskReserve
 from tailstop_collector.store.tables import RUN_COLUMNS, DetailFrame, Parameters, key_of, records_in, runs_in
 
 FOLDER = "store"
@@ -106,12 +108,18 @@ class Store(ABC):
             self.scratch = self.folder / "scratch"  # on the store's disk, and emptied at each start
             shutil.rmtree(self.scratch, ignore_errors=True)
             self.scratch.mkdir()
+            self.reserve = opened.enter_context(closing(DiskReserve(self.scratch)))
             self._open(opened)
+            self._files = {path: path.stat().st_ino for path in self._lasting_files()}
             self.close = opened.pop_all().close
 
     @abstractmethod
     def _open(self, opened: ExitStack) -> None:
         """Sets `database` and `next_seq`."""
+
+    def _lasting_files(self) -> list[Path]:
+        """Those that are never replaced while the store is open."""
+        return [self.folder / "owner.lock"]
 
     # For the writer thread.
 
@@ -120,9 +128,9 @@ class Store(ABC):
         self.next_seq += count
         return self.next_seq - count
 
-    @abstractmethod
-    def check_room(self) -> None:
-        """Raises Overloaded when no more spans should be stored."""
+    def gather_seconds(self) -> float:
+        """The least time from one commit of spans to the next."""
+        return 0
 
     @abstractmethod
     def may_hold(self, run_id: str) -> bool:
@@ -164,6 +172,13 @@ class Store(ABC):
         """After one of STORE_FAULTS. Raises while the store still cannot be written."""
 
     # For any thread.
+
+    def check_room(self) -> None:
+        """Raises Overloaded when no more spans should be stored. What is written to a removed file would be lost."""
+        for path, inode in self._files.items():
+            if not path.exists() or path.stat().st_ino != inode:
+                raise Overloaded(f"{path} was removed or replaced; restart the collector")
+        self.reserve.refill()
 
     @abstractmethod
     def purge(self) -> None:

@@ -24,6 +24,7 @@ _json = msgspec.json.Encoder(decimal_format="number").encode
 
 QUESTION_SECONDS = 30
 MAX_ANSWER_BYTES = 1 << 30
+SLICE_BYTES = 4 << 20  # written at a time, since JSON and CSV take many times their rows' memory
 
 
 def export_runs(store: Store, where: str, params: Parameters, path: Path, format: Format) -> None:
@@ -60,7 +61,8 @@ def _bounded(batches: pa.RecordBatchReader) -> Iterator[pa.RecordBatch]:
         size += batch.nbytes
         if size > MAX_ANSWER_BYTES:
             raise TailstopError(f"the answer is larger than {MAX_ANSWER_BYTES >> 30} GiB; narrow it, or use export")
-        yield batch
+        rows = max(1, len(batch) * SLICE_BYTES // max(batch.nbytes, 1))
+        yield from (batch.slice(first, rows) for first in range(0, len(batch), rows))
 
 
 def _write(path: Path, format: Format, schema: pa.Schema, batches: Iterable[pa.RecordBatch]) -> None:

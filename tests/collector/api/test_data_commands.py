@@ -20,6 +20,7 @@ from tailstop_collector.store import open_store
 from tailstop_collector.store.duckdb.details import FILE
 from tailstop_collector.store.tables import DetailFrame
 from tests.support.agent_spans import STEP_USD, run_spans, send
+from tests.support.clickhouse import DUCKDB_ONLY
 from tests.support.collector import Collector
 from tests.support.span_changes import http_call, unnamed, with_attributes
 
@@ -27,8 +28,8 @@ FORMULAS = ["=1+1", "+1", "-1", "@SUM(A1)", "\uff1d1"]
 
 
 @pytest.fixture(scope="module")
-def collector(tmp_path_factory):
-    with Collector(tmp_path_factory.mktemp("home")) as started:
+def collector(tmp_path_factory, new_store):
+    with Collector(tmp_path_factory.mktemp("home"), env={"TAILSTOP_STORE": new_store()}) as started:
         send(started, run_spans("short", 2, task="known"), run_spans("long", 3, task="known"))
         send(started, run_spans("looping", 20, loop=True, ended=False))
         yield started
@@ -114,8 +115,45 @@ def test_a_slow_question_is_stopped(home):
     store.close()
 
 
+@pytest.mark.parametrize(
+    "value",
+    [
+        "repeat('x', 1500000000)",
+        "repeat(repeat('x', 9000), 9000)",
+        "lpad('x', 100000000, 'x')",
+        "range(100000000)",
+        "generate_series(DATE '2000-01-01', DATE '2002-01-01', INTERVAL 1 SECOND)",
+        "list_resize([1], 100000000)",
+        "replace(repeat('x', 9000), 'x', repeat('y', 9000))",
+        "printf('%100000000d', 1)",
+    ],
+)
+@DUCKDB_ONLY
+def test_sql_makes_no_huge_value_from_a_small_one(tailstop, value):
+    assert "at most 10,000" in tailstop("sql", f"SELECT len({value}) FROM runs", status=1)
+
+
+def test_sql_gives_small_values_and_brings_no_huge_one_into_the_collector(tailstop):
+    refusal = tailstop("sql", "SELECT repeat(repeat('x', 9000), 9000) FROM runs LIMIT 2", status=1)
+    assert "at most 10,000" in refusal or "ask for shorter values" in refusal
+    small = "SELECT repeat('#', steps) AS bar, replace(id, 'o', '00') AS name FROM runs WHERE id = 'long'"
+    assert json.loads(tailstop("sql", small, "--json")) == [{"bar": "###", "name": "l00ng"}]
+
+
+def test_a_question_that_swells_step_by_step_is_stopped(home):
+    doubled = "SELECT 'xxxxxxxx' || range AS text FROM range(64)"
+    for _ in range(18):
+        doubled = f"SELECT text || text || random() AS text FROM ({doubled})"
+    with (
+        closing(open_store(home)) as store,
+        pytest.raises(TailstopError, match=r"(?i)memory"),
+        store.ask(f"SELECT max(len(text || text)) FROM (SELECT text || text AS text FROM ({doubled}))", 30) as rows,
+    ):
+        rows.read_all()
+
+
 @pytest.mark.parametrize("by", ["id", "--session", "--label"])
-def test_delete_leaves_nothing_of_a_run_in_any_file(tailstop, collector, by):
+def test_delete_leaves_nothing_of_a_run_in_any_file(tailstop, collector, request, by):
     name, text = secrets.token_hex(12), secrets.token_hex(20)
     spans = list(
         run_spans(name, 20, loop=True, ended=False, text=text, **{"session.id": name, "tailstop.label.user": name})
@@ -135,7 +173,14 @@ def test_delete_leaves_nothing_of_a_run_in_any_file(tailstop, collector, by):
     assert collector.get(f"runs/beside-{by}/spans/{neighbour[1]['spanId']}")["output"] == "page 0"
     files = [file for file in collector.home.rglob("*") if file.is_file()]
     assert [file for file in files if name.encode() in file.read_bytes()] == []
-    assert not any(text.encode() in detail for detail in all_details(collector.home / "store"))
+    if address := collector.env["TAILSTOP_STORE"]:
+        for table in ("span_rows", "run_rows", "trace_runs"):
+            left = request.getfixturevalue("clickhouse").execute(
+                f"SELECT * FROM {table} SETTINGS apply_deleted_mask = 0", address
+            )
+            assert name not in left and text not in left
+    else:
+        assert not any(text.encode() in detail for detail in all_details(collector.home / "store"))
 
 
 def all_details(folder):
@@ -156,6 +201,9 @@ def test_delete_by_age_and_its_refusals(tailstop, collector):
 
 
 def test_a_backup_unpacks_into_a_working_home(tailstop, collector, home, tmp_path):
+    if collector.env["TAILSTOP_STORE"]:
+        assert "ClickHouse's own BACKUP" in tailstop("backup", tmp_path / "backup.tar", status=1)
+        return
     tailstop("backup", tmp_path / "backup.tar")
     with tarfile.open(tmp_path / "backup.tar") as archive:
         archive.extractall(home, filter="data")

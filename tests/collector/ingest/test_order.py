@@ -8,10 +8,7 @@ from msgspec import structs
 from tailstop_collector.analytics.history import stored_events
 from tailstop_collector.ingest import changeset
 from tests.support.agent_spans import run_spans
-from tests.support.clickhouse import DUCKDB_ONLY
 from tests.support.span_changes import child_of, http_call, shifted, unnamed
-
-pytestmark = DUCKDB_ONLY  # tests/fleet scatters the same spans over collectors on ClickHouse
 
 NO_KILLS = 'rules: [{name: loop, when: "steps < 0", then: alert}]'
 
@@ -55,7 +52,7 @@ def send_in_pieces(pipeline, rng, spans, restarts):
 
 
 @pytest.mark.parametrize("seed", range(4))
-def test_figures_do_not_depend_on_order_batching_resends_or_restarts(pipeline, home, monkeypatch, seed):
+def test_figures_do_not_depend_on_order_batching_resends_or_restarts(pipeline, home, new_store, monkeypatch, seed):
     rng = random.Random(seed)
     spans = mixed_spans(rng)
     pipeline.restart(NO_KILLS)
@@ -65,6 +62,7 @@ def test_figures_do_not_depend_on_order_batching_resends_or_restarts(pipeline, h
 
     pipeline.close()
     (home / "store").rename(home / "first")
+    monkeypatch.setenv("TAILSTOP_STORE", new_store())
     monkeypatch.setattr(changeset, "MAX_OPEN_WEIGHT", rng.choice([1, 60, 10_000]))
     pipeline.open()
     again = spans + rng.sample(spans, len(spans) // 4)

@@ -17,15 +17,17 @@ from tailstop_collector.ingest.erase import Erasure
 from tailstop_collector.store import Overloaded, open_store
 from tailstop_collector.store.duckdb import store as duckdb_store
 from tests.support.agent_spans import body_of, run_spans, send
+from tests.support.clickhouse import DUCKDB_ONLY
+from tests.support.collector import Collector
 from tests.support.waiting import eventually, free_port
 
 JSON = {"Content-Type": "application/json"}
 
 
 @pytest.fixture
-def new_store():
-    """These are about DuckDB's files."""
-    return lambda: ""
+def collector(home, new_store):
+    with Collector(home, env={"TAILSTOP_STORE": new_store()}) as started:
+        yield started
 
 
 def sql(collector, text):
@@ -66,6 +68,7 @@ def test_every_acknowledged_span_is_there_once_after_hard_kills(collector):
     assert collector.get("runs/looping")["kill"] == collector.get("runs/undisturbed")["kill"] is not None
 
 
+@DUCKDB_ONLY
 @pytest.mark.skipif(sys.platform != "linux", reason="needs prlimit")
 def test_writes_that_fail_give_503_and_fail_the_health_check_until_they_work_again(collector):
     send(collector, run_spans("before", 2))
@@ -87,6 +90,7 @@ def test_writes_that_fail_give_503_and_fail_the_health_check_until_they_work_aga
     assert f"pid {collector.process.pid}, at {collector.url}" in second.stderr
 
 
+@DUCKDB_ONLY
 def test_a_nearly_full_disk_refuses_spans_and_still_answers(pipeline, monkeypatch):
     pipeline.send(run_spans("before", 1))
     with monkeypatch.context() as patch, pytest.raises(Overloaded, match="is full"):
@@ -99,8 +103,8 @@ def test_a_nearly_full_disk_refuses_spans_and_still_answers(pipeline, monkeypatc
 
 def test_a_stalled_store_fills_a_bounded_queue_and_loses_nothing_of_it(pipeline, monkeypatch):
     monkeypatch.setattr(write_queue, "MAX_QUEUED_SPANS", 1000)
-    going, append, accepted = threading.Event(), pipeline.store.details.append, []
-    monkeypatch.setattr(pipeline.store.details, "append", lambda *frames: going.wait() and append(*frames))
+    going, commit, accepted = threading.Event(), pipeline.store.commit, []
+    monkeypatch.setattr(pipeline.store, "commit", lambda changes: going.wait() and commit(changes))
     with pytest.raises(Overloaded):
         for number in range(20):
             accepted.append(pipeline.submit(run_spans(f"run-{number}", 50, ended=False)))
@@ -126,6 +130,7 @@ def test_spans_that_arrive_while_delete_rewrites_the_file_are_kept(pipeline):
     assert pipeline.rows("SELECT id, spans, (SELECT count(*) FROM spans) FROM runs") == [("kept", sent, sent)]
 
 
+@DUCKDB_ONLY
 def test_the_log_is_applied_once_wherever_a_crash_left_it(pipeline, home):
     log, spans = home / "store/staged.log", list(run_spans("a", 2))
     pipeline.send(spans[:2])

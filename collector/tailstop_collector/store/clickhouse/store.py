@@ -41,6 +41,9 @@ from tailstop_collector.store.tables import (
 # change, such as a kill, wins. The other is then written again.
 USUAL_STEP, DECISIVE_STEP = 2, 1000
 SEQ_SPREAD = 1 << 24  # keeps apart the numbers of collectors that go on from the same one
+MANY_PARTS = 100  # in one table. By default the server slows inserts at 1,000
+COUNT_PARTS_EVERY_SECONDS = 5
+GATHER_SECONDS = 1
 
 Row = dict[str, Any]
 
@@ -84,14 +87,20 @@ class ClickHouseStore(Store):
     def __init__(self, home: Path, address: str) -> None:
         self._address = address
         self._versions: dict[str, int] = {}  # of the rows that the next commit replaces
+        self._parts, self._parts_due = 0, 0.0
         super().__init__(home)
 
     def _open(self, opened: ExitStack) -> None:
         self.database = opened.enter_context(closing(ClickHouse(self._address)))
         self.next_seq = time.time_ns()
 
-    def check_room(self) -> None:
-        """The server refuses by itself."""
+    def gather_seconds(self) -> float:
+        """Each commit makes parts, and the server refuses inserts when its merges fall too far behind."""
+        if time.monotonic() >= self._parts_due:
+            self._parts_due = time.monotonic() + COUNT_PARTS_EVERY_SECONDS
+            sql = "SELECT max(active_parts) FROM system.tables WHERE database = currentDatabase()"
+            self._parts = self.database.read(sql)[0][0].as_py() or 0
+        return GATHER_SECONDS if self._parts > MANY_PARTS else 0
 
     def may_hold(self, run_id: str) -> bool:
         return True

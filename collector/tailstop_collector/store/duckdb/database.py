@@ -7,15 +7,17 @@ keeps a journal of the commits made meanwhile, and replays that onto the copy be
 
 import shutil
 import threading
+import time
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import closing, contextmanager, suppress
 from pathlib import Path
 
 import duckdb
 import pyarrow as pa
 
 from tailstop.errors import TailstopError
-from tailstop_collector.store.duckdb.sandbox import check_question
+from tailstop_collector.store import waiting
+from tailstop_collector.store.duckdb.sandbox import check_question, supervised
 from tailstop_collector.store.duckdb.schema import FILE, TABLES, attach, connect, migrate, outdated_tables
 from tailstop_collector.store.duckdb.wal import WriteAheadLog
 from tailstop_collector.store.errors import Overloaded
@@ -26,19 +28,22 @@ Statement = Callable[[Connection], object]
 
 BATCH_ROWS = 16_384
 MAX_JOURNAL_BYTES = 128 << 20
+WRITER_SECONDS = 60  # that a reader waits for its turn to apply the log
+WATCH_EVERY_SECONDS = 5
 _OUTAGES = (
     *(duckdb.FatalException, duckdb.IOException, duckdb.OutOfMemoryException),
-    *(duckdb.ConnectionException, duckdb.TransactionException),
+    *(duckdb.ConnectionException, duckdb.TransactionException, duckdb.InterruptException),
 )
 
 
 class DuckDB:
     """Any thread may read, and sees all that has been written. Writes take turns under a lock."""
 
-    def __init__(self, folder: Path, scratch: Path) -> None:
+    def __init__(self, folder: Path, scratch: Path, make_room: Callable[[], None]) -> None:
+        self._make_room = make_room
         self._path, self._scratch = folder.resolve() / FILE, scratch.resolve()
         self._idle: list[Connection] = []
-        self._busy: set[Connection] = set()
+        self._busy: dict[Connection, float] = {}  # and since when
         self._readers = threading.Condition()
         self._writing, self._copying = threading.RLock(), threading.Lock()
         self._writes: list[Statement] | None = None  # of the open transaction
@@ -48,6 +53,8 @@ class DuckDB:
             self._open()
         except (duckdb.Error, OSError) as error:
             raise TailstopError(f"cannot open {self._path}: {error}") from error
+        self._closed = threading.Event()
+        threading.Thread(target=self._interrupt_late_readers, name="tailstop-deadlines", daemon=True).start()
 
     def query(self, sql: str, parameters: Parameters = None) -> pa.Table:
         with self._reader() as reader:
@@ -60,21 +67,12 @@ class DuckDB:
 
     @contextmanager
     def ask(self, sql: str, seconds: float) -> Iterator[pa.RecordBatchReader]:
-        with self._reader() as reader:
-            reader.execute("BEGIN TRANSACTION READ ONLY")
-            alarm = threading.Timer(seconds, reader.interrupt)
-            alarm.start()
-            try:
-                check_question(reader, sql)
-                with reader.sql(sql).to_arrow_reader(BATCH_ROWS) as rows:
-                    yield rows
-            except (duckdb.Error, OSError, pa.ArrowException) as error:
-                late = alarm.finished.is_set()
-                raise TailstopError(f"the query was stopped after {seconds:g} s" if late else str(error)) from error
-            finally:
-                alarm.cancel()
-                alarm.join()
-                reader.rollback()
+        # On a connection of its own, since the sandbox redefines functions there.
+        with self._reader() as reader, closing(reader.cursor().execute("USE store")) as own, supervised(own, seconds):
+            check_question(own, sql)
+            own.execute("BEGIN TRANSACTION READ ONLY")
+            with own.sql(sql).to_arrow_reader(BATCH_ROWS) as rows:
+                yield rows
 
     @contextmanager
     def transaction(self) -> Iterator[None]:
@@ -124,6 +122,17 @@ class DuckDB:
             self._reopen(copy)
 
     def close(self) -> None:
+        self._closed.set()
+        self._disconnect()
+
+    def _interrupt_late_readers(self) -> None:
+        while not self._closed.wait(WATCH_EVERY_SECONDS):
+            with self._readers, suppress(duckdb.ConnectionException):
+                for reader, since in self._busy.items():
+                    if time.monotonic() - since > waiting.LONGEST_SECONDS:
+                        reader.interrupt()
+
+    def _disconnect(self) -> None:
         for connection in (*self._idle, *self._busy, self._writer):
             connection.close()
         self._wal.close()
@@ -144,7 +153,7 @@ class DuckDB:
                 raise Overloaded("the store is busy with a long export or query")
             if successor:
                 self._writer.execute("CHECKPOINT")  # a log left over would be replayed onto the successor
-            self.close()
+            self._disconnect()
             try:
                 if successor:
                     successor.replace(self._path)
@@ -153,6 +162,7 @@ class DuckDB:
 
     @contextmanager
     def _transaction(self) -> Iterator[None]:
+        self._make_room()
         self._writer.begin()
         writes = self._writes = []
         try:
@@ -182,13 +192,18 @@ class DuckDB:
             self._write(lambda connection: connection.from_arrow(rows.runs).insert_into("runs"))
 
     def _flush(self) -> None:
-        if self._wal:
-            with self._writing:
-                if self._wal:
-                    with self._transaction():
-                        self._insert(self._wal.gathered())
-                        self.execute(f"UPDATE meta SET staged = {self._wal.number}")
-                    self._wal.clear()
+        if not self._wal:
+            return
+        if not self._writing.acquire(timeout=WRITER_SECONDS):
+            raise Overloaded(f"a write to the store has not finished in {WRITER_SECONDS} s")
+        try:
+            if self._wal:
+                with self._transaction():
+                    self._insert(self._wal.gathered())
+                    self.execute(f"UPDATE meta SET staged = {self._wal.number}")
+                self._wal.clear()
+        finally:
+            self._writing.release()
 
     @contextmanager
     def _copy(self, journal: list[Statement] | None) -> Iterator[Path]:
@@ -215,12 +230,12 @@ class DuckDB:
             self._flush()
             with self._readers:
                 reader = self._idle.pop() if self._idle else self._writer.cursor().execute("USE store")
-                self._busy.add(reader)
+                self._busy[reader] = time.monotonic()
             try:
                 yield reader
             finally:
                 with self._readers:
-                    self._busy.remove(reader)
+                    del self._busy[reader]
                     self._idle.append(reader)
                     self._readers.notify_all()
         except duckdb.Error as error:

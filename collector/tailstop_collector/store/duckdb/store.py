@@ -4,7 +4,6 @@ A commit writes the attributes first, so a stored span always has them. One coll
 cached is never out of date and its commits never conflict.
 """
 
-import shutil
 import time
 from collections.abc import Collection, Mapping, Sequence
 from contextlib import ExitStack, closing
@@ -13,6 +12,7 @@ from pathlib import Path
 from tailstop_collector.normalize.record import Record
 from tailstop_collector.runs.state import Tracked
 from tailstop_collector.store.base import LAST_SEQ, OF_RUNS, Commit, Conflicts, MovedSpans, SessionRun, Store, StoredRun
+from tailstop_collector.store.duckdb import details, schema, wal
 from tailstop_collector.store.duckdb.database import DuckDB
 from tailstop_collector.store.duckdb.details import Details
 from tailstop_collector.store.errors import Overloaded
@@ -47,7 +47,7 @@ class DuckDBStore(Store):
     database: DuckDB
 
     def _open(self, opened: ExitStack) -> None:
-        self.database = opened.enter_context(closing(DuckDB(self.folder, self.scratch)))
+        self.database = opened.enter_context(closing(DuckDB(self.folder, self.scratch, self.reserve.make_room)))
         self.details = opened.enter_context(closing(Details(self.folder)))
         self._drop_stray_details()
         # From the clock, so that numbers that were deleted are not given out again.
@@ -60,8 +60,14 @@ class DuckDBStore(Store):
                     for name in batch[0].to_pylist():
                         self._names.add(name)
 
+    def _lasting_files(self) -> list[Path]:
+        return [*super()._lasting_files(), self.folder / details.FILE, self.folder / wal.FILE]
+
     def check_room(self) -> None:
-        if shutil.disk_usage(self.folder).free <= RESERVE_BYTES:
+        super().check_room()
+        if not (path := self.folder / schema.FILE).exists():
+            raise Overloaded(f"{path} was removed; restart the collector")
+        if self.reserve.free_bytes() <= RESERVE_BYTES:
             raise Overloaded(f"the disk that holds {self.folder} is full")
 
     def may_hold(self, run_id: str) -> bool:
