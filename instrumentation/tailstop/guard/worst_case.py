@@ -137,15 +137,16 @@ def _dearest(tariff: Tariff, request: Request, input_tokens: int) -> tuple[float
     sent = max(rates.input * (LONG_CACHE_FACTOR if request.long_cache else 1), written)
     output = max(rates.output, rates.reasoning)
     for kind in tariff.media:
-        output = max(output, tariff.token_rate(f"output_{kind}_tokens", input_tokens))
-        if (rate := tariff.token_rate(f"input_{kind}_tokens", input_tokens)) > sent and _may_carry(request, kind):
+        output = max(output, own_output := tariff.token_rate(f"output_{kind}_tokens", input_tokens))
+        rate = tariff.token_rate(f"input_{kind}_tokens", input_tokens)
+        if rate > sent and (own_output or _may_carry(request, kind)):  # a voice session's audio is in no request
             sent = rate
     return input_tokens * sent + rates.request, output
 
 
 def _may_carry(request: Request, kind: str) -> bool:
-    """A request with no transcript of its own, as in a voice session, does not show what the provider holds."""
-    return bool(request.continues or not request.messages or _SIGNS[kind].search(request.body))
+    """Context that the provider holds may be of any kind."""
+    return bool(request.continues or request.cache or _SIGNS[kind].search(request.body))
 
 
 def _note_key(key: tuple[str, str]) -> int:
