@@ -15,6 +15,7 @@ COMMANDS = {
     "runs": ["runs", "show", "report"],
     "control": ["kill", "resume", "approvals", "approve", "deny"],
     "data": ["import", "export", "sql", "backup", "delete", "move"],
+    "spend": ["spend"],
     "rules": ["rules"],
     "budgets": ["budgets"],
     "webhooks": ["webhooks"],

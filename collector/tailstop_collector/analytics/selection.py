@@ -41,6 +41,7 @@ class Selection:
     until: str | None = None
     search: str | None = None
     condition: str | None = None
+    waste: str | None = None
 
     def window(self) -> tuple[datetime | None, datetime | None]:
         return moment(self.since) if self.since else None, moment(self.until) if self.until else None
@@ -53,6 +54,7 @@ class Selection:
             "model": ("list_contains(models, $model)", self.model),
             "session": ("session = $session", self.session),
             "rule": ("(kill_rule = $rule OR list_contains(flagged_rules, $rule))", self.rule),
+            "waste": ("list_contains(waste_kinds, $waste)", self.waste),
             "since": ("started_at >= $since", since),
             "until": ("started_at < $until", until),
             "search": (

@@ -58,6 +58,7 @@ async def _selection(
     since: Annotated[str | None, Query(description="Started at or after: an ISO time, or an age such as 24h")] = None,
     until: Annotated[str | None, Query(description="Started before")] = None,
     search: Annotated[str | None, Query(description="Part of an id, task, session or story")] = None,
+    waste: Annotated[str | None, Query(description="With this kind of waste")] = None,
     where: Annotated[str | None, Query(description="In the rules' language")] = None,
 ) -> Selection:
     return Selection(
@@ -69,6 +70,7 @@ async def _selection(
         label=label,
         since=since,
         until=until,
+        waste=waste,
         search=search,
         condition=where,
     )

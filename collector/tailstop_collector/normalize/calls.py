@@ -10,7 +10,7 @@ from tailstop.core import fingerprints, hosted_tools
 from tailstop.core.events import NANOS_PER_USD, Usage
 from tailstop.core.price_list import billing_provider
 from tailstop.core.prices import Basis, Prices, Served, estimate_tokens
-from tailstop.core.usage import add_units, has_details, objects_in, read_usage, reconcile
+from tailstop.core.usage import add_units, has_details, has_long_cache, objects_in, read_usage, reconcile
 from tailstop.core.values import count_of, first_count, first_name, name_of, parsed
 from tailstop_collector.normalize import messages
 from tailstop_collector.normalize.conventions.genai import MEDIA_UNITS
@@ -95,6 +95,10 @@ def read_cost(record: Record, attributes: Attributes, plan: ReadPlan, prices: Pr
     if used.input_tokens or used.output_tokens:
         guessed = guessed or record.estimated or plan.partial_usage
         record.basis = Basis(served, used if has_details(used) else None, guessed)
+        if keys.cache_read or ((whole or keys.usage) and "cache" in str(objects).lower()):
+            record.read_rate = 0.0  # so that a count of 0 is known to be a miss
+        if not plan.plain_usage or whole:
+            record.reasoning_tokens, record.long_cache = used.reasoning_tokens, has_long_cache(used)
         set_cost(record, record.basis, used, prices)
 
 
@@ -103,6 +107,10 @@ def set_cost(record: Record, basis: Basis, used: Usage, prices: Prices) -> None:
     if (nanos := cost.nanos) > MAX_NANOS:
         cost, nanos = cost.scaled_to(MAX_NANOS), MAX_NANOS
     record.cost_nanos, record.cost_parts = nanos, cost.parts
+    if used.cache_read_tokens:
+        record.read_rate = cost.cache_read / used.cache_read_tokens
+    elif used.cache_write_tokens or record.read_rate is not None:
+        record.read_rate = prices.tariff(basis.served, record.start_ns).rates(used.input_tokens).cache_read
     record.estimated = cost.estimated or (basis.guessed and nanos > 0)
 
 
@@ -146,9 +154,14 @@ def read_tool(record: Record, attributes: Attributes, plan: ReadPlan, prices: Pr
         result = result or attributes.get(STATUS_MESSAGE)
     record.arguments = _of_arguments(arguments)
     record.result = fingerprints.of_result(result, record.failed)
+    record.result_chars = _size(result) if record.result else None
     if prices.has_tools:
         tokens = estimate_tokens(_characters(attributes, keys.arguments + keys.result, []))
         record.cost_nanos = min(prices.tool_cost(record.tool, tokens), MAX_NANOS)
+
+
+def _size(result: Any) -> int | None:
+    return len(result) if type(result) is str else None if result is None else len(str(result))
 
 
 def _detail(used: Usage) -> tuple[int, ...]:
@@ -201,6 +214,8 @@ def _read_prompt(record: Record, attributes: Attributes, plan: ReadPlan) -> None
     if text.strip() and not (record.user_message or record.tools_asked):  # a redacted question equals no other
         record.user_message = fingerprints.of_arguments([record.span_id])
     record.answers = tuple(map(fingerprints.of_result, tail.results[-_MAX_CALLS:]))
+    if tail.results:
+        record.answer_chars = tuple(map(_size, tail.results[-_MAX_CALLS:]))
 
 
 def _estimate(record: Record, used: Usage, attributes: Attributes, plan: ReadPlan) -> None:
@@ -213,7 +228,7 @@ def _estimate(record: Record, used: Usage, attributes: Attributes, plan: ReadPla
     reply = _characters(attributes, plan.keys.reply, plan.numbered_reply)
     record.context_tokens = used.input_tokens = estimate_tokens(prompt) or UNSEEN_INPUT_TOKENS
     used.output_tokens = used.output_tokens or estimate_tokens(reply) or UNSEEN_OUTPUT_TOKENS
-    record.estimated = True
+    record.estimated = record.input_guessed = True
 
 
 def _characters(attributes: Attributes, keys: Names, numbered: Numbered) -> int:

@@ -6,7 +6,7 @@ Any other is read by the plan for its shape (`plans.py`), with `calls.py` for a 
 
 import time
 from contextlib import suppress
-from typing import Any
+from typing import Annotated, Any
 
 import msgspec
 from msgspec import Struct, structs
@@ -14,10 +14,11 @@ from msgspec import Struct, structs
 from tailstop.core import attributes as own
 from tailstop.core import fingerprints
 from tailstop.core.config import Config
-from tailstop.core.events import NS_PER_SECOND
+from tailstop.core.events import NS_PER_SECOND, Prompt
 from tailstop.core.identity import Naming, add_labels, run_and_session
 from tailstop.core.prices import Basis, Prices, Served
 from tailstop.core.redact import scrub, scrub_text
+from tailstop.core.usage import has_long_cache
 from tailstop.core.values import MAX_NAME_CHARS, count_of, first_name, name_of, parsed
 from tailstop.errors import report_own_fault
 from tailstop_collector.normalize import calls, details, messages
@@ -37,6 +38,8 @@ _LOCATING = ("service.", "host.", "process.pid", "container.", "k8s.", "cloud.",
 _COMMAND = ("process.command_args", "process.command_line")  # may hold a key that no name gives away
 _MARKS = ("agent", "handoff", "state", "progress")
 _MAX_ACTIONS = 8
+_Rate = Annotated[float, msgspec.Meta(ge=0, le=MAX_NANOS)]
+_read_prompt = msgspec.json.Decoder(Prompt).decode
 _read_basis = msgspec.json.Decoder(Basis).decode
 
 
@@ -271,6 +274,7 @@ def _read_guarded(record: Record, attributes: Attributes, plan: ReadPlan) -> Non
     elif get(OPERATION) == "execute_tool":
         record.kind, record.tool = "tool", first_name(attributes, plan.keys.tool)
         record.arguments, record.result = _number(get(own.ARGUMENTS)), _number(get(own.RESULT))
+        record.result_chars = count_of(attributes[own.RESULT_CHARS]) if own.RESULT_CHARS in attributes else None
     elif record.boundary or get(OPERATION) == "invoke_agent":
         record.kind, record.cost_nanos = "agent", 0
     elif own.COST_NANOS in attributes:
@@ -292,6 +296,11 @@ def _read_guarded_step(record: Record, attributes: Attributes, plan: ReadPlan) -
         record.basis = _read_basis(get(own.COST_BASIS, ""))
         parts = msgspec.convert(get(own.COST_PARTS), tuple[int, int, int, int, int])
         record.cost_parts = parts if min(parts) >= 0 and sum(parts) == record.cost_nanos else ()
+    with suppress(msgspec.DecodeError, TypeError):
+        record.prompt = _read_prompt(get(own.PROMPT, ""))
+        record.read_rate = msgspec.convert(get(own.CACHE_READ_RATE), _Rate)
+    record.reasoning_tokens = used.reasoning_tokens
+    record.long_cache = bool(record.basis and record.basis.usage and has_long_cache(record.basis.usage))
     record.user_message, record.reply = _number(get(own.USER_MESSAGE)), _number(get(own.REPLY))
     record.blank, record.compaction = bool(get(own.BLANK)), bool(get(own.COMPACTION))
     record.tools_asked = count_of(get(own.TOOLS_ASKED))

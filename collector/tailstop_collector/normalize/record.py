@@ -4,6 +4,7 @@ from typing import Literal
 
 from msgspec import Struct
 
+from tailstop.core.events import Prompt
 from tailstop.core.prices import Basis
 
 LOG = " log"  # ends the `library` of a log event
@@ -58,6 +59,11 @@ class Record(Struct, gc=False, omit_defaults=True):
     cost_parts: tuple[int, ...] = ()  # see `Cost.parts`; format 1 has none
     basis: Basis | None = None  # likewise
     metered: bool = False  # the span reports its usage
+    input_guessed: bool = False  # but not its input
+    reasoning_tokens: int = 0
+    read_rate: float | None = None  # these three are as in `Billed`
+    long_cache: bool = False
+    prompt: Prompt | None = None
     user_message: int = 0
     reply: int = 0
     blank: bool = False
@@ -65,11 +71,13 @@ class Record(Struct, gc=False, omit_defaults=True):
     tools_asked: int = 0
     asked: tuple[tuple[str, int], ...] = ()  # the reply's tool calls: name and arguments
     answers: tuple[int, ...] = ()  # the tool results that end the prompt
+    answer_chars: tuple[int | None, ...] = ()  # and their sizes
     message: str = ""  # of a log event with a part of its parent's content: the message's role, "choice" or "details"
 
     tool: str = ""
     arguments: int = 0
     result: int = 0
+    result_chars: int | None = None
 
     mark: Literal["", "agent", "handoff", "state", "progress"] = ""
     mark_name: str = ""

@@ -8,7 +8,7 @@ depend on order: the task, the labels and the ending.
 from bisect import bisect_left
 from collections.abc import Iterable, Iterator
 from copy import copy
-from itertools import islice
+from itertools import islice, zip_longest
 from operator import attrgetter
 
 from msgspec import Struct, structs
@@ -17,6 +17,7 @@ from tailstop.core.events import NS_PER_SECOND, Event, Mark, Step, ToolCall, han
 from tailstop.core.identity import MAX_LABELS
 from tailstop.core.tool_dedupe import same_tool
 from tailstop_collector.normalize.record import Record
+from tailstop_collector.runs.billed import billed_of
 from tailstop_collector.runs.dedupe import MAX_HOPS, Node, Tree, by_place
 
 MAX_LEAD_NS = 60 * NS_PER_SECOND  # a span that starts longer than this before its root is on a slow clock
@@ -297,7 +298,7 @@ class Assembly:
         agent, worker, depth = lane = self._lane(node, lanes)
         if not (self._has_tool_spans or record.guard):
             totals.tool_calls += told.tools_asked
-            self._add_asked(record, told.answers, index, lane, lanes)
+            self._add_asked(record, told, index, lane, lanes)
         if record.guard:
             told = record
         totals.steps += 1
@@ -317,19 +318,20 @@ class Assembly:
                 record.start_ns, record.end_ns, agent, worker, depth, record.model,
                 record.input_tokens + record.output_tokens, record.context_tokens, record.cost_nanos, record.estimated,
                 record.failed, told.user_message or self._user_message, told.reply, told.blank, told.tools_asked,
-                record.compaction,
+                record.compaction, billed=billed_of(record),
             )
         )  # fmt: skip
 
-    def _add_asked(
-        self, step: Record, answers: tuple[int, ...], index: int, lane: Lane, lanes: dict[Node, Lane]
-    ) -> None:
+    def _add_asked(self, step: Record, told: Record, index: int, lane: Lane, lanes: dict[Node, Lane]) -> None:
         """With no tool spans, a reply's tool calls become events once the next step shows their results."""
         for node in self._calls_beside(index, -1, lane, lanes):
             if node.record.kind == "step" and node.record.counted:
                 start_ns = min(node.record.end_ns, step.start_ns)
-                for call in _answered(node.told.asked, answers):
-                    self.events.append(ToolCall(start_ns, step.start_ns, *lane, *call))
+                calls = _answered(node.told.asked, told.answers)
+                sizes = told.answer_chars[-len(calls) :] if len(told.answer_chars) >= len(calls) else ()
+                for (tool, arguments, result), chars in zip_longest(calls, sizes if calls else ()):
+                    self.events.append(call := ToolCall(start_ns, step.start_ns, *lane, tool, arguments, result))
+                    call.result_chars = chars
                 return
 
     def _calls_beside(self, index: int, direction: int, lane: Lane, lanes: dict[Node, Lane]) -> Iterator[Node]:
@@ -370,7 +372,7 @@ class Assembly:
         self.events.append(
             ToolCall(
                 start_ns, end_ns, agent, worker, depth, tool, arguments, result, record.failed, 0,
-                record.cost_nanos,
+                record.cost_nanos, told.result_chars,
             )
         )  # fmt: skip
         if not record.guard and (target := handoff_target(tool)):

@@ -17,6 +17,7 @@ def with_messages(step: Record, events: list[Record]) -> Record:
         replied = max((place for place, event in enumerate(events) if event.message == "assistant"), default=-1)
         added = [event for event in events[replied + 1 :] if not (event.message == "system" and told.tools_asked)]
         told.answers = tuple(answer for event in added for answer in event.answers)
+        told.answer_chars = tuple(chars for event in added for chars in event.answer_chars)
         if not told.answers and (said := [event.user_message for event in added if event.user_message]):
             told.user_message = said[0] if len(said) == 1 else of_arguments(said)
     return told

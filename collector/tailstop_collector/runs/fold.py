@@ -8,11 +8,10 @@ from msgspec import Struct, field
 from tailstop.core.accounts import InnerAccounts
 from tailstop.core.events import Event, ToolCall
 from tailstop.core.facts import Facts
+from tailstop.core.profile import MAX_NAMES, OTHER_NAMES, Profile
 from tailstop.core.verdicts import Verdict
 
 CHECKPOINT_EVENTS = 256
-MAX_NAMES = 64  # of tools, and of models, that a run's figures tell apart
-OTHER_NAMES = "(others)"
 MOST = 2**63 - 1
 
 See = Callable[[Event], Sequence[Verdict]]
@@ -27,7 +26,7 @@ class Restart(Struct, array_like=True):
 
 
 class Position(Struct, array_like=True):
-    facts: Facts = field(default_factory=Facts)
+    facts: Facts = field(default_factory=lambda: Facts(profile=Profile()))
     events: int = 0
     restarts: int = 0
     tools: dict[str, list[int]] = {}  # uses, errors, nanoseconds

@@ -17,6 +17,7 @@ from tailstop.ledger import Kill, Refusal, RunInfo, RunState
 from tailstop_collector.normalize.record import Record
 from tailstop_collector.runs.assemble import Assembly
 from tailstop_collector.runs.fold import MOST, Fold, Restart, figures_of
+from tailstop_collector.runs.spending import Spending, add_spending
 
 FORMAT_VERSION = 2  # of the store
 _MEMO_PREFIX = bytes([FORMAT_VERSION])  # format 1 has none
@@ -116,6 +117,7 @@ class RunRow(Struct):
     models: Uses
     tools: Uses
     bookkeeping: Bookkeeping
+    spending: Spending
 
 
 class _Endings:
@@ -253,6 +255,7 @@ class Tracked:
             cost_usd_after_kill=nanos_after / NANOS_PER_USD,
             flags=memo.flags,
         )
+        spending = add_spending(run, now.facts, summary.cost_nanos, nanos_after)
         bookkeeping = Bookkeeping(
             first_seq=self.first_seq,
             revision=self.revision,
@@ -266,7 +269,7 @@ class Tracked:
             tokens=summary.input_tokens + summary.output_tokens,
             memo=pack_memo(memo),
         )
-        return RunRow(run, now.facts.peaks(), _uses(self._models), _uses(now.tools), bookkeeping)
+        return RunRow(run, now.facts.peaks(), _uses(self._models), _uses(now.tools), bookkeeping, spending)
 
     def _start_over(self) -> None:
         self.assembly = Assembly()

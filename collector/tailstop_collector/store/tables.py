@@ -15,6 +15,7 @@ import xxhash
 from msgspec import Struct, structs
 
 from tailstop.core.facts import PEAK_COLUMNS
+from tailstop.core.profile import ModelSpend
 from tailstop.core.runs import Flag, KillRecord, RunSummary
 from tailstop.errors import TailstopError
 from tailstop_collector.normalize.record import Record
@@ -25,6 +26,8 @@ Parameters = Mapping[str, Any] | None
 _ARROW_TYPES = {
     int: pa.int64(),
     float: pa.float64(),
+    int | None: pa.int64(),
+    float | None: pa.float64(),
     bool: pa.bool_(),
     bytes: pa.binary(),
     datetime: pa.timestamp("us", "UTC"),
@@ -100,8 +103,9 @@ _NO_KILL = (None,) * len(KillRecord.__struct_fields__)
 _unpack_flags = msgspec.json.Decoder(list[Flag]).decode
 
 
-def _use(figures: list[str]) -> pa.DataType:
-    return pa.list_(pa.struct([("name", pa.string()), *((figure, pa.int64()) for figure in figures)]))
+def _use(figures: Sequence[str], names: Sequence[str] = ("name",)) -> pa.DataType:
+    texts = ((name, pa.string()) for name in names)
+    return pa.list_(pa.struct([*texts, *((figure, pa.int64()) for figure in figures)]))
 
 
 RUNS = pa.schema(
@@ -115,8 +119,16 @@ RUNS = pa.schema(
         ("model_use", _use(_MODEL_USE)),
         ("tool_use", _use(_TOOL_USE)),
         *_columns(Bookkeeping, Bookkeeping.__struct_fields__),
+        ("parts", _use(["added_tokens", "carried_tokens", "nanos"], ["kind", "tool"])),
+        ("waste", _use(["steps", "nanos"], ["kind", "subject"])),
+        ("waste_kinds", pa.list_(pa.string())),
+        ("model_spend", _use(ModelSpend.__struct_fields__)),
     ]
 )
+NULLABLE = {
+    *(field.name for field in structs.fields(RunSummary) if field.default is None),
+    *(name for name in RUNS.names if name.startswith("kill_")),
+}
 _RUN_ROW = pa.struct(RUNS)
 RUN_COLUMNS = ", ".join(
     f'"{name}"' for name in RUNS.names if name in RunSummary.__struct_fields__ or name.startswith("kill_")
@@ -140,6 +152,7 @@ def _run_values(row: RunRow) -> tuple[Any, ...]:
         row.models,
         row.tools,
         *structs.astuple(row.bookkeeping),
+        *structs.astuple(row.spending),
     )
 
 

@@ -13,6 +13,7 @@ NS_PER_SECOND = 1_000_000_000
 _HANDOFF_PREFIXES = ("transfer_to_", "transfer_back_to_", "handoff", "hand_off")
 
 Fingerprint = Annotated[int, Meta(ge=0, le=2**63 - 1)]
+Size = Annotated[int, Meta(ge=0, le=2**40)]
 
 
 class Usage(Struct, gc=False, omit_defaults=True):
@@ -37,6 +38,37 @@ class Pass(Struct, gc=False):
     usage: Usage
 
 
+class Prompt(Struct, gc=False, omit_defaults=True):
+    """What a guard saw of a request. Sizes are bytes of its JSON."""
+
+    tools: Fingerprint = 0
+    system: Fingerprint = 0
+    reply: Fingerprint = 0  # the one that it got
+    follows: Fingerprint = 0  # the last reply in it
+    # What became of the messages of the request that got that reply. Empty when the guard did not see that one.
+    edit: Literal["", "none", "rewritten", "dropped", "replaced"] = ""
+    changed_message: Size = 0  # the first, counting from 1
+    fixed_chars: Size = 0  # the tools and the system prompt
+    reply_chars: Size = 0  # these three are new in it
+    result_chars: Size = 0
+    message_chars: Size = 0
+    uncached: bool = False  # its API caches only on request, and it does not ask
+
+
+class Billed(Struct, array_like=True, gc=False):
+    """A step's usage as the provider reported it, and what that cost."""
+
+    input_tokens: int
+    output_tokens: int
+    cache_read_tokens: int
+    cache_write_tokens: int
+    reasoning_tokens: int
+    cost_parts: tuple[int, ...]  # see `Cost.parts`
+    read_rate: float | None  # for a token from the cache; None when the source gives no cache counts
+    long_cache: bool  # its cache writes live for an hour or more
+    prompt: Prompt | None = None
+
+
 class Step(Struct, tag=True, gc=False, omit_defaults=True):
     """One model call."""
 
@@ -57,6 +89,7 @@ class Step(Struct, tag=True, gc=False, omit_defaults=True):
     tools_asked: int = 0
     compaction: bool = False
     new_turn: bool = False  # its source knows that a person has just spoken; otherwise `Turns` works that out
+    billed: Billed | None = None  # None when its usage is a guess
 
 
 class ToolCall(Struct, tag=True, gc=False, omit_defaults=True):
@@ -71,6 +104,7 @@ class ToolCall(Struct, tag=True, gc=False, omit_defaults=True):
     failed: bool = False
     tokens: int = 0
     cost_nanos: int = 0
+    result_chars: int | None = None
 
 
 class Mark(Struct, tag=True, gc=False, omit_defaults=True):

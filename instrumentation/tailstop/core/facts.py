@@ -1,9 +1,13 @@
 """A run's running figures: one pass over its events, in bounded memory."""
 
+import math
+
 from msgspec import Struct, field
 
+from tailstop.core.contexts import Segment
 from tailstop.core.events import NANOS_PER_USD, NS_PER_SECOND, Event, Mark, Step, ToolCall, handoff_target
 from tailstop.core.loop_signs import MAX_NAME, SIGNS, Loop, LoopSettings, Signs
+from tailstop.core.profile import Profile, Waste, wasted_nanos
 from tailstop.core.reply_loops import Streak, Talk
 from tailstop.core.selectors import matches_any
 from tailstop.core.tool_loops import Lane
@@ -48,6 +52,7 @@ class Facts(Struct, array_like=True, gc=False):
     turns: Turns = field(default_factory=Turns)
     stale: bool = False  # the latest event brought nothing new
     stale_nanos: int = 0  # what such calls have cost, each with its share of the step that asked for it
+    profile: Profile | None = None  # a guard keeps it only if a rule needs it
 
     @property
     def cost_usd(self) -> float:
@@ -56,6 +61,28 @@ class Facts(Struct, array_like=True, gc=False):
     @property
     def seconds(self) -> float:
         return 0.0 if self.started_ns is None else max(0, self.latest_ns - self.started_ns) / NS_PER_SECOND
+
+    # These two are NaN while they are not known, so that no comparison holds.
+    @property
+    def cache_rate(self) -> float:
+        return math.nan if not self.profile or (rate := self.profile.cache_rate) is None else rate
+
+    @property
+    def largest_result_tokens(self) -> float:
+        return math.nan if not self.profile or (tokens := self.profile.largest_result_tokens) is None else tokens
+
+    @property
+    def wasted_usd(self) -> float:
+        waste = self.waste(self.profile.segments() if self.profile else [])
+        return wasted_nanos(waste, self.cost_nanos) / NANOS_PER_USD
+
+    def waste(self, segments: list[Segment]) -> list[Waste]:
+        """`segments` are the profile's. Stale calls count only in a run that had a loop."""
+        waste = self.profile.waste(segments) if self.profile else []
+        if (loop := self.worst_loop) and self.stale_nanos:
+            steps = loop.last_step - loop.first_step + 1
+            waste.append(("loops", loop.tools[0] if loop.tools else "", steps, min(self.stale_nanos, self.cost_nanos)))
+        return waste
 
     def peaks(self) -> tuple[int, ...]:
         """The values of PEAK_COLUMNS."""
@@ -89,6 +116,8 @@ class Facts(Struct, array_like=True, gc=False):
             self.latest_ns = max(self.latest_ns, event.start_ns)
             self._add_mark(event)
             return
+        if self.profile:
+            self.profile.add(event)
         if event.end_ns > self.latest_ns:
             self.latest_ns = event.end_ns
         name = f"{event.agent}\0{event.worker}" if event.worker else event.agent

@@ -12,6 +12,11 @@ from tailstop.core.selectors import check_per
 
 Action = Literal["alert", "nudge", "kill"]
 
+SPEND_FACTS = {
+    "cache_rate": "The share of input tokens that were read from the cache.",
+    "wasted_usd": "Dollars lost to cache misses, loops, failing tools and large results.",
+    "largest_result_tokens": "The size of the largest tool result.",
+}
 RUN_FACTS = {
     "steps": "Model calls, with retries.",
     "tool_calls": "Tool calls.",
@@ -23,6 +28,7 @@ RUN_FACTS = {
     "agents": "Agents started.",
     "handoffs": "Handoffs from one agent to another.",
     "errors": "Model and tool calls that failed.",
+    **SPEND_FACTS,
 }
 LOOP_FACTS = {name: sign.meaning for name, sign in SIGNS.items()}
 WINDOW_FACTS = {

@@ -60,6 +60,9 @@ class RunSummary(Struct, kw_only=True):
     steps_after_kill: int = 0
     cost_usd_after_kill: float = 0.0
     flags: list[Flag] = []
+    cache_rate: float | None = None  # this and the next are null when its spans do not say
+    largest_result_tokens: int | None = None
+    wasted_usd: float = 0.0
 
 
 class TrajectoryEntry(Struct, kw_only=True):

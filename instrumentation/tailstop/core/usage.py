@@ -129,6 +129,11 @@ def without_passes(usage: Usage) -> Usage:
     return own
 
 
+def has_long_cache(usage: Usage) -> bool:
+    """Whether it wrote to the cache for an hour or more."""
+    return usage.cache_write_1h_tokens > 0 or LONG_CACHE_WRITES in (usage.units or ())
+
+
 def has_details(usage: Usage) -> bool:
     """Whether its price may depend on more than its counts of input, output and cache."""
     extras = usage.cache_write_1h_tokens or usage.reasoning_tokens or usage.web_searches or usage.units or usage.passes

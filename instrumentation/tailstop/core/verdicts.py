@@ -14,7 +14,8 @@ from tailstop.core.events import Event
 from tailstop.core.expressions import Compound, Fact, Node, Number, Reader, Statistic, compiled, explained, leaves
 from tailstop.core.facts import Facts
 from tailstop.core.loop_signs import SIGNS, Loop
-from tailstop.core.rules import Action, Rule
+from tailstop.core.profile import Profile
+from tailstop.core.rules import SPEND_FACTS, Action, Rule
 from tailstop.core.selectors import has_labels
 from tailstop.core.story import story, what_repeats
 
@@ -80,6 +81,7 @@ class _Checks(Struct):
     everything: list[_Check]
     floors: dict[str, float]
     timed: list[_Check]
+    need_profile: bool
 
 
 class RuleSet:
@@ -91,8 +93,10 @@ class RuleSet:
 
     def see(self, facts: Facts, event: Event, task: str, labels: Mapping[str, str]) -> Sequence[Verdict]:
         """Fold the event into the facts, and give the verdicts of the rules that it trips."""
-        facts.add(event, self._settings)
         checks = self._checks_of(task)
+        if checks.need_profile and facts.profile is None:
+            facts.profile = Profile()
+        facts.add(event, self._settings)
         if facts.signs:
             floors = checks.floors
             for sign, count in facts.signs.items():
@@ -123,6 +127,7 @@ class RuleSet:
             everything=checks,
             floors={sign: min([math.inf, *((c.floors or {}).get(sign, math.inf) for c in checks)]) for sign in SIGNS},
             timed=[check for check in checks if "seconds" in check.rule.facts],
+            need_profile=any(not check.rule.facts.isdisjoint(SPEND_FACTS) for check in checks),
         )
 
 

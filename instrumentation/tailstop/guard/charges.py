@@ -6,10 +6,10 @@ from msgspec import Struct, structs
 
 from tailstop.core import fingerprints, hosted_tools
 from tailstop.core.budgets import Amount
-from tailstop.core.events import Step, Usage
-from tailstop.core.prices import DISCOUNTED_WINDOWS, Basis, Cost, Prices, Served, estimate_tokens
+from tailstop.core.events import Billed, Step, Usage
+from tailstop.core.prices import DISCOUNTED_WINDOWS, Basis, Cost, Prices, Served, Tariff, estimate_tokens
 from tailstop.core.refusal import Refusal
-from tailstop.core.usage import COUNTS, LONG_CACHE_WRITES, add_units, has_details
+from tailstop.core.usage import COUNTS, LONG_CACHE_WRITES, add_units, has_details, has_long_cache
 from tailstop.ledger.calls import CallOutcome
 from tailstop.providers.json_body import read_any
 from tailstop.providers.reading import Reading
@@ -82,12 +82,27 @@ def price(
     step.cost_nanos, step.estimated = cost.nanos, basis.guessed or cost.estimated
     step.tokens, step.failed = usage.input_tokens + usage.output_tokens, charge.error != ""
     step.context_tokens = reply.context_tokens or usage.input_tokens
+    if not (charge.estimated or step.failed):
+        step.billed = _billed(usage, cost, prices.tariff(basis.served, step.end_ns))
     if request.compaction or reply.compaction:
         step.compaction = True
     elif charge.whole and route.format.transcript_field:
         text = reply.text
         step.reply, step.tools_asked = fingerprints.of_text(text), len(reply.asked)
         step.blank = not (step.reply or text.strip() or reply.asked or reply.media)
+
+
+def _billed(usage: Usage, cost: Cost, tariff: Tariff) -> Billed:
+    return Billed(
+        input_tokens=usage.input_tokens,
+        output_tokens=usage.output_tokens,
+        cache_read_tokens=usage.cache_read_tokens,
+        cache_write_tokens=usage.cache_write_tokens,
+        reasoning_tokens=min(usage.reasoning_tokens, usage.output_tokens),
+        cost_parts=cost.parts,
+        read_rate=tariff.rates(usage.input_tokens).cache_read,
+        long_cache=has_long_cache(usage),
+    )
 
 
 def served(route: Route, model: str, request: Request, reply: Reply) -> Served:

@@ -65,6 +65,7 @@ class RunMemory(Struct):
     advice: str = ""  # what its latest request carried
     quirks: dict[str, Any] = field(default_factory=dict)  # fields of Quirks that hold for this run alone
     unsigned_messages: int = 0  # so many first messages have thinking that an edit of ours made invalid
+    requests: dict[int, list[int]] = field(default_factory=dict)  # the latest ones' digests, by their reply's key
 
 
 class Quirks(Struct):

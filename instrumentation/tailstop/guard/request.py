@@ -19,7 +19,7 @@ from tailstop.core.refusal import Refusal
 from tailstop.core.usage import without_passes
 from tailstop.errors import report_own_fault
 from tailstop.export import new_trace_id
-from tailstop.guard import charges, identity, input_bound, spans, worst_case
+from tailstop.guard import charges, identity, input_bound, prompt_changes, spans, worst_case
 from tailstop.guard.charges import StepCharge
 from tailstop.guard.driver import Blocking, Flow
 from tailstop.guard.guard import Guard
@@ -206,6 +206,8 @@ class CallPlan(Struct, kw_only=True):
         cost, shown = self.admit.cost, request.shown
         step = Step(0, time.time_ns(), model=request.model, user_message=self._user_message(request, reply))
         charges.price(step, charge, reply, guard.prices, request.route, shown, cost.input_nanos)
+        if step.billed:
+            step.billed.prompt = prompt_changes.describe(request.transcript, shown, request.digests, reply, self.memory)
         self._remember(guard, request, reply, step, charge)
         if reply.usage and without_passes(reply.usage).output_tokens > (self.limit or cost.output_most) * cost.choices:
             # The server wrote more than we thought it could, so it may know only the older name for a limit.

@@ -8,7 +8,7 @@ import msgspec
 from xxhash import xxh3_128_hexdigest
 
 from tailstop.core import attributes as keys
-from tailstop.core.events import Mark, Step, ToolCall
+from tailstop.core.events import Mark, Prompt, Step, ToolCall
 from tailstop.core.redact import scrub, scrub_text
 from tailstop.export import Span, new_span_id
 from tailstop.guard.charges import StepCharge
@@ -82,6 +82,9 @@ def step_span(
         keys.ACTIONS: actions,
     }
     attributes.update(compress(if_any.items(), if_any.values()))
+    if billed := step.billed:
+        attributes[keys.PROMPT] = _encode_any(billed.prompt or Prompt()).decode()
+        attributes[keys.CACHE_READ_RATE] = billed.read_rate
     return _span(f"{route.operation} {step.model}".strip(), scope, step, attributes, charge.error, client=True)
 
 
@@ -100,6 +103,8 @@ def tool_span(scope: Scope, guard: str, call: ToolCall, call_id: str, actions: l
         keys.ACTIONS: actions,
     }
     attributes.update(compress(if_any.items(), if_any.values()))
+    if call.result_chars is not None:
+        attributes[keys.RESULT_CHARS] = call.result_chars
     return _span(f"execute_tool {call.tool}", scope, call, attributes, error)
 
 

@@ -106,6 +106,7 @@ class GuardedTool:
             call.tokens, call.cost_nanos = self._weigh(self.arguments, result)
             call.arguments = fingerprints.of_arguments(self.arguments)
             call.result = fingerprints.of_result("" if result is None else result, failed, self.arguments)
+            call.result_chars = len(str(result))
         except Exception:  # an application's object can fail to print, and the call must still be settled
             call.cost_nanos = guard.prices.tool_cost(self.name)
         status: ledger.RunStatus = yield ledger.Settle(

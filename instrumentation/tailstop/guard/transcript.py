@@ -161,6 +161,7 @@ def tool_calls_in(
         event = ToolCall(start_ns, now, scope.agent, scope.worker, scope.depth, call.name, failed=result.failed)
         event.arguments = fingerprints.of_arguments(call.arguments) or held_arguments.get(call.id, 0)
         event.result = fingerprints.of_result(result.text, result.failed)
+        event.result_chars = len(result.text)
         unique = call.id if len(call.id) >= UNIQUE_ID_LENGTH else (transcript.earlier, transcript.reply, scope.worker)
         key = key_of(unique, index, event.arguments, place)
         seen.append(SeenCall(Report(event, key, TRANSCRIPT), call, result))

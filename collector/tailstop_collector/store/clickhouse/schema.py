@@ -6,7 +6,7 @@ from itertools import pairwise
 import pyarrow as pa
 
 from tailstop_collector.runs.state import FORMAT_VERSION
-from tailstop_collector.store.tables import RUNS, SPANS
+from tailstop_collector.store.tables import NULLABLE, RUNS, SPANS
 
 _VERSIONED = [("version", pa.int64()), ("deleted", pa.bool_())]
 RUN_ROWS = pa.schema([*RUNS, *_VERSIONED])
@@ -41,7 +41,7 @@ def _type(kind: pa.DataType) -> str:
 
 def _column(field: pa.Field) -> str:
     kind = _type(field.type)
-    if field.name in ("session", "outcome") or field.name.startswith("kill_"):
+    if field.name in NULLABLE:
         kind = f"Nullable({kind})"
     return f'"{field.name}" {kind} CODEC(ZSTD)'
 

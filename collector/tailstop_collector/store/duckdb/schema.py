@@ -7,7 +7,7 @@ import duckdb
 import pyarrow as pa
 
 from tailstop_collector.runs.state import FORMAT_VERSION
-from tailstop_collector.store.tables import RUNS, SPANS, check_format
+from tailstop_collector.store.tables import NULLABLE, RUNS, SPANS, check_format
 
 FILE = "spans.duckdb"
 MAX_THREADS = 4  # each needs its share of the memory
@@ -72,7 +72,7 @@ def migrate(connection: duckdb.DuckDBPyConnection) -> None:
     """Copies each outdated table into a new one. It is one transaction, so a crash leaves the earlier format whole."""
     connection.begin()
     for table, stored in outdated_tables(connection).items():
-        values = (f'"{field.name}"' if field.name in stored.names else _empty(field.type) for field in TABLES[table])
+        values = (f'"{field.name}"' if field.name in stored.names else _empty(field) for field in TABLES[table])
         _create_table(connection, "migrated", TABLES[table])
         connection.execute(f"INSERT INTO migrated SELECT {', '.join(values)} FROM {table}")
         connection.execute(f"DROP TABLE {table}; ALTER TABLE migrated RENAME TO {table}")
@@ -81,8 +81,11 @@ def migrate(connection: duckdb.DuckDBPyConnection) -> None:
     connection.execute("CHECKPOINT")
 
 
-def _empty(kind: pa.DataType) -> str:
+def _empty(field: pa.Field) -> str:
     """What ClickHouse gives a new column too."""
+    kind = field.type
+    if field.name in NULLABLE:
+        return "NULL"
     if pa.types.is_nested(kind):
         return "MAP {}" if pa.types.is_map(kind) else "[]"
     if pa.types.is_timestamp(kind):

@@ -1,0 +1,44 @@
+"""The command that says where the money went."""
+
+from typing import Any
+
+import click
+
+from tailstop.client import Client, run_path
+from tailstop.core.format import money, percent, plural, short
+from tailstop_cli.options import json_option, selection_options
+from tailstop_cli.terminal import print_json, print_table, printable
+
+
+@click.command()
+@click.argument("run_id", metavar="[ID]", required=False)
+@selection_options
+@json_option
+def spend(run_id: str | None, as_json: bool, **query: Any) -> None:
+    """Show where the money went and what was wasted, in the matching runs or in one."""
+    if run_id and any(query.values()):
+        raise click.UsageError("give a run's id or filters, not both")
+    found = Client().get(run_path(run_id, "spend")) if run_id else Client().get("spend", **query)
+    if as_json:
+        return print_json(found)
+    if not found["runs"]:
+        return click.echo("No run matches.")
+    total, rate = found["cost_usd"], found["cache_rate"]
+    cached = "not known" if rate is None else percent(rate)
+    cost = "~" * found["cost_estimated"] + money(total)
+    click.echo(f"{cost} in {plural(found['runs'], 'run')}. Input read from the cache: {cached}.\n")
+    print_table(["part", "tool", ">cost", ">share", ">tokens"], (_part_row(part, total) for part in found["parts"]))
+    if found["waste"]:
+        click.echo("\nWasted (the kinds can overlap):")
+    for waste in found["waste"]:
+        where = f"{plural(waste['runs'], 'run')}, most in {waste['task']}"
+        lines = [f"{money(waste['usd'])}  {waste['kind']}  ({where})", f"  {waste['advice']}"]
+        lines += [f"    {line}" for line in (waste["yaml"] or "").splitlines()]
+        click.echo("\n".join(map(printable, lines)))
+    return click.echo("\n" + "\n".join(found["not_known"])) if found["not_known"] else None
+
+
+def _part_row(part: dict[str, Any], total: float) -> list[str]:
+    tool = part["tool"] or ("(not known)" if part["kind"] == "tool_results" else "")
+    share = percent(part["usd"] / total if total else None)
+    return [part["kind"], tool, money(part["usd"]), share, short(part["tokens"] or None)]
