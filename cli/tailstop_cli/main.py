@@ -14,7 +14,7 @@ COMMANDS = {
     "run": ["run", "instrument", "mcp", "drill"],
     "runs": ["runs", "show", "report"],
     "control": ["kill", "resume", "approvals", "approve", "deny"],
-    "data": ["import", "export", "sql", "backup", "delete", "move"],
+    "data": ["import", "export", "sql", "backup", "delete", "reprice", "move"],
     "spend": ["spend"],
     "rules": ["rules"],
     "budgets": ["budgets"],

@@ -7,6 +7,7 @@ from tailstop_cli.main import main
 from tests.support.agent_spans import run_spans, send
 from tests.support.collector import Collector
 from tests.support.commands import tailstop
+from tests.support.span_changes import with_attributes
 
 HOSTILE_TASK = "[bold]x[/bold]\x1b[2J"
 
@@ -64,3 +65,21 @@ def test_an_impossible_ceiling_is_named(home, ceiling):
     result = CliRunner().invoke(main, ["resume", "job", ceiling])
     assert result.exit_code == 2
     assert f"Invalid value for '{ceiling.partition('=')[0]}'" in result.stderr
+
+
+def test_reprice_says_what_a_new_price_changes_and_report_marks_estimates(home):
+    with Collector(home) as collector:
+        send(
+            collector,
+            [
+                with_attributes(one, gen_ai__request__model="blue", gen_ai__response__model="blue")
+                for one in run_spans("a", 2)
+            ],
+        )
+        assert "The cost of 1 run is partly an estimate" in CliRunner().invoke(main, ["report"]).output
+    (home / "tailstop.yaml").write_text("prices: [{model: blue, input_mtok: 1000, output_mtok: 0}]")
+    with Collector(home):
+        printed = [CliRunner().invoke(main, ["reprice", *more]).output for more in (["--dry-run"], ["--task=job"], [])]
+        assert "~" not in CliRunner().invoke(main, ["report"]).output
+    change = "2 steps in 1 run, from $0.015 to $2.00.\n"
+    assert printed == [f"Would reprice {change}", f"Repriced {change}", "No cost changes.\n"]

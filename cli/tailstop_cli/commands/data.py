@@ -15,7 +15,7 @@ import click
 import urllib3
 
 from tailstop.client import Client
-from tailstop.core.format import plural
+from tailstop.core.format import exact_money, plural
 from tailstop.errors import TailstopError
 from tailstop_cli.options import config_option, json_option, selection_options
 from tailstop_cli.stack import require_server_extra
@@ -216,6 +216,22 @@ def delete(
 
 def _extent(erased: dict[str, int]) -> str:
     return f"{plural(erased['runs'], 'run')} and {plural(erased['spans'], 'span')}"
+
+
+@click.command()
+@selection_options
+@click.option("--dry-run", is_flag=True, help="Only say what would change.")
+@json_option
+def reprice(as_json: bool, **query: Any) -> None:
+    """Price stored runs again, after a price has changed."""
+    done = Client().post("reprice", **query)
+    if as_json:
+        return print_json(done)
+    if not done["runs"]:
+        return click.echo("No cost changes.")
+    verb = "Would reprice" if query["dry_run"] else "Repriced"
+    extent = f"{plural(done['steps'], 'step')} in {plural(done['runs'], 'run')}"
+    return click.echo(f"{verb} {extent}, from {exact_money(done['before_usd'])} to {exact_money(done['after_usd'])}.")
 
 
 @click.command("move")

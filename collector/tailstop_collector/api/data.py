@@ -19,6 +19,7 @@ from tailstop_collector.api.plumbing import Parts, Selected, answer, body_of, on
 from tailstop_collector.backup import write_backup
 from tailstop_collector.collector import Collector
 from tailstop_collector.ingest.erase import Erased, Erasure
+from tailstop_collector.ingest.reprice import Repriced, reprice
 from tailstop_collector.store import Overloaded, exports
 from tailstop_collector.store.exports import MEDIA_TYPES, Format
 
@@ -109,6 +110,13 @@ def delete(parts: Parts, body: Annotated[Deletion, body_of(Deletion)]) -> Respon
 def backup(parts: Parts) -> Response:
     """A tar archive of the store, the ledger and the configuration, which unpacks into a home."""
     return _download(parts, "tailstop.tar", "application/x-tar", lambda path: write_backup(parts, path))
+
+
+@router.post("/reprice", openapi_extra=returns(Repriced))
+def reprice_runs(parts: Parts, selection: Selected, dry_run: bool = False) -> Response:
+    """Price the matching runs' model calls again, by today's `prices` and price list."""
+    parts.take_spooled()
+    return answer(reprice(parts.store, parts.writer, *selection.where(), dry_run=dry_run))
 
 
 @router.post("/rebuild", openapi_extra=returns(dict[str, int]))

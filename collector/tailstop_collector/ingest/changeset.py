@@ -126,18 +126,18 @@ class Changeset:
             self._move(move)
 
     def rebuild(self, ids: list[str]) -> None:
-        """Today's rules may flag a run for what it did long ago, but they do not kill it for that."""
         self._cache.forget(ids)
         self._take(ids)
-        for run in map(self.taken.__getitem__, ids):
-            live, run.memo.live = run.memo.live, False
-            run.forget_fold()
-            self.judging.catch_up(run)
-            run.memo.live = live
-            if not (run.summary.ended or run.memo.kill):
-                run.memo.fold.restart()
-            run.heard_ns = run.heard_ns or min(run.summary.end_ns, self._now_ns)
-            self.touch(run)
+        for id in ids:
+            self._refold(self.taken[id])
+
+    def replace_records(self, run: Tracked, repriced: list[Record]) -> None:
+        """Puts these in the place of the run's records of the same spans."""
+        new = {(record.trace_id, record.span_id): record for record in repriced}
+        run.add([new.get((record.trace_id, record.span_id), record) for record in run.remove("")])
+        self.commit.repriced += repriced
+        self._recount(run, run.records)
+        self._refold(run)
 
     def upgrade(self, ids: list[str]) -> None:
         """Writes these runs' rows in the present format. Their verdicts stand, and they are not charged again."""
@@ -161,6 +161,17 @@ class Changeset:
         if runs or commit.runs or commit.ledger_cursor is not None:
             self._store.commit(commit)
         self._cache.put(self.taken.values())
+
+    def _refold(self, run: Tracked) -> None:
+        """Today's rules may flag a run for what it did long ago, but they do not kill it for that."""
+        live, run.memo.live = run.memo.live, False
+        run.forget_fold()
+        self.judging.catch_up(run)
+        run.memo.live = live
+        if not (run.summary.ended or run.memo.kill):
+            run.memo.fold.restart()
+        run.heard_ns = run.heard_ns or min(run.summary.end_ns, self._now_ns)
+        self.touch(run)
 
     def _add_row(self, run: Tracked) -> RunRow:
         if run.revision:

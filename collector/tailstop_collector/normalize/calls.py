@@ -103,7 +103,7 @@ def read_cost(record: Record, attributes: Attributes, plan: ReadPlan, prices: Pr
 
 
 def set_cost(record: Record, basis: Basis, used: Usage, prices: Prices) -> None:
-    cost = prices.cost(basis.served, used, record.start_ns)
+    cost = prices.cost(basis.served, used, record.end_ns if record.guard else record.start_ns)
     if (nanos := cost.nanos) > MAX_NANOS:
         cost, nanos = cost.scaled_to(MAX_NANOS), MAX_NANOS
     record.cost_nanos, record.cost_parts = nanos, cost.parts

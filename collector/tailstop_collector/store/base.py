@@ -34,6 +34,7 @@ LAST_SEQ = 2**63 - 1
 SPANS_AT_ONCE = 30_000  # when many runs are read in turn
 OF_RUN = "run_id = $run_id AND seq BETWEEN $first_seq AND $last_seq"
 OF_RUNS = "run_id IN (SELECT unnest($ids)) AND seq BETWEEN $first_seq AND $last_seq"
+COST_COLUMNS = ("cost_nanos", "estimated", "record")  # those of a span that a new price changes
 _SEQ_RANGE = "first_seq, CASE WHEN last_seq > 0 THEN last_seq ELSE revision END AS last_seq"
 
 
@@ -53,6 +54,7 @@ class Commit(Struct):
     moves: list[MovedSpans] = []
     recounted: list[Record] = []  # stored spans whose `counted` may have changed
     recounted_from_seq: int = 0
+    repriced: list[Record] = []  # stored spans whose cost has changed, also from `recounted_from_seq` on
     runs: list[RunRow] = []
     replaced: list[int] = []  # the revisions that `runs` succeed
     dropped: list[str] = []  # runs whose spans have all moved away

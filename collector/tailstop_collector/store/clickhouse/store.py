@@ -22,7 +22,7 @@ from tailstop.errors import TailstopError
 from tailstop_collector.normalize.record import Record
 from tailstop_collector.runs.assign import Reassignment
 from tailstop_collector.runs.state import FORMAT_VERSION, Tracked
-from tailstop_collector.store.base import LAST_SEQ, Commit, Conflicts, SessionRun, Store, StoredRun
+from tailstop_collector.store.base import COST_COLUMNS, LAST_SEQ, Commit, Conflicts, SessionRun, Store, StoredRun
 from tailstop_collector.store.clickhouse.database import ClickHouse
 from tailstop_collector.store.clickhouse.schema import RUN_ROWS, SPAN_ROWS
 from tailstop_collector.store.clickhouse.sql import translate
@@ -35,6 +35,7 @@ from tailstop_collector.store.tables import (
     placed,
     records_in,
     run_rows,
+    span_rows,
 )
 
 # A commit raises a row's version by one of these. So when two collectors change the same row at once, the decisive
@@ -229,8 +230,8 @@ class ClickHouseStore(Store):
         return {id: found.get(id) or StoredVersions() for id in ids}
 
     def _rewritten(self, commit: Commit) -> pa.Table:
-        """New versions of the stored spans that move, or whose `counted` changes."""
-        if not (commit.moves or commit.recounted):
+        """New versions of the stored spans that move, or whose `counted` or cost changes."""
+        if not (commit.moves or commit.recounted or commit.repriced):
             return SPAN_ROWS.empty_table()
         counted = {(record.run_id, record.trace_id + record.span_id): record.counted for record in commit.recounted}
         rows, left, version = self._touched(commit, counted), [], self.take_seqs()
@@ -247,15 +248,19 @@ class ClickHouseStore(Store):
                     row.update(run_id=move.target, former=[*row["former"], move.source])
                 by_run.setdefault(row["run_id"], []).append(row)
         rows, version = [row for rows in by_run.values() for row in rows], self.take_seqs()
+        priced = span_rows(commit.repriced, 0).to_pylist()
+        costs = {(row["run_id"], row["trace_id"] + row["span_id"]): row for row in priced}
         for row in rows:
             key = row["run_id"], row["trace_id"] + row["span_id"]
+            if key in costs:
+                row.update({name: costs[key][name] for name in COST_COLUMNS})
             row.update(counted=counted.get(key, row["counted"]), version=version)
         return pa.concat_tables([_tombstones(left, SPAN_ROWS), pa.Table.from_pylist(rows, SPAN_ROWS)])
 
     def _touched(self, commit: Commit, counted: dict[tuple[str, str], bool]) -> list[Row]:
         sql = """SELECT * FROM span_rows FINAL WHERE run_id IN $ids AND NOT deleted AND (run_id IN $sources
             OR trace_id || span_id IN $uncounted AND counted OR trace_id || span_id IN $counted AND NOT counted)"""
-        sources = {moved.move.source for moved in commit.moves}
+        sources = {moved.move.source for moved in commit.moves} | {record.run_id for record in commit.repriced}
         params = {
             "sources": sources,
             "ids": sources | {run_id for run_id, _ in counted},

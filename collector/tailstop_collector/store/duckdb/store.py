@@ -11,12 +11,22 @@ from pathlib import Path
 
 from tailstop_collector.normalize.record import Record
 from tailstop_collector.runs.state import Tracked
-from tailstop_collector.store.base import LAST_SEQ, OF_RUNS, Commit, Conflicts, MovedSpans, SessionRun, Store, StoredRun
+from tailstop_collector.store.base import (
+    COST_COLUMNS,
+    LAST_SEQ,
+    OF_RUNS,
+    Commit,
+    Conflicts,
+    MovedSpans,
+    SessionRun,
+    Store,
+    StoredRun,
+)
 from tailstop_collector.store.duckdb import details, schema, wal
 from tailstop_collector.store.duckdb.database import DuckDB
 from tailstop_collector.store.duckdb.details import Details
 from tailstop_collector.store.errors import Overloaded
-from tailstop_collector.store.tables import Parameters, Rows, placed, records_in, run_rows
+from tailstop_collector.store.tables import Parameters, Rows, placed, records_in, run_rows, span_rows
 
 RESERVE_BYTES = 64 << 20  # of disk, left for checkpoints, the ledger's kills and `delete`
 RECENT_SPANS = 50_000  # replayed to a new router, which links spans that arrive apart
@@ -100,13 +110,16 @@ class DuckDBStore(Store):
         if commit.frames:
             self.details.append(commit.first_seq, commit.frames)
         rows = Rows(placed(commit.rows, commit.records, commit.first_seq), run_rows(commit.runs), commit.replaced)
-        if not (commit.moves or commit.recounted or commit.dropped or commit.ledger_cursor is not None):
+        changes_spans = commit.moves or commit.recounted or commit.repriced
+        if not (changes_spans or commit.dropped or commit.ledger_cursor is not None):
             self.database.append(rows)
             return
         with self.database.transaction():
             for moved in commit.moves:
                 self._move(moved)
             self._recount(commit.recounted, commit.recounted_from_seq)
+            if commit.repriced:
+                self._reprice(commit.repriced, commit.recounted_from_seq)
             if commit.dropped:
                 self._drop_runs(commit.dropped)
             self.database.append(rows)
@@ -180,6 +193,16 @@ class DuckDBStore(Store):
         self.database.execute(
             f"UPDATE spans SET run_id = $target WHERE {where} AND ($span_id = '' OR span_id = $span_id)",
             {**params, "target": move.target, "span_id": move.span_id},
+        )
+
+    def _reprice(self, records: list[Record], first_seq: int) -> None:
+        columns = span_rows(records, 0).select(["run_id", "trace_id", "span_id", *COST_COLUMNS]).to_pydict()
+        self.database.execute(
+            f"""UPDATE spans SET {", ".join(f"{name} = new.{name}" for name in COST_COLUMNS)}
+            FROM (SELECT {", ".join(f"unnest(${name}) AS {name}" for name in columns)}) AS new
+            WHERE spans.seq >= $first_seq AND spans.run_id = new.run_id
+                AND spans.trace_id = new.trace_id AND spans.span_id = new.span_id""",
+            {**columns, "first_seq": first_seq},
         )
 
     def _recount(self, records: list[Record], first_seq: int) -> None:
