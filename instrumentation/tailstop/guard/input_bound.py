@@ -5,6 +5,7 @@ import math
 import re
 import string
 import sys
+from operator import itemgetter
 
 from msgspec import Raw
 
@@ -25,7 +26,7 @@ OUTPUT_MOST_TOKENS = 128_000
 UNLIMITED_OUTPUT_TOKENS = 16_000  # for a request that has no limit and can be given none
 
 MOSTLY = 0.9
-_SAMPLE_PAIRS = 512
+_SAMPLE_PAIRS = 256
 _LONGEST_WORD = 12  # on average, in any language that is written with spaces
 _SMALL_LETTERS = string.ascii_lowercase.encode()
 # For each letter, those that often follow it in words. They are a third of all pairs, and nearly all pairs of prose.
@@ -92,11 +93,11 @@ def text_tokens(text: bytes) -> int:
     if b"\\u" in text:
         text = _ESCAPED.sub(_unescaped, text)
     size = len(text)
-    if size < 2:
+    if size < 4:  # `itemgetter` needs two pairs
         return size
     stride = size // (2 * _SAMPLE_PAIRS) | 1
     pairs = memoryview(text)[: size & ~1].cast("H")[::stride]
-    by_pairs = sum([_PAIR_WEIGHTS[pair] for pair in pairs]) / (100 * len(pairs))
+    by_pairs = sum(itemgetter(*pairs)(_PAIR_WEIGHTS)) / (100 * len(pairs))
     sample = text[::stride]
     in_words = _LONGEST_WORD * len(sample.translate(None, _SMALL_LETTERS)) / len(sample)
     return math.ceil(size * min(max(by_pairs, 1 - in_words / 2, 0.5), 1))
