@@ -5,7 +5,7 @@ COPY instrumentation /src/instrumentation
 COPY collector /src/collector
 COPY dashboard /src/dashboard
 COPY cli /src/cli
-RUN pip install --no-cache-dir "/src[server,fleet]" \
+RUN pip install --no-cache-dir "/src[server,fleet,s3]" \
     && useradd --create-home --uid 10001 tailstop \
     && install --directory --owner tailstop --mode 700 /data
 
@@ -14,4 +14,4 @@ ENV TAILSTOP_HOME=/data
 WORKDIR /data
 VOLUME /data
 EXPOSE 4317 4318 4319 8501
-CMD ["sh", "-c", "export $(tailstop tokens) && exec tailstop up --host 0.0.0.0"]
+CMD ["sh", "-c", "tokens=$(tailstop tokens) && export ${tokens:?} && exec tailstop up --host 0.0.0.0"]

@@ -1,3 +1,4 @@
+# Needs Compose 2.24 or later.
 # Tokens are made at the first start. Read them with: docker compose exec tailstop tailstop tokens
 # `docker compose --profile fleet up` adds PostgreSQL, ClickHouse and a second collector: see docs/fleet.md.
 x-image: &image
@@ -13,7 +14,16 @@ x-collector: &collector
   <<: *image
   restart: unless-stopped
   stop_grace_period: 30s
-  entrypoint: [sh, -c, 'test ! -f fleet.env || export $$(cat fleet.env); export $$(tailstop tokens) && exec "$$@"', sh]
+  # `export` with nothing after it would print the whole environment, so each list is checked first.
+  entrypoint:
+    - sh
+    - -ec
+    - |
+      if test -f fleet.env; then fleet=$$(cat fleet.env); export $${fleet:?}; fi
+      tokens=$$(tailstop tokens)
+      export $${tokens:?}
+      exec "$$@"
+    - sh
   command: [tailstop, up, --host, 0.0.0.0]
   depends_on:
     postgres: {condition: service_healthy, required: false}

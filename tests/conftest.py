@@ -38,6 +38,7 @@ def clean_environment(tmp_path_factory):
         for name, value in {**NO_TELEMETRY, **dict.fromkeys(DUMMY_KEYS, "dummy")}.items():
             patch.setenv(name, value)
         patch.setenv("TAILSTOP_RAISE_FAULTS", "1")
+        patch.setenv("TAILSTOP_PATIENCE_SECONDS", "10")  # so that a busy machine is not taken for an outage
         patch.setenv("TAILSTOP_HOME", str(tmp_path_factory.mktemp("home")))
         yield
 

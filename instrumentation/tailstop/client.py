@@ -8,6 +8,7 @@ import urllib3
 
 from tailstop.errors import TailstopError
 from tailstop.home import authorization, collector_address, home
+from tailstop.network import HttpClient, cause_of
 
 
 class CollectorDown(TailstopError):
@@ -33,10 +34,8 @@ class Client:
             if address is None:
                 raise CollectorDown(f"no collector runs on {home()}; start one with `tailstop up`, or set TAILSTOP_URL")
             url = address.url
-        self.url = url
-        self._http = urllib3.PoolManager(
-            headers=authorization(token), retries=False, timeout=urllib3.Timeout(connect=5)
-        )
+        self._http = HttpClient(url, authorization(token))
+        self.url = self._http.url
 
     def get(self, path: str, **query: Any) -> Any:
         return self._read(self.request("GET", path, **query))
@@ -52,10 +51,11 @@ class Client:
     ) -> urllib3.BaseHTTPResponse:
         """A successful answer whose body is still unread, so that a large one can be streamed."""
         given = urlencode({name: value for name, value in query.items() if value is not None}, doseq=True)
-        url = self.url + (path if path.startswith("/") else f"/api/v1/{path}") + (given and f"?{given}")
-        headers = {**self._http.headers, "Content-Type": content_type}
+        target = (path if path.startswith("/") else f"/api/v1/{path}") + (given and f"?{given}")
         try:
-            response = self._http.request(method, url, body=body, headers=headers, preload_content=False)
+            response = self._http.open(method, target, body, {"Content-Type": content_type})
+        except (urllib3.exceptions.SSLError, urllib3.exceptions.ProxyError) as error:
+            raise CollectorDown(f"the collector at {self.url} cannot be reached: {cause_of(error)}") from error
         except urllib3.exceptions.HTTPError as error:
             raise CollectorDown(f"the collector at {self.url} does not answer; start it with `tailstop up`") from error
         if response.status >= 300:

@@ -65,6 +65,8 @@ def remote_url() -> str | None:
     url = os.environ.get("TAILSTOP_URL", "").strip().rstrip("/")
     if url and (not url.lower().startswith(("http://", "https://")) or url.endswith(("/v1/traces", "/api/v1"))):
         raise TailstopError("TAILSTOP_URL must be the collector's base address, such as http://127.0.0.1:4318")
+    if "@" in url.partition("://")[2].partition("/")[2] or "?" in url or "#" in url:
+        raise TailstopError("TAILSTOP_URL takes no query; in a password, write / as %2F, ? as %3F and # as %23")
     return url or None
 
 

@@ -2,18 +2,21 @@
 
 import base64
 import os
+from contextlib import closing
 from datetime import UTC, datetime
 from typing import Any
-from urllib.parse import unquote
 
 import msgspec
 import standardwebhooks
 import urllib3
 
 from tailstop.core.format import exact_money
-from tailstop.core.webhooks import Notice, Webhook, check_url
+from tailstop.core.webhooks import Notice, PostOutcome, Webhook, check_url
+from tailstop.deadline import Deadline
+from tailstop.network import HttpClient, cause_of
 
-TIMEOUT = urllib3.Timeout(total=10, connect=3)
+TIMEOUT_SECONDS = 10.0
+SHORTEST_SECRET_BYTES = 24  # as Standard Webhooks asks
 
 SLACK_TITLES = {
     "run.killed": "Run killed",
@@ -47,28 +50,32 @@ def unset_variable(endpoint: Webhook) -> str | None:
     return next((name for name in names if name and not os.environ.get(name, "").strip()), None)
 
 
-def post(endpoint: Webhook, delivery_id: str, notice: Notice) -> tuple[int | None, str | None]:
-    """The status, and the error unless it was delivered. No error quotes the address, which may be a secret."""
+def post(endpoint: Webhook, delivery_id: str, notice: Notice) -> PostOutcome:
+    """No error quotes the address, which may be a secret."""
     if name := unset_variable(endpoint):
-        return None, f"{name} is not set"
+        return PostOutcome(error=f"{name} is not set")
     body = msgspec.json.encode(slack_message(notice) if endpoint.format == "slack" else notice)
     url = os.environ[endpoint.url_env].strip() if endpoint.url_env else endpoint.url
     try:
         check_url(url)
-        headers = _headers(endpoint, delivery_id, body)
-        if credentials := urllib3.util.parse_url(url).auth:
-            headers |= urllib3.make_headers(basic_auth=unquote(credentials))
-        with urllib3.PoolManager(timeout=TIMEOUT, retries=False) as http:
-            response = http.request("POST", url, body=body, headers=headers, redirect=False, preload_content=False)
+        with Deadline(TIMEOUT_SECONDS), closing(HttpClient(url, {})) as http:
+            response = http.open("POST", "", body, _headers(endpoint, delivery_id, body))
             response.close()
     except urllib3.exceptions.HTTPError as error:
-        return None, _cause(error)
+        return PostOutcome(error=cause_of(error))
     except ValueError as error:
-        return None, str(error)
+        return PostOutcome(error=str(error))
     if 200 <= response.status < 300:
-        return response.status, None
+        return PostOutcome(response.status)
     redirected = ", and redirects are not followed" if 300 <= response.status < 400 else ""
-    return response.status, f"the endpoint answered {response.status}{redirected}"
+    return PostOutcome(response.status, f"the endpoint answered {response.status}{redirected}", _retry_after(response))
+
+
+def _retry_after(response: urllib3.BaseHTTPResponse) -> float:
+    try:
+        return urllib3.Retry().get_retry_after(response) or 0
+    except (urllib3.exceptions.InvalidHeader, ValueError, OverflowError):
+        return 0
 
 
 def _headers(endpoint: Webhook, delivery_id: str, body: bytes) -> dict[str, str]:
@@ -89,26 +96,15 @@ def _headers(endpoint: Webhook, delivery_id: str, body: bytes) -> dict[str, str]
 def _key(secret: str, variable: str) -> bytes:
     digits = secret.removeprefix("whsec_").rstrip("=")
     try:
-        if key := base64.b64decode(digits + "=" * (-len(digits) % 4), validate=True):
-            return key
+        key = base64.b64decode(digits + "=" * (-len(digits) % 4), validate=True)
     except ValueError:
-        pass
-    raise ValueError(f"{variable} is not whsec_ followed by base64; make a secret with `tailstop webhooks secret`")
-
-
-def _cause(error: urllib3.exceptions.HTTPError) -> str:
-    match error:
-        case urllib3.exceptions.NameResolutionError():
-            return "the host's name does not resolve"
-        case urllib3.exceptions.NewConnectionError():
-            return "the endpoint takes no connection"
-        case urllib3.exceptions.TimeoutError():
-            return "the endpoint did not answer in time"
-        case urllib3.exceptions.SSLError():
-            return f"TLS failed: {error}"
-        case urllib3.exceptions.LocationValueError():
-            return "the address is malformed"
-    return "the connection broke before an answer came"
+        key = b""
+    if len(key) < SHORTEST_SECRET_BYTES:
+        raise ValueError(
+            f"{variable} is not whsec_ followed by {SHORTEST_SECRET_BYTES} bytes or more in base64;"
+            " make a secret with `tailstop webhooks secret`"
+        )
+    return key
 
 
 def slack_message(notice: Notice) -> dict[str, Any]:

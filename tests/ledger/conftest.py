@@ -5,14 +5,16 @@ import pytest
 from tests.ledger.world import World
 
 
-@pytest.fixture(params=["sqlite", "remote", "postgres"])
+@pytest.fixture(params=["sqlite", "remote", "postgres", "pooler"])
 def world(request, home):
     """Every ledger keeps one contract."""
     address = None
-    if request.param == "postgres":
+    if request.param in ("postgres", "pooler"):
         server = request.getfixturevalue("postgres")
         server.execute("DROP SCHEMA IF EXISTS tailstop CASCADE")
         address = server.url()
+        if request.param == "pooler":
+            address = address.replace(str(server.port), str(request.getfixturevalue("pooler_port")))
     with closing(World(home, address, remote=request.param == "remote")) as made:
         yield made
 

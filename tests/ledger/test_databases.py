@@ -14,6 +14,7 @@ from tailstop.ledger import (
     BudgetUse,
     Changes,
     Check,
+    ForGuards,
     GetRuns,
     Kill,
     LedgerUnreachable,
@@ -65,6 +66,7 @@ def test_a_process_sees_at_its_next_call_what_others_have_changed(world):
     def stopped_by(run_id, change):
         assert world.calls_that_pass(3, run(run_id), ledger=own) == 3
         change()
+        own.do(ForGuards())  # as a guard does when a call begins, which looks at the file
         return world.call(run(run_id), ledger=own).refusal.rule
 
     assert stopped_by("a", lambda: world.do(Kill("a"))) == "manual"

@@ -99,7 +99,7 @@ def test_two_collectors_on_one_postgres_lose_nothing_when_one_dies_and_postgres_
         phases[60].set()
         first.kill()
         receiver.status = 200
-        ledgers[0].backend = Remote(second.url)  # as a load balancer would
+        ledgers[0].link.backend = Remote(second.url)  # as a load balancer would
 
         eventually(lambda: len(billed) >= 130)
         phases[130].set()

@@ -13,6 +13,7 @@ from tailstop.ledger import (
     Approvals,
     Attempt,
     BudgetUse,
+    CancelDelivery,
     Ceilings,
     Changes,
     Charge,
@@ -82,6 +83,7 @@ OPERATIONS = {
     "Approvals": Approvals(),
     "BudgetUse": BudgetUse(),
     "Changes": Changes(),
+    "CancelDelivery": lambda world: CancelDelivery(world.do(Deliveries())[0].id),
     "Charge": Charge([Total(run("unguarded"), Amount(usd(1), 10, 1), 0)]),
     "Check": Check("run"),
     "Claim": claim("new"),
@@ -156,7 +158,7 @@ def test_the_second_time_changes_nothing_and_gets_the_same_answer(busy, name):
     def send():
         """Leaves out of the answer what a webhook's thread changes, and what no guard reads."""
         answer = busy.do(operation)
-        if name == "Redeliver":
+        if name in ("Redeliver", "CancelDelivery"):
             answer = answer.id
         elif isinstance(operation, Settle):
             answer = answer.refusal, answer.retry, answer.counted

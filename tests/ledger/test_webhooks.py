@@ -149,6 +149,56 @@ def test_a_redirect_is_not_followed(local, receiver):
     assert receiver.events == []
 
 
+def test_a_410_ends_the_delivery(world):
+    with endpoint(410) as gone:
+        world.configure(f'webhooks: [{{name: gone, url: "{gone.url}"}}]')
+        kill(world)
+        assert (tried(world).state, tried(world).next_attempt_at) == ("failed", None)
+
+
+def test_retry_after_holds_back_every_event_for_the_endpoint(world):
+    with endpoint(429, **{"Retry-After": "120"}) as busy:
+        world.configure(f'webhooks: [{{name: busy, url: "{busy.url}"}}]')
+        kill(world)
+        first = tried(world)
+        assert (first.next_attempt_at - first.last_attempt_at).total_seconds() == 120
+        kill(world, "later")
+        eventually(lambda: all(one.next_attempt_at == first.next_attempt_at for one in world.do(Deliveries())))
+        assert len(busy.requests) == 1
+        world.pass_time(121)
+        (world.server.ledger if world.server else world.ledger).deliver()
+        eventually(lambda: len(busy.requests) > 1)
+
+
+def test_removing_a_webhook_cancels_its_events_and_spares_those_of_a_process_with_its_own(local, receiver):
+    receiver.status = 500
+    local.configure(receiver.config)
+    local.process(receiver.config.replace("oncall", "own")).do(Kill("run", run=run()))
+    eventually(lambda: [one.attempts for one in local.do(Deliveries())] == [1, 1])
+    local.configure("")
+    assert {one.webhook: one.state for one in local.do(Deliveries())} == {"oncall": "cancelled", "own": "pending"}
+    receiver.status = 200
+    local.pass_time(5)
+    local.ledger.deliver()
+    assert (tried(local, 2).webhook, len(receiver.ids)) == ("own", 3)
+
+
+def test_a_person_cancels_a_pending_delivery(local, receiver):
+    receiver.status = 500
+    local.configure(receiver.config)
+    kill(local)
+    assert CliRunner().invoke(main, ["webhooks", "cancel", tried(local).id]).output == "Cancelled for oncall.\n"
+    assert (tried(local).state, local.do(Figures()).outbox_pending) == ("cancelled", 0)
+    assert "no delivery" in CliRunner().invoke(main, ["webhooks", "cancel", "typo"]).output
+
+
+def test_a_short_secret_signs_nothing(local, receiver, monkeypatch):
+    monkeypatch.setenv("ONCALL_SECRET", "whsec_YQ==")
+    local.configure(receiver.config)
+    kill(local)
+    assert "24 bytes" in tried(local).error
+
+
 def test_notify_and_events_choose_who_hears(local, receiver):
     hooks = [f'{{name: a, url: "{receiver.url}", secret_env: ONCALL_SECRET}}']
     hooks.append(f'{{name: b, url: "{receiver.url}", secret_env: ONCALL_SECRET, events: [run.resumed]}}')

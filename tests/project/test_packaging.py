@@ -59,6 +59,18 @@ def test_compose_publishes_on_loopback_and_keeps_a_volume(service):
     assert "\nUSER tailstop\n" in DOCKERFILE
 
 
+@pytest.mark.parametrize("tokens", ["exit 1", "exit 0"])
+def test_a_container_without_tokens_stops_and_prints_no_secret(service, tmp_path, tokens):
+    (tmp_path / "tailstop").write_text(f"#!/bin/sh\n{tokens}\n")
+    (tmp_path / "tailstop").chmod(0o755)
+    entrypoint = [word.replace("$$", "$") for word in service["entrypoint"]]
+    for command in json.loads(re.search(r"^CMD (.*)", DOCKERFILE, re.MULTILINE)[1]), [*entrypoint, "true"]:
+        env = {"PATH": f"{tmp_path}:/bin", "ONCALL_SECRET": "hunter2"}
+        ended = subprocess.run(command, env=env, cwd=tmp_path, capture_output=True, text=True, check=False)
+        assert ended.returncode
+        assert "hunter2" not in ended.stdout + ended.stderr
+
+
 def test_the_images_start_command_makes_tokens_and_passes_the_health_check(installed, service, home):
     ports, options = free_ports()
     shell, flag, start = json.loads(re.search(r"^CMD (.*)", DOCKERFILE, re.MULTILINE)[1])

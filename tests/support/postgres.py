@@ -4,10 +4,13 @@ import itertools
 import os
 import shutil
 import signal
+import socket
 import subprocess
 import tempfile
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
+import psutil
 import pytest
 
 from tests.support import needs
@@ -46,6 +49,40 @@ class Postgres:
         self.process.send_signal(signal.SIGQUIT)
         self.process.wait()
 
+    @contextmanager
+    def frozen(self):
+        """Its connections stay open, and nothing answers."""
+        parent = psutil.Process(self.process.pid)
+        parent.suspend()
+        family = [parent, *parent.children()]
+        try:
+            for member in family:
+                with suppress(psutil.NoSuchProcess):
+                    member.suspend()
+            yield
+        finally:
+            for member in family:
+                with suppress(psutil.NoSuchProcess):
+                    member.resume()
+
+    @contextmanager
+    def pooler(self):
+        """The port of a PgBouncer in transaction mode, with so few server connections that its clients share them."""
+        port, folder = free_port(), Path(self.folder)
+        (folder / "users").write_text('"tailstop" ""\n')
+        (folder / "pgbouncer.ini").write_text(
+            f"[databases]\n* = host=127.0.0.1 port={self.port}\n[pgbouncer]\nlisten_addr = 127.0.0.1\n"
+            f"listen_port = {port}\nunix_socket_dir =\nauth_type = trust\nauth_file = users\n"
+            "pool_mode = transaction\ndefault_pool_size = 3\nserver_round_robin = 1\n"
+        )
+        command = [needs.program("pgbouncer", Path("/usr/sbin")), "pgbouncer.ini"]
+        with subprocess.Popen(command, stderr=subprocess.DEVNULL, **self.options) as process:
+            try:
+                eventually(lambda: _listens(port))
+                yield port
+            finally:
+                process.kill()
+
     def url(self, database="postgres"):
         return f"postgresql://tailstop@127.0.0.1:{self.port}/{database}"
 
@@ -70,6 +107,17 @@ class Postgres:
             return self.execute("SELECT 1")
         except psycopg.OperationalError:
             return False
+
+
+def _listens(port):
+    with socket.socket() as probe:
+        return probe.connect_ex(("127.0.0.1", port)) == 0
+
+
+@pytest.fixture(scope="session")
+def pooler_port(postgres):
+    with postgres.pooler() as port:
+        yield port
 
 
 @pytest.fixture(scope="session")

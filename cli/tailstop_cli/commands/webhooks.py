@@ -88,3 +88,16 @@ def retry(delivery_id: str) -> None:
     from tailstop.ledger import Redeliver
 
     click.echo(printable(f"Queued for {ask_ledger(Redeliver(delivery_id)).webhook}."))
+
+
+@webhooks.command()
+@click.argument("delivery_id")
+@config_option
+def cancel(delivery_id: str) -> None:
+    """Stop trying a pending delivery."""
+    from tailstop.ledger import CancelDelivery
+
+    delivery = ask_ledger(CancelDelivery(delivery_id))
+    if delivery.state != "cancelled":
+        raise click.ClickException(f"the delivery is not pending: its state is {delivery.state}")
+    click.echo(printable(f"Cancelled for {delivery.webhook}."))

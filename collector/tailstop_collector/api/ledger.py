@@ -4,7 +4,7 @@ from typing import Annotated
 
 from fastapi import APIRouter, Query, Request, Response
 
-from tailstop.ledger import Alerts, BudgetUse, Deliveries, Ledger, Redeliver, SendTest, serve
+from tailstop.ledger import Alerts, BudgetUse, CancelDelivery, Deliveries, Ledger, Redeliver, SendTest, serve
 from tailstop_collector.api.plumbing import Parts, answer, on_guard_threads, on_ledger_threads, read_body
 
 router = APIRouter(tags=["alerts"])
@@ -48,6 +48,13 @@ def list_deliveries(parts: Parts, limit: Annotated[int, Query(ge=1, le=1000)] = 
 def retry_delivery(parts: Parts, delivery_id: str) -> Response:
     parts.ledger.do(Redeliver(delivery_id))
     return answer({"id": delivery_id})
+
+
+@router.post("/deliveries/{delivery_id}/cancel")
+@on_ledger_threads
+def cancel_delivery(parts: Parts, delivery_id: str) -> Response:
+    """Stop trying a pending delivery. The answer is the delivery as it now is."""
+    return answer(parts.ledger.do(CancelDelivery(delivery_id)))
 
 
 @router.post("/webhooks/{name:path}/test")

@@ -11,24 +11,29 @@ _NAMES = (
     r"|(?:api|access|secret|private|subscription|signing|master|auth|client|openai|anthropic|gemini|azure)[_.-]?key"
     r"|(?:access|auth|authorization|bearer|refresh|session|security|id|api|bot|admin|agent|github|hf|ad|tailstop)"
     r"[_.-]?token|\btoken|[?&]key"
+    r"|(?:[?&;]|\\u0026)(?:sig|(?:x-amz-|x-goog-)?signature)"
 )
 _KEYS = (
     r"(?:sk-[\w-]{20,}|AIza[\w-]{30,}|(?:AKIA|ASIA)[0-9A-Z]{16}\b|ABSK[\w+/=]{40,}|ya29\.[\w.-]{20,}"
     r"|(?:gsk|hf|gh[pousr]|github_pat|whsec|lsv2|sk_live|rk_live)_[\w+/=]{20,}|(?:xai|pplx|xox[abps])-[\w-]{20,}"
+    r"|AQ\.[\w.-]{30,}|bedrock-api-key-[\w+/=%-]{20,}|(?:csk|nvapi|tvly|xapp)-[\w-]{24,}"
+    r"|(?:fw|ek|r8|npm|sk_test)_[A-Za-z0-9]{20,}|(?:pcsk|tgp_v1)_[\w-]{20,}|glpat-[\w.-]{20,}"
+    r"|hooks\.slack\.com/(?:services|workflows|triggers)/[\w/]{20,}|discord(?:app)?\.com/api/webhooks/[\w/-]{20,}"
     r"|eyJ[\w-]{10,300}\.eyJ[\w-]{10,}\.[\w-]+|Bearer [\w.~+/=-]{12,})"
 )
 _PRIVATE_KEY = r"-----BEGIN [A-Z ]{0,20}PRIVATE KEY-----(?:[\w+/=\s]|\\+[nr])*"
-_IN_URL = r"://[^\s/:@\"']*:[^\s/@\"']+@"
+_IN_URL = r"://[^\s/:@\"']*:[^\s/\"']+@"
 
 # Matches any JSON that `scrub` would change, and little else. It is in the syntax that RE2 shares, for use in bulk.
 SUSPECT = rf"""(?i:{_NAMES})\\*["']?\s*[:=]|(?:\b|\\[nrt]){_KEYS}|{_PRIVATE_KEY}|{_IN_URL}"""
 
 _SECRET_NAME = re.compile(rf"(?:{_NAMES})$", re.IGNORECASE)
 _WHOLE = re.compile(rf"(?:\b|(?<=\\[nrt])){_KEYS}|{_PRIVATE_KEY}", re.ASCII)
-_URL_PASSWORD = re.compile(r"(://[^\s/:@\"']{0,200}+:)[^\s/@\"']{1,500}+@")
+_URL_PASSWORD = re.compile(r"(://[^\s/:@\"']{0,200}+:)[^\s/\"']{1,500}@")
 # How those names end, in lower case. Finding these is far quicker than trying every name at every character.
 _ENDING = re.compile(
-    r"""(?:authorization|cookie|passw(?:or)?d|passphrase|secret|credentials?|key|token)(?=\\{0,7}["']?\s{0,4}[:=])"""
+    r"(?:authorization|cookie|passw(?:or)?d|passphrase|secret|credentials?|key|token|sig(?:nature)?)"
+    r"""(?=\\{0,7}["']?\s{0,4}[:=])"""
 )
 # What follows a name in JSON text (perhaps escaped again), a Python repr, a header or a query string.
 _VALUE = re.compile(

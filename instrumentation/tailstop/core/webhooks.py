@@ -36,7 +36,17 @@ class Notice(Struct):
     data: dict[str, Any]
 
 
+class PostOutcome(Struct):
+    status: int | None = None
+    error: str | None = None  # None when it was delivered
+    retry_after_seconds: float = 0
+
+
 def check_url(url: str) -> None:
-    parts = urlsplit(url)
-    if parts.scheme not in ("http", "https") or not parts.hostname or parts.port == 0:
+    try:
+        parts = urlsplit(url)
+        is_valid = parts.scheme in ("http", "https") and parts.hostname and parts.port != 0
+    except ValueError:  # its message may quote a part of a password
+        is_valid = False
+    if not is_valid:
         raise ValueError("the address must start with http:// or https:// and name a host")

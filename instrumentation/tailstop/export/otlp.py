@@ -4,10 +4,12 @@ The SDK's exporter is not used on this path. It encodes a span in ten times the 
 an absent collector, and would send us the headers that the application set for another backend.
 """
 
+import gzip
 from functools import lru_cache
 from typing import Any
 
 import urllib3
+from msgspec import structs
 from opentelemetry.proto.common.v1.common_pb2 import AnyValue
 from opentelemetry.proto.trace.v1 import trace_pb2
 
@@ -15,14 +17,20 @@ from tailstop.errors import log
 from tailstop.export import spool
 from tailstop.export.span import Span
 from tailstop.home import authorization
+from tailstop.network import HttpClient, cause_of
 
-REFUSED_FOR_GOOD = (400, 413)
+TIMEOUT_SECONDS = 30.0
+GZIP_ABOVE_BYTES = 512 << 10  # proxies often limit a body to 1 MiB
+LONGEST_KEPT_VALUE = 4000  # characters, in a span that is too large to send
 LONGEST_CACHED_TEXT = 200
 
 
 def encode(lines: bytes) -> bytes:
     """A segment as the body of an ExportTraceServiceRequest."""
-    resource, spans = spool.parse(lines)
+    return _request(*spool.parse(lines))
+
+
+def _request(resource: dict[str, Any], spans: list[Span]) -> bytes:
     request = trace_pb2.TracesData()
     group = request.resource_spans.add()
     for key, value in resource.items():
@@ -40,23 +48,54 @@ def encode(lines: bytes) -> bytes:
 
 class Sender:
     def __init__(self) -> None:
-        self._http = urllib3.PoolManager(retries=False, timeout=urllib3.Timeout(connect=2, read=30))
         self._headers = {"Content-Type": "application/x-protobuf", **authorization()}
+        self._clients: dict[str, HttpClient] = {}
         self._warned = False
 
     def send(self, url: str, lines: bytes) -> bool:
         """False when the spans are worth sending again."""
+        if url not in self._clients:
+            self._clients = {url: HttpClient(url, self._headers)}
         try:
-            response = self._http.request("POST", f"{url}/v1/traces", body=encode(lines), headers=self._headers)
+            return self._post(self._clients[url], *spool.parse(lines))
+        except (urllib3.exceptions.SSLError, urllib3.exceptions.ProxyError) as error:
+            self._warn_once(cause_of(error))
         except urllib3.exceptions.HTTPError:
-            return False
-        if response.status in REFUSED_FOR_GOOD:
-            log.warning("The collector refused spans with status %d: %r", response.status, response.data[:200])
-        elif response.status in (401, 403) and not self._warned:
+            pass
+        return False
+
+    def _post(self, http: HttpClient, resource: dict[str, Any], spans: list[Span]) -> bool:
+        body, headers = _request(resource, spans), {}
+        if len(body) > GZIP_ABOVE_BYTES:
+            body, headers = gzip.compress(body, 1), {"Content-Encoding": "gzip"}
+        response, data = http.post("/v1/traces", body, TIMEOUT_SECONDS, headers)
+        if response.status == 413 and (parts := _smaller(spans)):
+            return all(self._post(http, resource, part) for part in parts)
+        kind = response.headers.get("Content-Type", "")
+        is_collector = "protobuf" in kind or not (data or "html" in kind)  # and not, say, a proxy's login page
+        if response.status == 413 or (response.status == 400 and is_collector):
+            log.warning("The collector refused spans with status %d: %r", response.status, data[:200])
+            return True
+        if response.status in (401, 403):
+            self._warn_once("the collector does not accept TAILSTOP_TOKEN")
+        return response.status == 200 and is_collector
+
+    def _warn_once(self, cause: str) -> None:
+        if not self._warned:
             self._warned = True
-            log.warning("The collector does not accept TAILSTOP_TOKEN, so spans are kept on disk")
-        is_page = response.headers.get("Content-Type", "").startswith("text/html")  # such as a proxy's login page
-        return not is_page and (response.status == 200 or response.status in REFUSED_FOR_GOOD)
+            log.warning("Spans are kept on disk, since %s", cause)
+
+
+def _smaller(spans: list[Span]) -> list[list[Span]]:
+    """The two halves, or a lone span without its long texts, so that its cost still arrives. Else nothing."""
+    if len(spans) > 1:
+        return [spans[: len(spans) // 2], spans[len(spans) // 2 :]]
+    for span in spans:
+        short = {key: value for key, value in span.attributes.items() if len(str(value)) <= LONGEST_KEPT_VALUE}
+        if len(short) < len(span.attributes):
+            log.warning("The span %r is too large for the way to the collector, and goes without its text", span.name)
+            return [[structs.replace(span, attributes=short)]]
+    return []
 
 
 def _fill(message: trace_pb2.Span, span: Span) -> None:

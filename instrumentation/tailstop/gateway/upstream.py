@@ -3,8 +3,7 @@
 import os
 import re
 from collections.abc import Callable, Mapping
-from urllib.parse import unquote, urlsplit
-from urllib.request import getproxies, proxy_bypass
+from urllib.parse import unquote
 
 import aiohttp
 import msgspec
@@ -12,10 +11,11 @@ from aiohttp import web
 from multidict import CIMultiDict, MultiMapping
 from yarl import URL
 
-from tailstop.access import Denied, is_loopback
+from tailstop.access import Denied
 from tailstop.core.upstreams import Upstream
 from tailstop.gateway.addresses import GatewayAddress
 from tailstop.gateway.naming import OWN_HEADERS
+from tailstop.network import proxy_for
 from tailstop.providers.errors import ErrorReply
 
 CONNECT_SECONDS = 30
@@ -47,9 +47,7 @@ class UpstreamRoute:
         self.base = str(URL(upstream.url))
         silence = None if upstream.api == "mcp" else upstream.timeout_seconds
         self.timeout = aiohttp.ClientTimeout(connect=CONNECT_SECONDS, sock_read=silence)
-        parts = urlsplit(upstream.url)
-        direct = is_loopback(parts.hostname) or proxy_bypass(parts.netloc)
-        self.proxy = None if direct else getproxies().get(parts.scheme)
+        self.proxy = proxy_for(upstream.url)
 
     def key_header(self) -> tuple[str, str]:
         name, variable = self.upstream.name, self.upstream.api_key_env or ""

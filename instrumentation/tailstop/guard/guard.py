@@ -240,13 +240,8 @@ class Guard:
         return refusal
 
     def refusal_after_fault(self, scope: Scope) -> Refusal | None:
-        """As when the ledger is out of reach: a call under a user's ceiling is refused, and others go on."""
-        ceilings = [scope.run.ceilings, *(agent.ceilings for agent in scope.agents)]
-        unlimited = all(one == ledger.Ceilings() for one in ceilings) and not scope.run.parent_id
-        if unlimited and not self.config.budgets:
-            return None
-        reason = "Tailstop could not check this call against its ceiling; its log has the cause"
-        return Refusal(scope.run.id, "fault", reason)
+        """As when the ledger is out of reach: a killed run or a call under a ceiling is refused, and others go on."""
+        return self.ledger.refusal_unchecked(scope.run, scope.agents)
 
     def _save_snapshot(self, scope: Scope, kill: Refusal, memory: RunMemory) -> Flow[str | None]:
         """A process that only finds the run killed leaves alone the snapshot of the one that saw it happen."""

@@ -14,7 +14,7 @@ from tailstop.ledger.kills import Kill, Resume, ResumeRule
 from tailstop.ledger.maintenance import Erase, ForGuards, Publish, Tick
 from tailstop.ledger.memory import SESSION_NOTE, Recall, Recalled
 from tailstop.ledger.moves import Move, Origins
-from tailstop.ledger.outbox import Deliveries, Delivery, Redeliver, SendTest
+from tailstop.ledger.outbox import CancelDelivery, Deliveries, Delivery, Redeliver, SendTest
 from tailstop.ledger.queries import AccountUse, BudgetUse, Changed, Changes, Figures, Gauges, GetRuns, RunState
 from tailstop.ledger.records import Admitted, Rejected, Resumed, RunStatus, Wait
 from tailstop.ledger.runs import Charge, Check, End, Observe, Start, Total
@@ -47,6 +47,7 @@ __all__ = [
     "Attempt",
     "BudgetUse",
     "CallCost",
+    "CancelDelivery",
     "Ceilings",
     "Changed",
     "Changes",

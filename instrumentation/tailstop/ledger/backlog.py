@@ -6,6 +6,8 @@ which moves on after each one. A crash can therefore repeat one operation, and t
 
 After the offset come records, each with its length in front. The first is the writer's own limits, under which the
 others are to be applied.
+
+A record on which a working ledger fails is set aside in a file of its own, so that it holds up no other.
 """
 
 import fcntl
@@ -14,8 +16,9 @@ import struct
 import threading
 import time
 from collections import deque
-from collections.abc import Callable
-from contextlib import suppress
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from functools import partial
 from pathlib import Path
 from typing import Any, BinaryIO
 
@@ -23,14 +26,17 @@ import msgspec
 import xxhash
 
 from tailstop import process
+from tailstop.deadline import seconds_left
 from tailstop.errors import TailstopError, log
 from tailstop.home import create_locked, home
-from tailstop.ledger.errors import UNAVAILABLE, LedgerUnreachable
+from tailstop.ledger.errors import UNAVAILABLE, LedgerUnreachable, OperationFailed
+from tailstop.ledger.runs import End
 from tailstop.ledger.transaction import Operation, decode_operation, encode
 
 NUMBER = struct.Struct("<Q")  # an offset or a length
 MOST_IN_MEMORY = 100_000  # records, when the disk refuses them too
-SUFFIX = ".backlog"
+SUFFIX, SET_ASIDE = ".backlog", ".failed"
+PROBE = End("tailstop.probe")  # takes the ledger's lock for writing, and changes nothing
 
 Apply = Callable[[Operation[Any], bytes | None], object]  # with the limits of another process, or None
 
@@ -42,8 +48,8 @@ class BacklogFile:
         self.path, self.file = path, file
 
     @classmethod
-    def create(cls, folder: Path, limits: bytes) -> "BacklogFile":
-        path = folder / f"{time.time_ns()}-{os.getpid()}{SUFFIX}"
+    def create(cls, folder: Path, limits: bytes, suffix: str = SUFFIX) -> "BacklogFile":
+        path = folder / f"{time.time_ns()}-{os.getpid()}{suffix}"
         made = cls(path, create_locked(path))
         try:
             made._write(NUMBER.pack(2 * NUMBER.size + len(limits)) + NUMBER.pack(len(limits)) + limits)
@@ -103,7 +109,6 @@ class Backlog:
         self._adding = threading.RLock()  # a signal handler or a finaliser may add in the middle of an add
         self._sending = threading.Lock()
         self._sender: int | None = None  # the thread that holds `_sending`
-        self._failure: Exception | None = None
 
     def add(self, operation: Operation[Any]) -> None:
         record = encode(operation)
@@ -123,31 +128,39 @@ class Backlog:
                 log.error("A record for the ledger is lost: neither the ledger nor the disk takes it")
 
     def send(self, apply: Apply) -> None:
-        """Returns once this process's records are all in the ledger, also if another thread is sending them."""
+        """Returns once the records of ended processes, and then this one's, are in the ledger, whoever sends them."""
         if self._sender == threading.get_ident():  # a signal handler or a finaliser interrupted the sending
             raise LedgerUnreachable("earlier records are still on their way to the ledger")
-        earlier_failure = self._failure
-        with self._sending:
-            if self._failure and self._failure is not earlier_failure:  # one timeout is enough for those who waited
-                raise self._failure
-            try:
-                self._sender = threading.get_ident()
-                while self._send_next(apply):
-                    pass
-            except UNAVAILABLE as error:
-                self._failure = error
-                raise
-            finally:
-                self._sender = None
+        if not self._sending.acquire(timeout=seconds_left(-1)):
+            raise LedgerUnreachable("earlier records are still on their way to the ledger")
+        try:
+            self._sender = threading.get_ident()
+            if self.has_orphans:
+                for path in self._files():
+                    with suppress(OSError), _taken_over(path) as orphan:
+                        _send_file(orphan, partial(self._deliver, apply))
+                self.has_orphans = False
+            while self.waiting and self._send_next(apply):
+                pass
+        finally:
+            self._sender = None
+            self._sending.release()
 
-    def send_orphans(self, apply: Apply) -> None:
-        """Sends what processes that have ended left behind, oldest first. What fails stays for the next try."""
-        self.has_orphans = False
-        with suppress(*UNAVAILABLE):
-            for path in self._files():
-                with suppress(OSError), path.open("r+b", buffering=0) as file:
-                    if os.fstat(file.fileno()).st_size:  # else its writer has yet to lock it
-                        _send_orphan(BacklogFile(path, file), apply)
+    def look_for_orphans(self) -> None:
+        for path in self._files():
+            with suppress(OSError), _taken_over(path):
+                self.has_orphans = True
+
+    def retry_set_aside(self, apply: Apply) -> None:
+        for path in self._files(SET_ASIDE):
+            with suppress(OSError, OperationFailed), _taken_over(path) as failed:
+                _send_file(failed, partial(_apply_record, apply))
+
+    def erase_set_aside(self, is_erased: Callable[[Operation[Any]], bool]) -> None:
+        for path in self._files(SET_ASIDE):
+            with suppress(OSError, msgspec.DecodeError), _taken_over(path) as failed:
+                if is_erased(decode_operation(failed.first_unsent() or b"")):
+                    path.unlink()
 
     def close(self) -> None:
         """Leaves the file to other processes."""
@@ -169,9 +182,9 @@ class Backlog:
             self._file.file.close()
         self._reset()
 
-    def _files(self) -> list[Path]:
+    def _files(self, suffix: str = SUFFIX) -> list[Path]:
         with suppress(OSError):
-            return sorted(path for path in self._folder.iterdir() if path.suffix == SUFFIX)
+            return sorted(path for path in self._folder.iterdir() if path.suffix == suffix)
         return []
 
     def _send_next(self, apply: Apply) -> bool:
@@ -187,7 +200,7 @@ class Backlog:
                     self.waiting = 0
                     return False
                 record = self._in_memory[0]
-        _deliver(apply, record)
+        self._deliver(apply, record)
         with self._adding:
             self.waiting = max(1, self.waiting - 1)  # it is 0 only once the file is gone
             if file:
@@ -196,20 +209,44 @@ class Backlog:
                 self._in_memory.popleft()
         return True
 
+    def _deliver(self, apply: Apply, record: bytes, limits: bytes | None = None) -> None:
+        with suppress(OperationFailed):
+            return _apply_record(apply, record, limits)
+        _apply_record(apply, encode(PROBE), limits)  # raises if the fault is the ledger's and not the record's
+        try:
+            _apply_record(apply, record, limits)
+        except OperationFailed as error:
+            try:
+                aside = BacklogFile.create(self._folder, self._own_limits() if limits is None else limits, SET_ASIDE)
+                with aside.file:
+                    aside.append(record)
+            except OSError:
+                raise error from None
+            log.error("A record for the ledger is set aside in %s, to be tried again: %s", aside.path, error)
 
-def _send_orphan(orphan: BacklogFile, apply: Apply) -> None:
-    fcntl.flock(orphan.file, fcntl.LOCK_EX | fcntl.LOCK_NB)  # raises while its writer lives
-    try:
-        limits = orphan.limits()
-        while (record := orphan.first_unsent()) is not None:
-            _deliver(apply, record, limits)
-            orphan.mark_sent(record)
-        orphan.path.unlink()
-    finally:
-        fcntl.flock(orphan.file, fcntl.LOCK_UN)  # closing is not enough while a forked child has the descriptor
+
+@contextmanager
+def _taken_over(path: Path) -> Iterator[BacklogFile]:
+    """Raises OSError while another process has the file."""
+    with path.open("r+b", buffering=0) as file:
+        if not os.fstat(file.fileno()).st_size:
+            raise BlockingIOError("its writer has yet to lock it")
+        fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        try:
+            yield BacklogFile(path, file)
+        finally:
+            fcntl.flock(file, fcntl.LOCK_UN)  # closing is not enough while a forked child has the descriptor
 
 
-def _deliver(apply: Apply, record: bytes, limits: bytes | None = None) -> None:
+def _send_file(file: BacklogFile, deliver: Callable[[bytes, bytes], None]) -> None:
+    limits = file.limits()
+    while (record := file.first_unsent()) is not None:
+        deliver(record, limits)
+        file.mark_sent(record)
+    file.path.unlink()
+
+
+def _apply_record(apply: Apply, record: bytes, limits: bytes | None) -> None:
     try:
         apply(decode_operation(record), limits)
     except UNAVAILABLE:
@@ -217,4 +254,4 @@ def _deliver(apply: Apply, record: bytes, limits: bytes | None = None) -> None:
     except (TailstopError, msgspec.DecodeError) as error:  # it would fail again, and hold up all that follow it
         log.error("the ledger refused a record that had been held back: %s", error)
     except Exception as error:  # such as a table that is missing during a restore; the record is kept
-        raise LedgerUnreachable(f"the ledger failed on a record that had been held back: {error!r}") from error
+        raise OperationFailed(f"the ledger failed on a record that had been held back: {error!r}") from error

@@ -1,8 +1,7 @@
 """A process's handle on its ledger, whether that is a file, PostgreSQL or a collector.
 
 `Ledger.do` hands an operation to the backend. A background thread renews the holds of calls in flight, and checks
-deadlines. When the ledger cannot be reached, a guard's operations still get an answer: `Outage` gives it from what
-this process remembers, and what they would have written waits in the `Backlog`, ahead of any later operation.
+deadlines. A guard's operations go through the `Link`, and still get an answer when the ledger cannot be reached.
 """
 
 import os
@@ -10,8 +9,7 @@ import random
 import threading
 import time
 import weakref
-from collections import OrderedDict
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from typing import Any
 
@@ -19,24 +17,27 @@ from msgspec import structs
 
 from tailstop import process
 from tailstop.config.file import ConfigFile
-from tailstop.core.accounts import RunInfo
-from tailstop.core.budgets import NO_CEILINGS, limits_of
+from tailstop.core.accounts import Agent, RunInfo
+from tailstop.core.config import Config
 from tailstop.core.refusal import Refusal
 from tailstop.errors import TailstopError, log
 from tailstop.home import private_folder, remote_url
 from tailstop.ledger import remote
-from tailstop.ledger.backlog import Backlog
 from tailstop.ledger.calls import Admit, Settle
 from tailstop.ledger.database import Database
 from tailstop.ledger.engine import Engine
-from tailstop.ledger.errors import UNAVAILABLE, LedgerUnreachable, NotAllowed, WouldBlock
+from tailstop.ledger.errors import UNAVAILABLE, LedgerUnreachable, WouldBlock
 from tailstop.ledger.holds import Renew
-from tailstop.ledger.maintenance import ForGuards, Tick
-from tailstop.ledger.memory import Recall
+from tailstop.ledger.journal import FollowThread
+from tailstop.ledger.kills import Kill, Resume
+from tailstop.ledger.link import Link
+from tailstop.ledger.maintenance import Erase, ForGuards, Tick
+from tailstop.ledger.memory import Recall, Recalled
+from tailstop.ledger.outage import Outage
 from tailstop.ledger.records import Admitted, Rejected, RunStatus, Wait
 from tailstop.ledger.runs import Check, End, Observe, Start
-from tailstop.ledger.sqlite import SqliteFile
-from tailstop.ledger.tool_records import Finish
+from tailstop.ledger.sqlite import SqliteFile, refuse_network_disk
+from tailstop.ledger.tool_records import Claim, Finish
 from tailstop.ledger.transaction import Operation, Result
 
 FILE_NAME = "ledger.sqlite"
@@ -45,84 +46,23 @@ LONGEST_CALL_SECONDS = 3600  # a hold that is never settled is renewed this long
 LONGEST_WAIT_SECONDS = 900  # the hold in the way may be the waiting caller's own open stream
 LONGEST_POLL_SECONDS = 0.5
 RESTART_SECONDS = 30.0  # that a call under a ceiling waits for the ledger to come back
-PROBE_SECONDS = 1.0  # between tries, for operations that can do without the ledger
-REMEMBERED_RUNS = 4096
+PROBE_SECONDS = 0.25  # between the background thread's tries in an outage
 EXIT_SECONDS = 0.3  # that a collector or a webhook which does not answer may hold up an exit
-
-
-class Outage:
-    """Answers for a ledger that is away. It learns from earlier answers which runs are killed or have a ceiling."""
-
-    def __init__(self, config_file: ConfigFile | None) -> None:
-        self._config_file = config_file
-        self._kills: OrderedDict[str, Refusal] = OrderedDict()
-        self._capped: OrderedDict[str, None] = OrderedDict()  # run ids and tasks
-        self.probe_at = 0.0  # until then, calls that can do without the ledger do not try it
-        self._since = 0.0
-        self._has_answered = False
-        self._token_refused = False  # its token has never been accepted: a wrong setting, which no waiting mends
-
-    def failed(self, error: TailstopError, retry_seconds: float) -> None:
-        if not self.probe_at:
-            log.warning("%s", error)
-            self._since = time.monotonic()
-        self.probe_at = time.monotonic() + retry_seconds
-        if isinstance(error, NotAllowed) and not self._has_answered:
-            self._token_refused = True
-
-    def answered(self) -> None:
-        self.probe_at, self._has_answered, self._token_refused = 0.0, True, False
-
-    def note(self, run_id: str, refusal: Refusal | None) -> None:
-        if refusal and refusal.killed:
-            self._kills[run_id] = refusal
-            if len(self._kills) > REMEMBERED_RUNS:
-                self._kills.popitem(last=False)
-        elif self._kills:
-            self._kills.pop(run_id, None)
-
-    def note_ceiling(self, run: RunInfo) -> None:
-        """A ceiling that the run did not bring along is a budget, which its task's next run will have too."""
-        self._capped[run.id if run.ceilings != NO_CEILINGS or run.parent_id else run.task] = None
-        if len(self._capped) > REMEMBERED_RUNS:
-            self._capped.popitem(last=False)
-
-    def kill_of(self, run_id: str) -> Refusal | None:
-        return self._kills.get(run_id)
-
-    def capped(self, run: RunInfo) -> bool:
-        if run.ceilings != NO_CEILINGS or any(key in self._capped for key in (run.id, run.task, run.parent_id)):
-            return True
-        if not self._config_file:
-            return False
-        own = self._config_file.current()
-        chosen = (budget for budget in own.budgets if budget.selects(run.task, run.labels))
-        return own.require_ceiling or any(limits_of(budget)[0].caps for budget in chosen)
-
-    def needs_ledger(self, admit: Admit) -> bool:
-        if self._token_refused or self.capped(admit.run):
-            return True
-        return any(agent.ceilings != NO_CEILINGS for agent in admit.agents)
-
-    def admit(self, admit: Admit, error: TailstopError, waited: float) -> Admitted | Wait | Rejected:
-        if kill := self.kill_of(admit.run.id):
-            return Rejected(kill)
-        if not self.needs_ledger(admit):
-            return Admitted()
-        waited = min(waited, time.monotonic() - self._since)
-        if admit.patient and isinstance(error, LedgerUnreachable) and waited < RESTART_SECONDS:
-            return Wait(0.1, str(error))
-        return Rejected(Refusal(admit.run.id, "ledger-unreachable", f"the run's ceiling cannot be checked: {error}"))
 
 
 class Ledger:
     def __init__(self, backend: Engine | remote.Remote, config_file: ConfigFile | None = None) -> None:
-        self.backend, self.local = backend, backend.local
-        self._outage = Outage(config_file)
-        self._backlog = Backlog(backend.address, remote.OwnLimits(config_file).encoded)
+        self.local = backend.local
+        self.link = Link(backend, config_file)
+        self._outage, self._backlog = self.link.outage, self.link.backlog
+        self._remembered = self._outage.remembered
         self._forget_calls()
         process.after_fork(self._forget_calls)
         process.at_exit(process.ExitStage.FLUSH_LEDGER, self._flush_at_exit)
+
+    @property
+    def backend(self) -> Engine | remote.Remote:
+        return self.link.backend
 
     def do(self, operation: Operation[Result]) -> Result:
         handle = _HANDLERS.get(type(operation))
@@ -135,6 +75,12 @@ class Ledger:
         result: Result = handle(self, operation, False) if handle else self.backend.apply(operation, wait=False)
         return result
 
+    def refusal_unchecked(self, run: RunInfo, agents: Sequence[Agent]) -> Refusal | None:
+        """For a call that a fault of ours kept from the ledger: refused if it is killed or has a ceiling."""
+        if (kill := self._outage.kill_of(run.id, run.parent_id)) or not self._outage.needs_ledger(run, agents):
+            return kill
+        return Refusal(run.id, "fault", "Tailstop could not check this call against its ceiling; its log has the cause")
+
     def deliver(self) -> None:
         """Starts on the webhooks that are due, and returns at once."""
         self.backend.deliver()
@@ -143,7 +89,7 @@ class Ledger:
         """Sends what an outage held back, and waits for the webhooks under way."""
         if self._backlog.waiting:
             with suppress(RuntimeError):  # some Pythons start no thread while they exit
-                sender = threading.Thread(target=self._try_backlog, name="tailstop-ledger-flush", daemon=True)
+                sender = threading.Thread(target=self.link.try_backlog, name="tailstop-ledger-flush", daemon=True)
                 sender.start()
                 sender.join(max(seconds, EXIT_SECONDS))
             self._backlog.warn_of_unsent()
@@ -173,26 +119,52 @@ class Ledger:
         waited = now - self._waiting.get(admit.call_id, now)
         if waited > LONGEST_WAIT_SECONDS:
             admit = structs.replace(admit, patient=False)
+        run, needed = admit.run, self._outage.needs_ledger(admit.run, admit.agents)
         try:
-            answer: Admitted | Wait | Rejected = self._apply(
-                admit, wait, optional=self._outage.probe_at > now and not self._outage.needs_ledger(admit)
-            )
+            answer: Admitted | Wait | Rejected = self._apply(admit, wait, needed)
+            if not isinstance(answer, Wait):
+                self._remembered.note(run.id, answer.refusal if isinstance(answer, Rejected) else None)
         except UNAVAILABLE as error:
-            answer = self._outage.admit(admit, error, waited)
-            if isinstance(answer, Admitted):
-                self._unheld[admit.call_id] = admit
+            answer = self._admit_in_outage(admit, error, waited)
         self._start_thread()
         if isinstance(answer, Wait):
             self._waiting[admit.call_id] = now - waited
             pause = min(waited / 4, LONGEST_POLL_SECONDS) * random.uniform(0.5, 1)
             return Wait(max(answer.seconds, pause), answer.reason)
         self._waiting.pop(admit.call_id, None)
-        self._outage.note(admit.run.id, answer.refusal if isinstance(answer, Rejected) else None)
         if isinstance(answer, Admitted):
             self._calls[admit.call_id] = (answer.took_over or admit.run).id, now
             if answer.capped:
                 self._outage.note_ceiling(admit.run)
         return answer
+
+    def _admit_in_outage(self, admit: Admit, error: TailstopError, waited: float) -> Admitted | Wait | Rejected:
+        run = admit.run
+        with suppress(WouldBlock, TailstopError):  # a file that another process has locked can still be read
+            self._remembered.note(run.id, self.backend.apply(Check(run.id), wait=False).refusal or self._kill_of(run))
+        if kill := self._kill_of(run):
+            return Rejected(kill)
+        if self._outage.needs_ledger(run, admit.agents):
+            waited = min(waited, time.monotonic() - (self._outage.failing_since or 0))
+            if admit.patient and isinstance(error, LedgerUnreachable) and waited < RESTART_SECONDS:
+                return Wait(0.1, str(error))
+            return Rejected(Refusal(run.id, "ledger-unreachable", f"the run's ceiling cannot be checked: {error}"))
+        answer = self._outage.stand_in(admit)
+        if isinstance(answer, Admitted):
+            self._unheld[admit.call_id] = admit
+        elif isinstance(answer, Rejected):
+            self._pass_on_kill(answer.refusal)
+        return answer
+
+    def _kill_of(self, run: RunInfo) -> Refusal | None:
+        return self._outage.kill_of(run.id, run.parent_id)
+
+    def _pass_on_kill(self, refusal: Refusal | None) -> None:
+        """The stand-in's kill is for good, so the ledger must hear of it."""
+        if refusal and refusal.killed and not self._outage.kill_of(refusal.run_id):
+            self._remembered.note(refusal.run_id, refusal)
+            kill = Kill(refusal.run_id, rule=refusal.rule, reason=refusal.reason, step=refusal.step)
+            self._backlog.add(structs.replace(kill, ceiling=refusal.ceiling))
 
     def _settle(self, settle: Settle, wait: bool) -> RunStatus:
         if self._unheld and (admit := self._unheld.get(settle.call_id)):
@@ -205,14 +177,18 @@ class Ledger:
                 self._calls[settle.call_id] = call
             raise
         self._unheld.pop(settle.call_id, None)
-        return answer or RunStatus(self._outage.kill_of(settle.run_id))
+        return answer or self._status_in_outage(settle, settle.run_id)
 
     def _enter(self, operation: Start | Observe, wait: bool) -> RunStatus:
         run = operation.run
         self._start_thread()
         answer = self._status(operation, run.id, wait)
         if answer is None:
-            return RunStatus(self._outage.kill_of(run.id), run.ceilings.max_seconds, capped=self._outage.capped(run))
+            if not (self._outage.needs_ledger(run) or self._kill_of(run)):
+                return self._status_in_outage(operation, run.id)
+            answer = RunStatus(self._kill_of(run), run.ceilings.max_seconds, capped=self._outage.needs_ledger(run))
+        elif isinstance(operation, Start) and not answer.refusal:
+            self._remembered.forget_kill(run.id)  # another process on this home may have left one, since resumed
         if answer.capped:
             self._outage.note_ceiling(run)
         if isinstance(operation, Start) and answer.seconds_left is not None and not answer.refusal:
@@ -222,71 +198,97 @@ class Ledger:
     def _end(self, end: End, wait: bool) -> RunStatus:
         answer = self._status(end, end.run_id, wait)
         self._deadlines.pop(end.run_id, None)
-        return answer or RunStatus(self._outage.kill_of(end.run_id))
+        return answer or self._status_in_outage(end, end.run_id)
 
     def _finish(self, finish: Finish, wait: bool) -> RunStatus:
         return self._status(finish, finish.run_id, wait) or RunStatus(self._outage.kill_of(finish.run_id))
 
     def _check(self, check: Check, wait: bool) -> RunStatus:
-        return self._status(check, check.run_id, wait) or RunStatus(self._outage.kill_of(check.run_id))
+        return self._status(check, check.run_id, wait) or self._status_in_outage(check, check.run_id)
 
-    def _look_up(self, operation: Recall | ForGuards, wait: bool) -> Any:
+    def _recall(self, recall: Recall, wait: bool) -> Recalled | None:
         try:
-            return self._apply(operation, wait, optional=self._outage.probe_at > time.monotonic())
+            recalled: Recalled | None = self._apply(recall, wait, needed=False)
         except UNAVAILABLE:
-            return None
+            return self._outage.stand_in(recall)
+        return recalled
+
+    def _for_guards(self, _: ForGuards, wait: bool) -> Config | None:
+        with suppress(*UNAVAILABLE):
+            if config := self._apply(ForGuards(self._remembered.digest), wait, needed=False):
+                self._remembered.keep_config(config)
+        return self._remembered.config
+
+    def _claim(self, claim: Claim, wait: bool) -> Any:
+        return self._apply(claim, wait, needed=bool(claim.rules.writes or claim.rules.approval))
+
+    def _follow_thread(self, follow: FollowThread, wait: bool) -> Any:
+        return self._apply(follow, wait, needed=self._outage.needs_ledger(follow.run))
+
+    def _kill(self, kill: Kill, wait: bool) -> Refusal:
+        refusal = self.backend.apply(kill, wait=wait)
+        if refusal.enforced:
+            self._remembered.note(kill.run_id, refusal)
+        return refusal
+
+    def _resume(self, resume: Resume, wait: bool) -> Any:
+        state = self.backend.apply(resume, wait=wait)
+        self._remembered.forget_kill(resume.run_id)
+        return state
+
+    def _tick(self, tick: Tick, wait: bool) -> None:
+        """Through this a collector sends what ended processes left in its home."""
+        self.backend.apply(tick, wait=wait)
+        self.link.send_all()
+
+    def _erase(self, erase: Erase, wait: bool) -> int:
+        """What waits in the home goes to the ledger first, or it would bring the runs back."""
+        if not wait:
+            raise WouldBlock
+        self.link.send_all()
+        self._backlog.erase_set_aside(lambda operation: erase.names(_run_of(operation)))
+        return self.backend.apply(erase)
 
     def _status(self, operation: Operation[RunStatus], run_id: str, wait: bool) -> RunStatus | None:
         """None during an outage, and what writes is then sent later."""
+        needed = not self._outage.is_on and self._outage.had_ceiling(run_id)
         try:
-            answer: RunStatus = self._apply(operation, wait, optional=self._outage.probe_at > time.monotonic())
-        except UNAVAILABLE:
+            answer: RunStatus = self._apply(operation, wait, needed)
+        except (*UNAVAILABLE, KeyboardInterrupt) as error:
             if not operation.reads_only:
                 self._backlog.add(operation)
                 self._start_thread()
+            if isinstance(error, KeyboardInterrupt):
+                raise
             return None
-        self._outage.note(run_id, answer.refusal)
+        self._remembered.note(run_id, answer.refusal)
         return answer
 
-    def _apply(self, operation: Operation[Any], wait: bool, optional: bool) -> Any:
-        """`optional`: the ledger failed a moment ago and this can do without it, so it waits for no timeout."""
-        if optional:
-            raise LedgerUnreachable("the ledger did not answer a moment ago")
+    def _status_in_outage(self, operation: Operation[RunStatus], run_id: str) -> RunStatus:
+        status = self._outage.stand_in(operation)
+        self._pass_on_kill(status.refusal)
+        status.refusal = self._outage.kill_of(run_id) or status.refusal
+        return status
+
+    def _apply(self, operation: Operation[Any], wait: bool, needed: bool) -> Any:
         try:
-            if self._backlog.waiting or self._backlog.has_orphans:
-                if not wait:
-                    raise WouldBlock
-                self._send_backlog()
-            result = self.backend.apply(operation, wait=wait)
-        except UNAVAILABLE as error:
-            self._outage.failed(error, retry_seconds=0 if self.local else PROBE_SECONDS)
+            return self.link.apply(operation, wait, needed)
+        except UNAVAILABLE:
+            self._start_thread()
             raise
-        self._outage.answered()
-        return result
-
-    def _send_backlog(self) -> None:
-        if self._backlog.has_orphans:
-            self._backlog.send_orphans(self.backend.apply)
-        if self._backlog.waiting:
-            self._backlog.send(self.backend.apply)
-
-    def _try_backlog(self) -> None:
-        with suppress(*UNAVAILABLE):
-            self._backlog.send(self.backend.apply)
 
     def _start_thread(self) -> None:
         if self._unstarted.acquire(False):
-            threading.Thread(
-                target=_run_in_background, args=(weakref.ref(self), self._closed), name="tailstop-ledger", daemon=True
-            ).start()
+            arguments = weakref.ref(self), self._closed, self._outage
+            with suppress(RuntimeError):  # the interpreter is exiting
+                threading.Thread(target=_run_in_background, args=arguments, name="tailstop-ledger", daemon=True).start()
 
     def _each_second(self) -> None:
         """With no collector, nobody else would expire holds, prune or retry webhooks."""
-        self._backlog.send_orphans(self.backend.apply)
-        self._send_backlog()
         if time.monotonic() >= self._renew_at:
             self._renew()
             self._renew_at = time.monotonic() + RENEW_SECONDS
+        self.link.keep_up()
         for run_id, deadline in self._deadlines.copy().items():
             if time.monotonic() >= deadline:
                 answer = self.backend.apply(Check(run_id))
@@ -320,13 +322,25 @@ _HANDLERS: dict[type, Callable[[Ledger, Any, bool], Any]] = {
     End: Ledger._end,
     Check: Ledger._check,
     Finish: Ledger._finish,
-    Recall: Ledger._look_up,
-    ForGuards: Ledger._look_up,
+    Recall: Ledger._recall,
+    ForGuards: Ledger._for_guards,
+    Claim: Ledger._claim,
+    FollowThread: Ledger._follow_thread,
+    Kill: Ledger._kill,
+    Resume: Ledger._resume,
+    Tick: Ledger._tick,
+    Erase: Ledger._erase,
 }
 
 
-def _run_in_background(reference: "weakref.ref[Ledger]", closed: threading.Event) -> None:
-    while not closed.wait(1) and (ledger := reference()):
+def _run_of(operation: Operation[Any]) -> RunInfo:
+    """As much of its run as an operation in the backlog tells."""
+    described = getattr(operation, "unheld", None) or operation
+    return getattr(described, "run", None) or RunInfo(getattr(operation, "run_id", ""), "")
+
+
+def _run_in_background(reference: "weakref.ref[Ledger]", closed: threading.Event, outage: Outage) -> None:
+    while not closed.wait(PROBE_SECONDS if outage.is_on else 1) and (ledger := reference()):
         try:
             ledger._each_second()
         except TailstopError as error:
@@ -339,6 +353,7 @@ def _run_in_background(reference: "weakref.ref[Ledger]", closed: threading.Event
 def open_database(address: str | None = None) -> Database:
     """PostgreSQL at this address, else the file in the home."""
     if not address:
+        refuse_network_disk(private_folder())
         return SqliteFile(private_folder() / FILE_NAME)
     if not address.startswith(("postgresql://", "postgres://")):
         raise TailstopError("TAILSTOP_LEDGER must start with postgresql://")
@@ -354,7 +369,12 @@ def open_ledger(config_file: ConfigFile | None = None, *, collector: bool = Fals
     if not collector and (url := remote_url()):
         return Ledger(remote.Remote(url, config_file), config_file)
     database = open_database(os.environ.get("TAILSTOP_LEDGER", "").strip())
-    return Ledger(Engine(database, config_file, collector), config_file)
+    ledger = Ledger(Engine(database, config_file, collector), config_file)
+    if collector or config_file is None:
+        database.transact(lambda _: None, writes=False)
+    elif not database.local:
+        ledger.link.try_first_contact()
+    return ledger
 
 
 def serve(ledger: Ledger, body: bytes, admin: bool) -> bytes:

@@ -18,10 +18,12 @@ from tailstop.ledger.errors import WouldBlock
 from tailstop.ledger.memory import Recall
 from tailstop.ledger.outbox import WebhookSender
 from tailstop.ledger.record_cache import CachedRun
+from tailstop.ledger.runs import Charge
 from tailstop.ledger.settings import Published, Settings
 from tailstop.ledger.transaction import NeedsLocks, Operation, Result, Transaction
 
 PRUNE_EVERY_NS = 600 * NS_PER_SECOND
+CHARGES_AT_ONCE = 100  # runs in one transaction: PostgreSQL has room for few locks, and calls wait for them
 CACHED_RUNS = 4096
 CACHED_SETTINGS = 512
 NO_CONFIG = Config()
@@ -60,6 +62,10 @@ class Engine:
                     pass
         if type(operation) is maintenance.Tick:
             return cast(Result, self._tick())
+        if isinstance(operation, Charge) and len(operation.totals) > CHARGES_AT_ONCE:
+            for first in range(0, len(operation.totals), CHARGES_AT_ONCE):
+                self.apply(Charge(operation.totals[first : first + CHARGES_AT_ONCE]), added, wait)
+            return cast(Result, None)
         try:
             tx, result = self._commit(operation.apply, not operation.reads_only, own, added, wait)
         except NeedsLocks:

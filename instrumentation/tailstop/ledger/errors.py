@@ -15,6 +15,10 @@ class LedgerUnreachable(TailstopError):
     """The operation may or may not have been applied. Sending it again is safe."""
 
 
+class OperationFailed(LedgerUnreachable):
+    """The ledger is there but failed on this operation, and may well take others."""
+
+
 UNAVAILABLE = (LedgerUnreachable, NotAllowed)  # either one is an outage to a guard
 
 

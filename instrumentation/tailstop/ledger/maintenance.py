@@ -10,7 +10,7 @@ from tailstop.core.config import Config
 from tailstop.core.events import NS_PER_SECOND
 from tailstop.core.refusal import Refusal
 from tailstop.core.verdicts import Baselines
-from tailstop.ledger import alerts, holds
+from tailstop.ledger import alerts, holds, outbox
 from tailstop.ledger.memory import SESSION_NOTE
 from tailstop.ledger.records import History, RunRecord, key_of
 from tailstop.ledger.runs import judge_clock, limits_on, status_of
@@ -38,24 +38,19 @@ class Publish(Operation[None]):
         record = _encode_sorted(Published(self.config, self.baselines, self.dashboard_url, self.path))
         sql = "UPDATE published SET version = version + 1, record = ? WHERE record IS NULL OR record <> ?"
         tx.write(sql, (record, record))
+        outbox.cancel_removed(tx, self.config.webhooks)
 
 
 class ForGuards(Operation[Config | None]):
-    """The settings that a guard applies by itself, as the collector has them. None during an outage."""
+    """The collector's settings, for a guard to apply by itself and to keep for an outage. None if they are `known`."""
 
     for_agents: ClassVar[bool] = True
     reads_only: ClassVar[bool] = True
+    known: bytes = b""  # the digest of those that the sender has
 
-    def apply(self, tx: Transaction) -> Config:
-        config = tx.settings.config
-        return Config(
-            prices=config.prices,
-            policies=config.policies,
-            capture_content=config.capture_content,
-            snapshots=config.snapshots,
-            task_attribute=config.task_attribute,
-            label_attributes=config.label_attributes,
-        )
+    def apply(self, tx: Transaction) -> Config | None:
+        config, digest = tx.settings.for_guards
+        return None if digest == self.known else config
 
 
 class Tick(Operation[None]):
@@ -132,11 +127,13 @@ class Erase(Operation[int]):
         tx.scrub = bool(runs or self.sessions or self.labels)
         return len(runs)
 
-    def _selects(self, run: RunRecord) -> bool:
-        info = run.info
+    def names(self, info: RunInfo) -> bool:
         labelled = bool(self.labels) and self.labels.items() <= info.labels.items()
+        return info.id in self.run_ids or info.session in self.sessions or labelled
+
+    def _selects(self, run: RunRecord) -> bool:
         old = self.before_ns is not None and run.active_ns < self.before_ns
-        return not run.history.erased and (info.session in self.sessions or labelled or old)
+        return not run.history.erased and (self.names(run.info) or old)
 
     def _blank_accounts(self, tx: Transaction, run_ids: set[str]) -> None:
         """Takes the name off each account that was kept for an erased run, session or label."""

@@ -3,6 +3,7 @@
 An entry is written in the same transaction as the event that it reports, so neither exists without the other. Each
 webhook has several lanes, and each lane with due entries gets a thread, so a slow endpoint holds up no other. A
 thread claims an entry for a few seconds, posts it, and records the attempt. Failures are retried with a backoff.
+An endpoint's `Retry-After` holds back all of its lanes, and its 410 ends the delivery.
 """
 
 import random
@@ -20,16 +21,20 @@ from tailstop import process
 from tailstop.core.accounts import DAY_NS
 from tailstop.core.events import NANOS_PER_USD, NS_PER_SECOND
 from tailstop.core.format import run_page
-from tailstop.core.webhooks import DRILL_LABEL, EventType, Notice, Webhook
+from tailstop.core.webhooks import DRILL_LABEL, EventType, Notice, PostOutcome, Webhook
 from tailstop.errors import TailstopError, log
 from tailstop.ledger.errors import LedgerUnreachable
 from tailstop.ledger.records import RunRecord, key_of
+from tailstop.ledger.settings import COLLECTOR
 from tailstop.ledger.transaction import Lane, Operation, Transaction, encode, new_request_id
 
 LANES = 8  # deliveries to one endpoint at once. Events about one run or alert share a lane, which keeps their order.
 CLAIM_NS = 15 * NS_PER_SECOND
 LONGEST_PAUSE_SECONDS = 600
+LONGEST_RETRY_AFTER_SECONDS = 3600
 GIVE_UP_NS = 3 * DAY_NS
+GONE = 410
+REMOVED = "the webhook was removed"
 
 
 class Delivery(Struct, kw_only=True):
@@ -37,7 +42,7 @@ class Delivery(Struct, kw_only=True):
     webhook: str
     type: EventType
     run_id: str | None = None
-    state: Literal["pending", "delivered", "failed"] = "pending"
+    state: Literal["pending", "delivered", "failed", "cancelled"] = "pending"
     created_at: datetime
     attempts: int = 0
     last_attempt_at: datetime | None = None
@@ -51,6 +56,7 @@ class OutboxEntry(Struct):
     endpoint: Webhook  # kept because it may come from one process's own file
     notice: Notice
     give_up_ns: int
+    source: str = ""  # whose configuration has the webhook; see `Settings.knows`
 
 
 decode_entry = msgpack.Decoder(OutboxEntry).decode
@@ -71,7 +77,9 @@ def send(tx: Transaction, kind: EventType, data: dict[str, Any], notify: list[st
             delivery = Delivery(
                 id=f"msg_{uuid.uuid4().hex}", webhook=hook.name, type=kind, run_id=run_id, created_at=moment(tx.now)
             )
-            record = encode(OutboxEntry(delivery, hook, notice, tx.now + GIVE_UP_NS))
+            record = encode(
+                OutboxEntry(delivery, hook, notice, tx.now + GIVE_UP_NS, tx.settings.source_of_webhook(hook))
+            )
             row = (delivery.id, hook.name, lane, run_id and key_of(run_id), tx.now + len(tx.lanes), tx.now, record)
             tx.write("INSERT INTO outbox VALUES (?, ?, ?, ?, ?, ?, ?)", row)
             tx.lanes.add((hook.name, lane))
@@ -126,9 +134,7 @@ class Redeliver(Operation[Delivery]):
     request_id: int = field(default_factory=new_request_id)
 
     def apply(self, tx: Transaction) -> Delivery:
-        if not (found := _locked(tx, self.id)):
-            raise TailstopError(f'no delivery has the id "{self.id}"')
-        entry, lane = found
+        entry, lane = _known(tx, self.id)
         tx.once(self.request_id, type(None), lambda: self._queue(tx, entry, lane))
         return entry.delivery
 
@@ -136,6 +142,25 @@ class Redeliver(Operation[Delivery]):
         entry.delivery.state, entry.give_up_ns = "pending", tx.now + GIVE_UP_NS
         _save(tx, entry, tx.now)
         tx.lanes.add(lane)
+
+
+class CancelDelivery(Operation[Delivery]):
+    """One that is no longer pending stays as it is."""
+
+    id: str
+
+    def apply(self, tx: Transaction) -> Delivery:
+        entry, _ = _known(tx, self.id)
+        _cancel(tx, entry, entry.delivery.error)
+        return entry.delivery
+
+
+def cancel_removed(tx: Transaction, kept: list[Webhook]) -> None:
+    """Cancels what waits for the collector's webhooks that are not among these."""
+    names = {hook.name for hook in kept}
+    for delivery_id, name in tx.rows("SELECT id, webhook FROM outbox WHERE due_ns IS NOT NULL ORDER BY id LIMIT 1000"):
+        if name not in names and (found := _locked(tx, delivery_id)) and found[0].source == COLLECTOR:
+            _cancel(tx, found[0], REMOVED)
 
 
 def due_lanes(tx: Transaction) -> list[Lane]:
@@ -146,12 +171,17 @@ def due_lanes(tx: Transaction) -> list[Lane]:
 def next_in(tx: Transaction, lane: Lane) -> OutboxEntry | None:
     """The oldest due entry, addressed as the configuration now says. The lane stays locked for `claim`."""
     sql = "SELECT record FROM outbox WHERE webhook = ? AND lane = ? AND due_ns IS NOT NULL AND due_ns <= ?"
-    rows = tx.rows(f"{sql} ORDER BY created_ns LIMIT 1", (*lane, tx.now), [key_of(f"lane\n{lane}")])
-    if not rows:
-        return None
-    entry = decode_entry(rows[0][0])
-    entry.endpoint = tx.settings.webhook(lane[0]) or entry.endpoint
-    return entry
+    while rows := tx.rows(f"{sql} ORDER BY created_ns LIMIT 1", (*lane, tx.now), [key_of(f"lane\n{lane}")]):
+        entry, endpoint = decode_entry(rows[0][0]), tx.settings.webhook(lane[0])
+        paused = tx.rows("SELECT at_ns FROM memory WHERE key = ? AND at_ns > ?", (_pause_key(lane[0]), tx.now))
+        if endpoint is None and tx.settings.knows(entry.source):
+            _cancel(tx, entry, REMOVED)
+        elif paused and entry.delivery.type != "webhook.test":
+            _save(tx, entry, paused[0][0])
+        else:
+            entry.endpoint = endpoint or entry.endpoint
+            return entry
+    return None
 
 
 def claim(tx: Transaction, entry: OutboxEntry) -> None:
@@ -160,19 +190,40 @@ def claim(tx: Transaction, entry: OutboxEntry) -> None:
     tx.write(sql, (tx.now + CLAIM_NS, entry.delivery.id))
 
 
-def record_attempt(tx: Transaction, delivery_id: str, status: int | None, error: str | None) -> None:
+def record_attempt(tx: Transaction, delivery_id: str, outcome: PostOutcome) -> None:
     if not (found := _locked(tx, delivery_id)) or found[0].delivery.state != "pending":
         return
     entry = found[0]
     delivery = entry.delivery
     delivery.attempts += 1
+    status, error = outcome.status, outcome.error
     delivery.last_attempt_at, delivery.status, delivery.error = moment(tx.now), status, error
-    if error is None or tx.now > entry.give_up_ns or delivery.type == "webhook.test":
+    if asked := min(outcome.retry_after_seconds, LONGEST_RETRY_AFTER_SECONDS):
+        sql = "INSERT INTO memory VALUES (?, ?, ?, ?) ON CONFLICT (key) DO UPDATE SET at_ns = excluded.at_ns"
+        tx.write(sql, (_pause_key(delivery.webhook), b"", tx.now + int(asked * NS_PER_SECOND), b""))
+    if error is None or status == GONE or tx.now > entry.give_up_ns or delivery.type == "webhook.test":
         delivery.state = "failed" if error else "delivered"
         _save(tx, entry, None)
     else:
         pause = min(2 ** min(delivery.attempts - 1, 20), LONGEST_PAUSE_SECONDS) * random.uniform(0.5, 1)
-        _save(tx, entry, tx.now + int(pause * NS_PER_SECOND))
+        _save(tx, entry, tx.now + int(max(pause, asked) * NS_PER_SECOND))
+
+
+def _pause_key(webhook: str) -> int:
+    """Of the note whose time says until when the endpoint has asked to be left alone."""
+    return int.from_bytes(key_of(f"pause\n{webhook}")[:7])
+
+
+def _cancel(tx: Transaction, entry: OutboxEntry, why: str | None) -> None:
+    if entry.delivery.state == "pending":
+        entry.delivery.state, entry.delivery.error = "cancelled", why
+        _save(tx, entry, None)
+
+
+def _known(tx: Transaction, delivery_id: str) -> tuple[OutboxEntry, Lane]:
+    if not (found := _locked(tx, delivery_id)):
+        raise TailstopError(f'no delivery has the id "{delivery_id}"')
+    return found
 
 
 def _locked(tx: Transaction, delivery_id: str) -> tuple[OutboxEntry, Lane] | None:
@@ -252,10 +303,10 @@ class WebhookSender:
 
         while not self._closed and (entry := self._transact(partial(self._claim, lane=lane), True)):
             delivery = entry.delivery
-            status, error = post(entry.endpoint, delivery.id, entry.notice)
-            if error:
-                log.warning('the webhook "%s" was not delivered: %s', delivery.webhook, error)
-            self._transact(partial(record_attempt, delivery_id=delivery.id, status=status, error=error), True)
+            outcome = post(entry.endpoint, delivery.id, entry.notice)
+            if outcome.error:
+                log.warning('the webhook "%s" was not delivered: %s', delivery.webhook, outcome.error)
+            self._transact(partial(record_attempt, delivery_id=delivery.id, outcome=outcome), True)
 
     def _claim(self, tx: Transaction, lane: Lane) -> OutboxEntry | None:
         """An agent's process may lack the collector's secrets, and then leaves the entry to it."""

@@ -1,55 +1,82 @@
-"""The ledger in PostgreSQL, which any number of collectors share."""
+"""The ledger in PostgreSQL, which any number of collectors share.
 
-import logging
+A direct connection keeps its settings and its prepared statements. Behind a pooler each transaction may get another
+server connection, so there nothing is kept: a transaction brings its settings along, and its statements are sent whole.
+"""
+
+import re
+import select
+import threading
+import time
 from collections.abc import Callable, Sequence
+from contextlib import suppress
+from functools import partial
 from typing import Any
+from urllib.parse import quote
 
 import psycopg
 from psycopg import errors
 from psycopg.adapt import Transformer
 from psycopg.conninfo import conninfo_to_dict
-from psycopg.pq import ExecStatus
+from psycopg.pq import ExecStatus, TransactionStatus
 from psycopg.pq.abc import PGresult
-from psycopg_pool import ConnectionPool, PoolTimeout
 
 from tailstop import process
+from tailstop.deadline import on_thread, seconds_left
 from tailstop.errors import TailstopError
 from tailstop.ledger.database import Row, Session, T, check_format, new_ledger
-from tailstop.ledger.errors import LedgerUnreachable
+from tailstop.ledger.errors import LedgerUnreachable, NotAllowed, OperationFailed
 
 CONNECTIONS = 10
-PATIENCE_SECONDS = 3
+CONNECT_SECONDS = 5
+TIMEOUT_SECONDS = 10.0  # for one round trip, outside any deadline
 ATTEMPTS = 3
 
-DEFAULTS = {"connect_timeout": 5, "tcp_user_timeout": 15_000, "keepalives_idle": 10, "application_name": "tailstop"}
+DEFAULTS = {
+    "connect_timeout": CONNECT_SECONDS,
+    "tcp_user_timeout": 15_000,
+    "keepalives_idle": 10,
+    "application_name": "tailstop",
+}
 # A collector that freezes in a transaction must not keep its locks.
-SESSION = """SET search_path = tailstop; SET default_transaction_isolation = 'read committed';
-    SET idle_in_transaction_session_timeout = '10s'; SET lock_timeout = '15s';
-    SET plan_cache_mode = force_generic_plan"""
+SETTINGS = (b"search_path = tailstop", b"idle_in_transaction_session_timeout = '10s'", b"lock_timeout = '15s'")
+FOR_SESSION = b";".join(
+    b"SET " + setting
+    for setting in (
+        *SETTINGS,
+        b"default_transaction_isolation = 'read committed'",
+        b"plan_cache_mode = force_generic_plan",
+    )
+)
+FOR_TRANSACTION = b";".join([b"SET TRANSACTION ISOLATION LEVEL READ COMMITTED", *(b"SET LOCAL " + s for s in SETTINGS)])
+# A failed connection has no error code. These are the words of PostgreSQL and PgBouncer for a wrong user or database.
+REFUSED = re.compile(r"authentication failed|no password supplied|pg_hba|does not exist|no such (user|database)")
 
-_inherited_pools: list[object] = []  # a child keeps these, since finalising one would wait for threads that it lacks
-
-logging.getLogger("psycopg.pool").setLevel(logging.ERROR)  # it warns of every attempt, and an outage is logged once
+_inherited: list[object] = []  # a child keeps its parent's connections, since closing one would end it for both
 
 
 class Connection(psycopg.Connection[Row]):
     """Sends a transaction's statements in as few round trips as it has reads, and plans each only once."""
 
     def set_up(self) -> None:
-        self.execute(SESSION)
         self._loader = Transformer(self)
         self._names: dict[str, bytes] = {}
         self._unsent: list[bytes] = []
+        # A pooler makes up the process id that it gives a client.
+        self._pooled = self._exec(b"SELECT pg_backend_pid()").get_value(0, 0) != b"%d" % self.pgconn.backend_pid
+        if not self._pooled:
+            self._exec(FOR_SESSION)
 
-    def run(self, work: Callable[[Session], T], writes: bool) -> T:
-        self._unsent = [b"BEGIN"] if writes else []
+    def run(self, work: Callable[[Session], T], writes: bool, prepares: bool = True) -> T:
+        self._writes, self._prepares, self._unsent = writes, prepares and not self._pooled, []
         try:
             result = work(self)
             if writes:
                 self._send(b"COMMIT")
         except BaseException:
-            if not self.closed:
-                self.rollback()
+            if self.pgconn.transaction_status in (TransactionStatus.INTRANS, TransactionStatus.INERROR):
+                with suppress(psycopg.Error, TimeoutError):
+                    self._exec(b"ROLLBACK")
             raise
         return result
 
@@ -64,15 +91,15 @@ class Connection(psycopg.Connection[Row]):
         self._unsent.append(self._statement(sql, parameters))
 
     def _statement(self, sql: str, parameters: Sequence[Any]) -> bytes:
+        literals = [self._literal(value) for value in parameters]
+        if not self._prepares:
+            return _filled(sql, [b"(%b)" % literal for literal in literals])
         if (name := self._names.get(sql)) is None:
-            first, *rest = sql.split("?")
-            numbered = first + "".join(f"${number}{part}" for number, part in enumerate(rest, 1))
             name = b"s%d" % len(self._names)
-            self._exec(b"PREPARE %b AS %b" % (name, numbered.encode()))
+            numbered = _filled(sql, [b"$%d" % (n + 1) for n in range(len(literals))])
+            self._exec(b"PREPARE %b AS %b" % (name, numbered))
             self._names[sql] = name
-        return (
-            b"EXECUTE %b(%b)" % (name, b",".join(map(self._literal, parameters))) if parameters else b"EXECUTE " + name
-        )
+        return b"EXECUTE %b(%b)" % (name, b",".join(literals)) if literals else b"EXECUTE " + name
 
     def _literal(self, value: object) -> bytes:
         if type(value) is int:
@@ -83,24 +110,50 @@ class Connection(psycopg.Connection[Row]):
 
     def _send(self, last: bytes) -> PGresult:
         statements, self._unsent = [*self._unsent, last], []
+        if self.pgconn.transaction_status == TransactionStatus.IDLE:
+            statements[:0] = [b"BEGIN"] * self._writes + [FOR_TRANSACTION] * self._pooled
         return self._exec(b";".join(statements))
 
     def _exec(self, statements: bytes) -> PGresult:
         """Gives the last one's result. A cursor would take several times the CPU that the server does."""
-        result = self.pgconn.exec_(statements)
-        if result.status == ExecStatus.FATAL_ERROR:
+        pgconn, end = self.pgconn, time.monotonic() + seconds_left(TIMEOUT_SECONDS)
+        results = []
+        try:
+            pgconn.send_query(statements)
+            while pgconn.flush():
+                self._wait(select.POLLIN | select.POLLOUT, end)
+            while True:
+                while pgconn.is_busy():
+                    self._wait(select.POLLIN, end)
+                if (result := pgconn.get_result()) is None:
+                    break
+                results.append(result)
+        except BaseException:
+            self.close()  # its answer may still come
+            raise
+        if results[-1].status == ExecStatus.FATAL_ERROR:
             if self.closed:
-                raise psycopg.OperationalError(result.get_error_message())
-            raise errors.error_from_result(result)
-        return result
+                raise psycopg.OperationalError(results[-1].get_error_message())
+            raise errors.error_from_result(results[-1])
+        return results[-1]
+
+    def _wait(self, events: int, end: float) -> None:
+        """In Python, where libpq's own wait would heed neither a deadline nor Ctrl-C."""
+        poll = select.poll()
+        poll.register(self.pgconn.socket, events)
+        if (seconds := end - time.monotonic()) <= 0 or not poll.poll(seconds * 1000):
+            raise TimeoutError
+        self.pgconn.consume_input()
 
 
 class Postgres:
+    """Connects at first use."""
+
     local = False
 
     def __init__(self, address: str) -> None:
         try:
-            self._options: dict[str, Any] = {**DEFAULTS, **conninfo_to_dict(address)}
+            self._options: dict[str, Any] = {**DEFAULTS, **conninfo_to_dict(_with_password_escaped(address))}
         except psycopg.ProgrammingError:
             raise TailstopError(
                 "the ledger's address is malformed; write postgresql://user:password@host/name"
@@ -108,30 +161,28 @@ class Postgres:
         self._options.update(autocommit=True, prepare_threshold=None)
         self.address = "/".join(str(self._options.get(part, "")) for part in ("host", "port", "dbname"))
         self._place = f"in PostgreSQL at {self._options.get('host', 'localhost')}"
-        self._open_pool: ConnectionPool[Connection] | None = None
-        try:
-            with psycopg.connect(**self._options) as connection:
-                _prepare(connection, self._place)
-        except psycopg.Error as error:
-            raise self._unreachable(error) from None
-        self._pool()
-        process.after_fork(self._leave_parents_pool)
+        self._has_tables = False
+        self._idle: list[Connection] = []
+        self._places = threading.Semaphore(CONNECTIONS)
+        process.after_fork(self._leave_parents_connections)
 
     def transact(self, work: Callable[[Session], T], writes: bool, wait: bool = True) -> T:
-        pool, attempts_left = self._pool(), ATTEMPTS
+        attempts_left = ATTEMPTS
         while True:
             attempts_left -= 1
             try:
-                connection = pool.getconn()
-                try:
-                    return connection.run(work, writes)
-                finally:
-                    pool.putconn(connection)
+                return self._attempt(work, writes)
+            except TimeoutError:
+                raise LedgerUnreachable(f"the ledger {self._place} does not answer in time") from None
             except (psycopg.OperationalError, psycopg.InternalError) as error:
-                if not attempts_left or isinstance(error, PoolTimeout | errors.LockNotAvailable):
-                    raise self._unreachable(error) from None
+                if not attempts_left or isinstance(error, errors.LockNotAvailable):
+                    raise LedgerUnreachable(self._cause(error)) from None
                 if not isinstance(error, errors.DeadlockDetected):
-                    pool.drain()  # after a restart or a failover, the idle connections are no good either
+                    self.close()  # after a restart or a failover, the idle connections are no good either
+            except errors.InsufficientPrivilege as error:
+                raise NotAllowed(self._cause(error)) from None
+            except psycopg.Error as error:
+                raise OperationFailed(self._cause(error)) from None
 
     def update_row(self, lock: bytes, sql: str, parameters: Sequence[Any], wait: bool = True) -> bool:
         # With no BEGIN, the lock and the statement that are sent together are one transaction.
@@ -144,40 +195,62 @@ class Postgres:
         """PostgreSQL's own vacuum does that."""
 
     def close(self) -> None:
-        pool, self._open_pool = self._open_pool, None
-        if pool:
-            pool.close()
+        with suppress(IndexError):
+            while True:
+                self._idle.pop().close()
 
-    def _leave_parents_pool(self) -> None:
-        _inherited_pools.append(self._open_pool)
-        self._open_pool = None
+    def _leave_parents_connections(self) -> None:
+        _inherited.append(self._idle)
+        self._idle, self._places = [], threading.Semaphore(CONNECTIONS)
 
-    def _pool(self) -> ConnectionPool[Connection]:
-        if (pool := self._open_pool) is None:
-            pool = self._open_pool = ConnectionPool(
-                connection_class=Connection,
-                kwargs=self._options,
-                configure=Connection.set_up,
-                min_size=1,
-                max_size=CONNECTIONS,
-                timeout=PATIENCE_SECONDS,
-                reconnect_timeout=2,  # the next caller starts afresh, so the pool's backoff never grows long
-                open=True,
-            )
-        return pool
+    def _attempt(self, work: Callable[[Session], T], writes: bool) -> T:
+        """psycopg's own pool connects in the background, so its callers would wait out a timeout and get no cause."""
+        places, connection = self._places, None
+        if not places.acquire(timeout=seconds_left(TIMEOUT_SECONDS)):
+            raise TimeoutError
+        try:
+            with suppress(IndexError):
+                connection = self._idle.pop()
+            connection = connection or self._connect()
+            if not self._has_tables:
+                connection.run(partial(_prepare, place=self._place), writes=True, prepares=False)
+                self._has_tables = True
+            return connection.run(work, writes)
+        finally:
+            if connection and connection.pgconn.transaction_status == TransactionStatus.IDLE:
+                self._idle.append(connection)
+            elif connection:
+                connection.close()
+            places.release()
 
-    def _unreachable(self, error: psycopg.Error) -> LedgerUnreachable:
-        return LedgerUnreachable(f"the ledger {self._place} cannot be used: {str(error).splitlines()[0]}")
+    def _connect(self) -> Connection:
+        try:
+            connection = on_thread(partial(Connection.connect, **self._options), seconds_left(TIMEOUT_SECONDS))
+        except psycopg.OperationalError as error:
+            raise (NotAllowed if REFUSED.search(str(error)) else LedgerUnreachable)(self._cause(error)) from None
+        connection.set_up()
+        return connection
+
+    def _cause(self, error: psycopg.Error) -> str:
+        first_line = str(error).partition("\n")[0]
+        return f"the ledger {self._place} cannot be used: {first_line}"
 
 
-def _prepare(connection: psycopg.Connection[Row], place: str) -> None:
-    with connection.transaction():
-        connection.execute("SELECT pg_advisory_xact_lock(hashtext('tailstop'))")
-        connection.execute(SESSION)
-        [(schema, table)] = connection.execute("SELECT to_regnamespace('tailstop'), to_regclass('tailstop.published')")
-        if schema is None:
-            connection.execute("CREATE SCHEMA tailstop")
-        for statement in new_ledger("BIGINT") if table is None else ():
-            connection.execute(statement)
-        [(found,)] = connection.execute("SELECT format FROM published")
-    check_format(found, place)
+def _filled(sql: str, values: Sequence[bytes]) -> bytes:
+    first, *rest = sql.encode().split(b"?")
+    return first + b"".join(value + part for value, part in zip(values, rest, strict=True))
+
+
+def _with_password_escaped(address: str) -> str:
+    """libpq would take what follows a bare `@` or `/` for the host, and quote it in its errors."""
+    return re.sub(r"^(\w+://[^:/?]*:)([^?]*)@", lambda found: f"{found[1]}{quote(found[2], safe='%')}@", address)
+
+
+def _prepare(session: Session, place: str) -> None:
+    session.write("SELECT pg_advisory_xact_lock(hashtext('tailstop'))")
+    [(schema, table)] = session.rows("SELECT to_regnamespace('tailstop'), to_regclass('tailstop.published')")
+    if schema is None:
+        session.write("CREATE SCHEMA tailstop")
+    for statement in new_ledger("BIGINT") if table is None else ():
+        session.write(statement)
+    check_format(session.rows("SELECT format FROM published")[0][0], place)

@@ -1,7 +1,7 @@
 """The ledger through a collector: both ends of `POST /api/v1/ledger`."""
 
 import typing
-from functools import cache
+from functools import cache, partial
 from typing import Any
 
 import msgspec
@@ -13,13 +13,15 @@ from tailstop.core.config import Config
 from tailstop.errors import TailstopError
 from tailstop.home import authorization
 from tailstop.ledger.engine import Engine
-from tailstop.ledger.errors import LedgerUnreachable, NotAllowed, UnknownRun, WouldBlock
+from tailstop.ledger.errors import LedgerUnreachable, NotAllowed, OperationFailed, UnknownRun, WouldBlock
 from tailstop.ledger.transaction import Operation, Result, decode_operation, encode
 
 if typing.TYPE_CHECKING:
-    import urllib3
+    from tailstop.network import HttpClient
 
-ERRORS = {error.__name__: error for error in (UnknownRun, NotAllowed, LedgerUnreachable)}
+ERRORS = {error.__name__: error for error in (UnknownRun, NotAllowed, LedgerUnreachable, OperationFailed)}
+TIMEOUT_SECONDS = 10.0
+PATH = "/api/v1/ledger"
 MOST_BYTES = 8 * 1024 * 1024
 
 
@@ -69,20 +71,27 @@ class Remote:
     local = False
 
     def __init__(self, url: str, config_file: ConfigFile | None = None) -> None:
-        self.url = self.address = url
+        from tailstop.network import HttpClient  # a process on a local ledger starts sooner without urllib3
+
+        self.address = url
         self._own_limits = OwnLimits(config_file)
-        self._headers = {**authorization(), "Content-Type": "application/msgpack"}
-        self._pool: tuple[urllib3.HTTPConnectionPool, str] | None = None  # with the path to post to
-        process.after_fork(self._drop_pool)
+        self._new_client = partial(HttpClient, url, {**authorization(), "Content-Type": "application/msgpack"}, 64)
+        self._drop_connections()
+        self.url = self._http.url  # with no password
+        process.after_fork(self._drop_connections)
 
     def apply(self, operation: Operation[Result], added: bytes | None = None, wait: bool = True) -> Result:
         """`added` holds the limits of the process that the operation comes from, if that is not this one."""
         if not wait:
             raise WouldBlock
-        reply = self._post(encode((operation, self._own_limits.encoded() if added is None else added)))
-        if reply.error is not None:
-            raise ERRORS.get(reply.kind, TailstopError)(reply.error)
-        result: Result = _results(type(operation)).decode(reply.result)
+        body = self._post(encode((operation, self._own_limits.encoded() if added is None else added)))
+        try:
+            reply = msgpack.decode(body, type=LedgerReply)
+            if reply.error is not None:
+                raise ERRORS.get(reply.kind, TailstopError)(reply.error)
+            result: Result = _results(type(operation)).decode(reply.result)
+        except (msgspec.DecodeError, UnicodeDecodeError) as error:
+            raise LedgerUnreachable(f"what answers at {self.url} is not a Tailstop collector") from error
         return result
 
     def deliver(self) -> None:
@@ -92,38 +101,31 @@ class Remote:
         """The collector delivers."""
 
     def close(self) -> None:
-        if self._pool:
-            self._pool[0].close()
-        self._drop_pool()
+        self._http.close()
 
-    def _drop_pool(self) -> None:
-        self._pool = None
+    def _drop_connections(self) -> None:
+        self._http: HttpClient = self._new_client()
 
-    def _post(self, body: bytes) -> LedgerReply:
-        import urllib3
+    def _post(self, body: bytes) -> bytes:
+        from urllib3.exceptions import HTTPError, ProtocolError
 
-        if not self._pool:
-            timeout = urllib3.Timeout(connect=2, read=10)
-            pool = urllib3.connection_from_url(self.url, maxsize=64, timeout=timeout, retries=False)
-            self._pool = pool, f"{urllib3.util.parse_url(self.url).path or ''}/api/v1/ledger"
-        pool, path = self._pool
+        from tailstop.network import cause_of
+
         try:
             try:
-                response = pool.urlopen("POST", path, body, self._headers, redirect=False)
-            except urllib3.exceptions.ProtocolError:  # the collector closed an idle connection as we wrote to it
-                response = pool.urlopen("POST", path, body, self._headers, redirect=False)
-        except urllib3.exceptions.HTTPError as error:
-            raise LedgerUnreachable(f"the collector at {self.url} does not answer") from error
+                response, data = self._http.post(PATH, body, TIMEOUT_SECONDS)
+            except ProtocolError:  # the collector closed an idle connection as we wrote to it
+                response, data = self._http.post(PATH, body, TIMEOUT_SECONDS)
+        except HTTPError as error:
+            raise LedgerUnreachable(f"the collector at {self.url} does not answer: {cause_of(error)}") from error
         if response.status in (401, 403):
             raise NotAllowed(
                 f"the collector at {self.url} refuses this process; set TAILSTOP_TOKEN to one of its tokens"
             )
         if response.status != 200:
-            raise LedgerUnreachable(f"the collector at {self.url} answered {response.status}")
-        try:
-            return msgpack.decode(response.data, type=LedgerReply)
-        except msgspec.DecodeError as error:
-            raise LedgerUnreachable(f"what answers at {self.url} is not a Tailstop collector") from error
+            kind = OperationFailed if response.status in (400, 413, 500) else LedgerUnreachable
+            raise kind(f"the collector at {self.url} answered {response.status}")
+        return data
 
 
 @cache

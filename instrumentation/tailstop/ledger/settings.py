@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from fnmatch import fnmatchcase
-from functools import reduce
+from functools import cached_property, reduce
 from typing import TypeVar
 
 import xxhash
@@ -52,6 +52,10 @@ def merge_configs(collector: Config, own: Config) -> Config:
     )
 
 
+def digest_of(config: Config) -> bytes:
+    return xxhash.xxh3_64_digest(msgpack.encode(config))
+
+
 class Settings:
     def __init__(self, configs: Sequence[Config], published: Published | None, own_path: str | None = None) -> None:
         """The first of `configs` is the collector's, if it has published one. The others can only add to it.
@@ -65,7 +69,14 @@ class Settings:
         self._budgets = {limit.name: budget for budget in config.budgets for limit in limits_of(budget)}
         self._collectors_budgets = {budget.name for budget in first.budgets} if published else None
         self._own_path = own_path
+        self.collectors_config = configs[0] if published else Config()
         self._run_limits: dict[str, tuple[tuple[object, ...], list[AppliedLimit]]] = {}
+
+    @cached_property
+    def for_guards(self) -> tuple[Config, bytes]:
+        """The collector's configuration without the addresses of webhooks and upstreams, and its digest."""
+        config = structs.replace(self.collectors_config, webhooks=[], upstreams=[])
+        return config, digest_of(config)
 
     def run_limits(self, chain: Sequence[MeteredRun]) -> list[AppliedLimit]:
         """The meter's answer, which must not be changed. It is kept for a lone run, as each call asks for it twice."""
@@ -90,8 +101,11 @@ class Settings:
             return COLLECTOR
         return self._own_path or REMOTE_PROCESS
 
+    def source_of_webhook(self, hook: Webhook) -> str:
+        return COLLECTOR if hook in self.collectors_config.webhooks else self._own_path or REMOTE_PROCESS
+
     def knows(self, source: str) -> bool:
-        """Whether these settings hold all of the budgets from that source."""
+        """Whether these settings hold all of the budgets and webhooks from that source."""
         return self._collectors_budgets is not None if source == COLLECTOR else source == self._own_path
 
     def terms(self, limit_name: str, value: str) -> bytes | None:

@@ -7,10 +7,13 @@ import threading
 import time
 import weakref
 from collections.abc import Callable, Sequence
+from contextlib import closing, suppress
 from pathlib import Path
 from typing import Any
 
 from tailstop import process
+from tailstop.deadline import seconds_left
+from tailstop.errors import TailstopError
 from tailstop.ledger.database import Row, Session, T, check_format, new_ledger
 from tailstop.ledger.errors import LedgerUnreachable, WouldBlock
 
@@ -18,11 +21,13 @@ PATIENCE_SECONDS = 10
 # An event loop waits this long for another thread's transaction. If it gave up at once, its operation would go to a
 # thread too, and be in the way of the next, so that a busy loop would never get the ledger back.
 TURN_SECONDS = 0.002
-# A checkpoint waits for the disk, so we make them ourselves, when the caller can wait. SQLite's own, after this many
-# pages, is for a file whose processes all end too soon for that.
+SHORTEST_WAIT_SECONDS = 0.2
+# A checkpoint waits for the disk, so we make them ourselves, when the caller can wait.
 CHECKPOINT_AFTER_WRITES = 1000
-CHECKPOINT_AFTER_PAGES = 4000
-KEPT_LOG_BYTES = 20 << 20  # more than those pages take, since it is slower to grow the log again than to overwrite it
+KEPT_LOG_BYTES = 20 << 20  # it is slower to grow the log again than to overwrite it; a longer one is checkpointed
+MEASURE_LOG_AFTER_WRITES = 50
+NETWORK_DISKS = ("nfs", "cifs", "smb", "ceph", "lustre", "afs", "fuse.sshfs", "fuse.glusterfs", "fuse.gcsfuse")
+MOUNTS = Path("/proc/self/mounts")
 REMEDIES = {
     **dict.fromkeys(
         (sqlite3.SQLITE_CORRUPT, sqlite3.SQLITE_NOTADB),
@@ -47,6 +52,8 @@ class SqliteFile:
         self._connection: sqlite3.Connection | None = None
         self._in_use = False
         self._writes = 0  # since the last checkpoint
+        self._turns = 0  # that threads have had
+        self._log = path.with_name(f"{path.name}-wal")
         self.transact(lambda _: None, writes=False)
 
     def transact(self, work: Callable[[Session], T], writes: bool, wait: bool = True) -> T:
@@ -61,7 +68,7 @@ class SqliteFile:
             except sqlite3.DatabaseError as error:
                 if isinstance(error, sqlite3.ProgrammingError | sqlite3.IntegrityError):
                     raise
-                give_up = give_up or time.monotonic() + PATIENCE_SECONDS
+                give_up = give_up or time.monotonic() + seconds_left(PATIENCE_SECONDS)
                 code = error.sqlite_errorcode & 0xFF
                 if code == sqlite3.SQLITE_BUSY and not wait:
                     raise WouldBlock from None
@@ -91,7 +98,7 @@ class SqliteFile:
 
     def sync(self) -> None:
         # SQLite holds no lock on the log, so closing it here drops none.
-        with _mutex, self.path.with_name(f"{self.path.name}-wal").open("ab") as log:
+        with _mutex, self._log.open("ab") as log:
             os.fsync(log.fileno())
 
     def scrub(self) -> None:
@@ -111,18 +118,40 @@ class SqliteFile:
         mutex = _mutex
         if not wait and (not self._connection or (writes and self._writes >= CHECKPOINT_AFTER_WRITES)):
             raise WouldBlock
-        if not mutex.acquire(True, -1 if wait else TURN_SECONDS):
-            raise WouldBlock
+        if not mutex.acquire(True, TURN_SECONDS):
+            if not wait:
+                raise WouldBlock
+            turns, seconds = self._turns, max(seconds_left(PATIENCE_SECONDS), SHORTEST_WAIT_SECONDS)
+            while not mutex.acquire(True, seconds):
+                if turns == self._turns:  # a queue of this process's threads is no fault while it moves
+                    raise LedgerUnreachable(f"the disk of the ledger {self.path} does not answer")
+                turns = self._turns
+        self._turns += 1
         return mutex
 
     def _count_write(self) -> None:
         """The checkpoint comes before the write, because the first write after one waits for the disk too."""
         self._writes += 1
         if self._writes > CHECKPOINT_AFTER_WRITES:
-            try:
-                self._execute("PRAGMA wal_checkpoint(PASSIVE)").fetchall()
-            finally:
-                self._writes = 0  # only now, so that an event loop does not wait its turn behind the disk
+            self._checkpoint()
+            self._writes = 0  # only now, so that an event loop does not wait its turn behind the disk
+        elif self._writes % MEASURE_LOG_AFTER_WRITES == 0:
+            self._measure_log()
+
+    def _measure_log(self) -> None:
+        """Large transactions, and processes that end early, make it long in few writes."""
+        with suppress(OSError):
+            if self._log.stat().st_size > KEPT_LOG_BYTES:
+                self._writes = CHECKPOINT_AFTER_WRITES
+
+    def _checkpoint(self) -> None:
+        """Keeps writers out meanwhile, from a second connection, since the one that checkpoints may hold no lock.
+
+        Before SQLite 3.51.3 a commit that meets a checkpoint can damage the file (sqlite.org/wal.html#walresetbug).
+        """
+        with closing(sqlite3.connect(self.path, timeout=0, isolation_level=None)) as writers_lock:
+            writers_lock.execute("BEGIN IMMEDIATE")
+            self._execute("PRAGMA wal_checkpoint(PASSIVE)").fetchall()
 
     def _attempt(self, work: Callable[[Session], T], writes: bool) -> T:
         if self._in_use:
@@ -150,7 +179,50 @@ class SqliteFile:
             raise
         self._connection, self._execute = connection, connection.cursor().execute
         _open.add(self)
+        self._measure_log()
         return connection
+
+
+class SqliteInMemory(SqliteFile):
+    """A ledger that ends with this object."""
+
+    def __init__(self) -> None:
+        self._own_mutex = threading.RLock()
+        super().__init__(Path(":memory:"))
+
+    def sync(self) -> None:
+        """It has no disk."""
+
+    def _lock(self, writes: bool, wait: bool) -> "threading.RLock":
+        """The files' mutex may be held by a thread that waits for a disk."""
+        self._own_mutex.acquire()
+        return self._own_mutex
+
+    def _count_write(self) -> None:
+        """It has no log."""
+
+    def _connect(self) -> sqlite3.Connection:
+        connection = self._connection = sqlite3.connect(self.path, isolation_level=None, check_same_thread=False)
+        weakref.finalize(self, connection.close).atexit = False
+        connection.executescript(";".join(new_ledger("INTEGER")))
+        self._execute = connection.cursor().execute
+        return connection
+
+
+def refuse_network_disk(folder: Path) -> None:
+    """SQLite's log needs memory that all of its users share, and a network disk's locks cannot be relied on."""
+    try:
+        mounts = [line.split() for line in MOUNTS.read_text(errors="replace").splitlines()]
+    except OSError:  # not Linux
+        return
+    kinds = {place.replace("\\040", " "): kind for _, place, kind, *_ in mounts}
+    folder = folder.resolve()
+    kind = next((kinds[str(place)] for place in (folder, *folder.parents) if str(place) in kinds), "")
+    if kind.startswith(NETWORK_DISKS):
+        raise TailstopError(
+            f"{folder} is on a network disk ({kind}), where a ledger would be damaged; set TAILSTOP_HOME to a folder"
+            " on a local disk, or TAILSTOP_URL to a collector"
+        )
 
 
 def _prepare(connection: sqlite3.Connection, path: Path) -> None:
@@ -166,7 +238,7 @@ def _prepare(connection: sqlite3.Connection, path: Path) -> None:
     check_format(connection.execute("SELECT format FROM published").fetchall()[0][0], str(path))
     connection.executescript("PRAGMA synchronous=NORMAL; PRAGMA secure_delete=ON")
     connection.execute(f"PRAGMA journal_size_limit={KEPT_LOG_BYTES}")
-    connection.execute(f"PRAGMA wal_autocheckpoint={CHECKPOINT_AFTER_PAGES}")
+    connection.execute("PRAGMA wal_autocheckpoint=0")  # see `_checkpoint`
 
 
 def _before_fork() -> None:

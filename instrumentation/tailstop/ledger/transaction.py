@@ -13,7 +13,7 @@ from msgspec import Raw, Struct, msgpack, structs
 
 from tailstop.core.accounts import DAY_NS, RunInfo, SharedAccount
 from tailstop.ledger.database import Session
-from tailstop.ledger.errors import LedgerUnreachable, UnknownRun
+from tailstop.ledger.errors import OperationFailed, UnknownRun
 from tailstop.ledger.records import RunRecord, key_of
 from tailstop.ledger.settings import Settings
 
@@ -92,7 +92,7 @@ class Transaction:
         try:
             run = decode_run(stored)
         except ValueError as error:
-            raise LedgerUnreachable(f'the ledger\'s record of run "{run_id}" is damaged: {error}') from error
+            raise OperationFailed(f'the ledger\'s record of run "{run_id}" is damaged: {error}') from error
         if run.history.erased and run.kill:
             run.info.id = run.kill.run_id = run_id
         self._runs[run_id] = key, run, run.due_ns

@@ -28,6 +28,14 @@ FIELDS = {
         {"options": FIELDS},
         {"url.full": f"https://example.com/v1?alt=sse&api_key={DUMMY}"},
         {"url.full": f"https://example.com/v1?alt=sse&key={DUMMY}"},
+        {"url.full": f"https://example.com/a.txt?sv=2024&sig={DUMMY}"},
+        {"url.full": f"https://example.com/a.txt?X-Amz-Expires=60&X-Amz-Signature={DUMMY}"},
+        {"url.full": f"https://hooks.slack.com/services/T0/B0/{DUMMY}"},
+        {"db.connection_string": f"postgresql://app:bare@{DUMMY}@db/app"},
+        *(
+            {"input.value": f"why is {prefix}{DUMMY} refused?"}
+            for prefix in ("AQ.", "bedrock-api-key-", "csk-", "fw_", "tgp_v1_", "nvapi-", "ek_")
+        ),
         {"db.connection_string": f"postgresql://app:{DUMMY}@db/app"},
         {"gen_ai.input.messages": f"my key is\n{KEY}"},
         {"gen_ai.input.messages": json.dumps([f"my key is\n{KEY}"])},
@@ -52,7 +60,15 @@ def test_scrubbed_json_is_still_json():
 
 @pytest.mark.parametrize(
     "text",
-    ["task-0123456789012345678901234", "if password==other:", '{"next_page_token": "abc"}', "Unexpected token: foo"],
+    [
+        "task-0123456789012345678901234",
+        "if password==other:",
+        '{"next_page_token": "abc"}',
+        "Unexpected token: foo",
+        "signature=f(x)",
+        "week_" + "a" * 30,
+        "fw_update_for_the_second_router",
+    ],
 )
 def test_ordinary_text_is_left_alone(text):
     assert scrub_text(text) == text
