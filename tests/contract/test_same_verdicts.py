@@ -392,3 +392,18 @@ def test_the_collector_flags_a_run_that_has_ended(site, run_id):
     run = stored(site, run_id)
     assert (run["kill"], flags_of(run)) == (None, {(3, "small", "kill")})
     assert backtest(site, run_id)[0] == (3, "small", "kill")
+
+
+def test_a_backtest_knows_that_a_ceiling_in_code_lifted_the_backstop(site):
+    configure(site, budgets=[{"name": "backstop", "max_steps": 2}])
+    site.provider.reset()
+    run_id = "lifted-in-code"
+    with tailstop.run("support", id=run_id, max_steps=9):
+        for number in range(4):
+            site.client.chat.completions.create(model="gpt-4.1", messages=[{"role": "user", "content": f"{number}?"}])
+
+    def check():
+        assert stored(site, run_id)["steps"] == 4
+        assert backtest(site, run_id) == (None, set())
+
+    soon(check)

@@ -1,11 +1,12 @@
 """What a configuration would have done to the stored runs."""
 
 import heapq
+from collections.abc import Callable
 from typing import Literal
 
 from msgspec import Struct, field
 
-from tailstop.core.budgets import NO_CEILINGS, Budget, limits_of
+from tailstop.core.budgets import BACKSTOP, NO_CEILINGS, Budget, Ceilings, limits_of
 from tailstop.core.config import Config
 from tailstop.core.events import NANOS_PER_USD
 from tailstop.core.facts import Facts
@@ -75,7 +76,14 @@ class Backtest(Struct):
     hits_total: int = 0
 
 
-def backtest(store: Store, config: Config, selection: Selection, name: str | None = None, limit: int = 100) -> Backtest:
+def backtest(
+    store: Store,
+    config: Config,
+    selection: Selection,
+    name: str | None = None,
+    limit: int = 100,
+    ceilings_given: Callable[[str], Ceilings] = lambda run_id: NO_CEILINGS,
+) -> Backtest:
     """`hits` lists the runs that the named rule or budget trips on or, with no name, those that would be killed."""
     replayer = Replayer(store, config)
     report = Backtest(_entries(store, replayer.config))
@@ -85,6 +93,9 @@ def backtest(store: Store, config: Config, selection: Selection, name: str | Non
     ranked: list[tuple[bool, float, str, Hit]] = []
     for run, events in stored_events(store, *selection.where()):
         facts, trips = replayer.replay(run, events)
+        meets_backstop = any(trip.verdict.rule.partition(".")[0] == BACKSTOP for trip in trips)
+        if meets_backstop and run.guarded and (given := ceilings_given(run.id)) != NO_CEILINGS:
+            facts, trips = replayer.replay(run, events, given=given)
         _count(report, run, facts)
         if not trips:
             continue
@@ -121,7 +132,7 @@ def _entries(store: Store, config: Config) -> list[BacktestEntry]:
 
 
 def _budget_entries(budget: Budget) -> list[BacktestEntry]:
-    """The budget's own, and one for the alert of its `expected_steps`."""
+    """The budget's own, and one for each alert that comes with it."""
     entries = [
         BacktestEntry(limit.name, "budget", "kill" if limit.stops and budget.per != "tool" else "alert")
         for limit in limits_of(budget)

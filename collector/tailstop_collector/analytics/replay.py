@@ -5,10 +5,11 @@ from collections.abc import Callable, Sequence
 from msgspec import Struct
 
 from tailstop.core.accounts import RunInfo
+from tailstop.core.budgets import NO_CEILINGS, Ceilings
 from tailstop.core.config import Config
 from tailstop.core.events import Event
 from tailstop.core.facts import Facts
-from tailstop.core.meter import Meter, ObservedRun
+from tailstop.core.meter import CEILING, Meter, ObservedRun
 from tailstop.core.runs import RunSummary
 from tailstop.core.verdicts import Verdict
 from tailstop_collector.analytics import baselines
@@ -36,16 +37,23 @@ class Replayer:
         self._meter = Meter(self.config, baselines.compute(store, self.config))
 
     def replay(
-        self, run: RunSummary, events: Sequence[Event], watch: Callable[[Facts], None] | None = None
+        self,
+        run: RunSummary,
+        events: Sequence[Event],
+        watch: Callable[[Facts], None] | None = None,
+        given: Ceilings = NO_CEILINGS,
     ) -> tuple[Facts, list[Trip]]:
-        """The run goes on after a kill, so that each rule shows what it would have done alone."""
+        """The run goes on after a kill, so that each rule shows what it would have done alone.
+
+        `given` are the ceilings that its code set. They lift the backstop, and are not themselves replayed.
+        """
         facts = Facts()
         trips: list[Trip] = []
         observed = ObservedRun(
             self._meter,
-            RunInfo(run.id, run.task, labels=run.labels),
+            RunInfo(run.id, run.task, labels=run.labels, ceilings=given),
             facts,
-            wanted=lambda name, kills: all(trip.verdict.rule != name for trip in trips),
+            wanted=lambda name, kills: name != CEILING and all(trip.verdict.rule != name for trip in trips),
         )
         for event in events:
             for verdict in observed.see(event):

@@ -4,11 +4,13 @@ from typing import Annotated
 
 from fastapi import APIRouter, Query, Response
 from msgspec import Struct
+from msgspec.structs import astuple
 
 from tailstop.config.file import parse
 from tailstop.core.accounts import RunInfo
 from tailstop.core.budgets import Ceilings
 from tailstop.core.events import NANOS_PER_USD
+from tailstop.core.facts import Facts
 from tailstop.core.meter import Meter, ObservedRun
 from tailstop.core.runs import RunSummary
 from tailstop.ledger import GetRuns, RunState
@@ -54,7 +56,10 @@ def _limits_of(run: RunSummary, state: RunState | None, meter: Meter) -> RunLimi
     info, raised = RunInfo(run.id, run.task, labels=run.labels), state.raised_by_account if state else None
     if state:  # the ledger also knows the ceilings from code and from the agent's own file
         info.ceilings = state.ceilings
-    return RunLimits(ObservedRun(meter, info, raised=raised).ceilings, spent)
+    facts = Facts()
+    if state and state.turn_start:
+        facts.turns.start = astuple(state.turn_start)
+    return RunLimits(ObservedRun(meter, info, facts, raised=raised).ceilings, spent)
 
 
 @router.get("/rules/missing-labels", openapi_extra=returns(MissingLabels))

@@ -6,7 +6,9 @@ from fastapi import APIRouter, Response
 from msgspec import Meta, Struct
 
 from tailstop.config.file import parse
+from tailstop.core.budgets import NO_CEILINGS, Ceilings
 from tailstop.core.rules import LOOP_FACTS, RUN_FACTS, WINDOW_FACTS
+from tailstop.ledger import GetRuns
 from tailstop_collector.analytics.backtest import Backtest, backtest
 from tailstop_collector.analytics.baselines import silences
 from tailstop_collector.analytics.suggest import Suggestion, suggest
@@ -76,7 +78,12 @@ def run_backtest(
 ) -> Response:
     """Replay stored runs through the rules and budgets. Nothing is killed or saved."""
     config = parts.config_file.current() if body.text is None else parse(body.text)
-    return answer(backtest(parts.store, config, selection, body.name, body.limit))
+
+    def ceilings_given(run_id: str) -> Ceilings:
+        state = parts.ledger.do(GetRuns([run_id])).get(run_id)
+        return state.given if state else NO_CEILINGS
+
+    return answer(backtest(parts.store, config, selection, body.name, body.limit, ceilings_given))
 
 
 @router.post("/rules/suggest", openapi_extra=returns(Suggestion, takes=SuggestRequest))

@@ -126,6 +126,10 @@ class MeteredRun(Protocol):
     def raised(self) -> dict[str, Ceilings]:
         """The ceilings that a person gave with `resume`, by the key of their account."""
 
+    @property
+    def turn_start(self) -> Amount | None:
+        """What it had spent when its turn began. None in its first turn."""
+
     def clock_ns(self, now_ns: int) -> int:
         """How long it has been running."""
 
@@ -179,8 +183,11 @@ class Overrun(Struct, gc=False):
 
     def reason(self, now_ns: int) -> str:
         applied, measure = self.applied, self.measure
-        used, most = in_words(measure, applied.used(measure, now_ns)), in_words(measure, self.breach.limit)
-        return f"{applied.scope} has used {used} of its budget of {most}{self.detail}"
+        before = getattr(applied.limit.turn_start, measure, 0)
+        used, most = (in_words(measure, n - before) for n in (applied.used(measure, now_ns), self.breach.limit))
+        if applied.limit.backstop and not applied.limit.stops:
+            return f"{'this turn' if before else applied.scope} has used {used}; the backstop warns at {most}"
+        return f"{'this turn' if before else applied.scope} has used {used} of its budget of {most}{self.detail}"
 
     @property
     def breach(self) -> Breach:

@@ -15,6 +15,8 @@ from tailstop.core.selectors import check_per, selects
 UNLIMITED = 1 << 62
 LARGEST = 10**15  # of any one charge, so that sums fit in 64 bits
 BACKSTOP = "backstop"
+TURNS_IN_ALL = 10  # a run may spend this many times what the backstop allows one turn
+WARN_AT = 0.4  # of the backstop's dollars for a turn
 LOCAL = ".local"  # ends the name of a process's own entry when the collector has another of that name
 
 Count = Annotated[int, Meta(ge=0, le=LARGEST)]
@@ -36,6 +38,7 @@ _RANGES: list[tuple[str, tuple[type[float], ...], int]] = [
     ("max_seconds", (int, float), 10**9),
     ("max_tool_calls", (int,), LARGEST),
 ]
+_MOST = {name: most for name, _, most in _RANGES}
 
 
 class Spending(Protocol):
@@ -156,6 +159,25 @@ class Limit(Struct, frozen=True, gc=False):
     backstop: bool = False
     caps: bool = True  # a user chose it, and it stops calls: it is not the backstop and not only an alert
     notify: list[str] | None = None
+    turn_start: Amount | None = None  # what the run had spent before this turn, in each measure that counts the turn
+
+    def in_turn(self, start: Amount, raised: Ceilings) -> "Limit":
+        """The backstop, or its warning, as a limit on the whole run while this turn lasts.
+
+        A ceiling that a person raised is for the whole run, and stays as it is.
+        """
+        times, kept = TURNS_IN_ALL if self.stops else 1 / WARN_AT, raised.given() if self.stops else ()
+        moved: dict[Measure, int] = {}
+        counted = Amount()
+        for measure in ("nanos", "tokens", "steps", "tool_calls"):
+            most, before = getattr(self, measure), getattr(start, measure)
+            if most != UNLIMITED and SETTINGS[measure] not in kept:
+                moved[measure] = min(before + most, round(times * most), UNLIMITED - 1)
+                setattr(counted, measure, before if moved[measure] == before + most else 0)
+        # A warning keeps its ceilings, by which it is known to have been given.
+        shown = {SETTINGS[name]: n / NANOS_PER_USD if name == "nanos" else n for name, n in moved.items() if self.stops}
+        ceilings = self.ceilings.replaced({name: min(n, _MOST[name]) for name, n in shown.items()})
+        return structs.replace(self, ceilings=ceilings, turn_start=counted, **moved)
 
     def raised(self, ceilings: Ceilings) -> "Limit":
         """With a person's ceilings in place of its own of the same kind. A limit that only alerts stays as it is."""
@@ -213,7 +235,7 @@ def limit_of(name: str, ceilings: Ceilings) -> Limit:
 
 
 def limits_of(budget: Budget) -> list[Limit]:
-    """The budget's limit and, when it expects a number of steps, a second one that only alerts."""
+    """The budget's limit, and then those that only alert: for the steps it expects, and the backstop's warning."""
     stops, backstop = budget.then == "stop", budget.name.removesuffix(LOCAL) == BACKSTOP
     limit = structs.replace(
         limit_of(budget.name, budget.ceilings),
@@ -228,6 +250,9 @@ def limits_of(budget: Budget) -> list[Limit]:
     if budget.expected_steps is not None:
         expected = limit_of(f"{budget.name}.expected", Ceilings(max_steps=budget.expected_steps))
         limits.append(structs.replace(expected, stops=False, caps=False, notify=budget.notify))
+    if backstop and stops and budget.max_usd and budget.per == "run" and not budget.shared:
+        warning = limit_of(f"{budget.name}.warning", Ceilings(max_usd=budget.max_usd * WARN_AT))
+        limits.append(structs.replace(warning, stops=False, backstop=True, caps=False, notify=budget.notify))
     if budget.per == "tool":  # a tool's steps are its calls
         return [structs.replace(one, tool_calls=min(one.steps, one.tool_calls), steps=UNLIMITED) for one in limits]
     return limits

@@ -14,7 +14,7 @@ from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from fnmatch import fnmatchcase
 from functools import lru_cache
 
-from msgspec import Struct
+from msgspec import Struct, structs
 
 from tailstop.core.accounts import (
     RUN,
@@ -30,9 +30,20 @@ from tailstop.core.accounts import (
     SharedBudget,
     charge_afterwards,
 )
-from tailstop.core.budgets import NO_CEILINGS, UNLIMITED, Amount, Budget, Ceilings, Limit, Measure, limit_of, limits_of
+from tailstop.core.budgets import (
+    NO_CEILINGS,
+    UNLIMITED,
+    Amount,
+    Budget,
+    Ceilings,
+    Limit,
+    Measure,
+    Spending,
+    limit_of,
+    limits_of,
+)
 from tailstop.core.config import Config
-from tailstop.core.events import Event, Mark, ToolCall
+from tailstop.core.events import Event, Mark, Step, ToolCall
 from tailstop.core.facts import Facts
 from tailstop.core.verdicts import Baselines, RuleSet, Verdict
 from tailstop.core.webhooks import DRILL_LABEL
@@ -58,7 +69,7 @@ class Meter:
         self._select = lru_cache(4096)(self._selected_by)
         self.has_shared_budgets = any(budget.shared for budget in config.budgets)
         self.has_inner_budgets = any(not budget.shared and budget.per != "run" for budget in config.budgets)
-        self.has_alert_budgets = any(not limit.stops for _, limits in self._budgets for limit in limits)
+        self.has_shared_alerts = any(one.shared and not limit.stops for one, its in self._budgets for limit in its)
         self.has_deadlines = any(budget.max_seconds is not None and budget.per == "run" for budget in config.budgets)
 
     def selected(self, task: str, labels: Mapping[str, str]) -> Selected:
@@ -152,6 +163,22 @@ def _resolve(
     if raised:  # a person's ceilings replace all others of their kind, and hold even where there were none
         limits = [*(limit.raised(raised) for limit in limits), limit_of(CEILING, raised)]
     return limits, chosen
+
+
+def note_turn(facts: Facts, spent: Spending, first: Event) -> None:
+    """Notes where a turn began, once its first step is in `spent`."""
+    if isinstance(first, Step):
+        nanos, tokens = spent.nanos - first.cost_nanos, spent.tokens - first.tokens
+        facts.turns.start = max(nanos, 0), max(tokens, 0), max(spent.steps - 1, 0), spent.tool_calls
+
+
+def by_turn(limits: list[AppliedLimit]) -> list[AppliedLimit]:
+    """These limits on whole runs, with the backstop moved up by what each run had spent before its turn."""
+    for at, applied in enumerate(limits):
+        if applied.limit.backstop and (start := applied.run.turn_start):
+            limit = applied.limit.in_turn(start, applied.run.raised.get(RUN, NO_CEILINGS))
+            limits = [*limits[:at], structs.replace(applied, limit=limit), *limits[at + 1 :]]
+    return limits
 
 
 def _apply(
@@ -260,26 +287,38 @@ class ObservedRun:
         self.account, self.inner = Account(), inner or InnerAccounts()
         self._meter, self._wanted = meter, wanted
         self._limits = meter.run_limits([self])
+        self._turn: tuple[tuple[int, ...], list[AppliedLimit]] = (), self._limits  # a start, and the limits from it
         self._has_inner_limits = meter.has_inner_budgets and bool(meter.selected(info.task, info.labels).inner)
 
     @property
     def ceilings(self) -> Ceilings:
-        return ceilings_in_force(self._limits, with_backstop=True)
+        return ceilings_in_force(self._run_limits(), with_backstop=True)
+
+    @property
+    def turn_start(self) -> Amount | None:
+        return Amount(*self.facts.turns.start) if self.facts.turns.start else None
 
     def expect(self, totals: Amount) -> None:
         """Says what all of the events to come add up to, so that limits out of reach are not checked at each."""
         self._limits = [applied for applied in self._limits if applied.limit.passed_by(totals, totals.time_ns)]
+        self._turn = (), self._limits
 
     def see(self, event: Event) -> Sequence[Verdict]:
         """Adds the event to the run, and gives the verdicts of the rules and then of the budgets."""
-        verdicts = self._meter.see(self.facts, event, self.info.task, self.info.labels)
-        limits = self._limits + self._charge_inner(event) if self._has_inner_limits else self._limits
+        facts, turn = self.facts, self.facts.turns.number
+        verdicts = self._meter.see(facts, event, self.info.task, self.info.labels)
+        if facts.turns.number != turn:
+            note_turn(facts, Amount(facts.cost_nanos, facts.tokens, facts.steps, facts.tool_calls), event)
+        limits = self._run_limits()
+        if self._has_inner_limits:
+            limits = limits + self._charge_inner(event)
         return [*verdicts, *passed] if limits and (passed := self._verdicts(limits)) else verdicts
 
     def tick(self, now_ns: int) -> list[Verdict]:
         """The verdicts that fall while nothing happens."""
         self.facts.latest_ns = max(self.facts.latest_ns, now_ns)
-        return [*self._meter.tick(self.facts, now_ns, self.info.task, self.info.labels), *self._verdicts(self._limits)]
+        timed = self._meter.tick(self.facts, now_ns, self.info.task, self.info.labels)
+        return [*timed, *self._verdicts(self._run_limits())]
 
     def clock_ns(self, now_ns: int) -> int:
         started_ns = self.facts.started_ns
@@ -288,6 +327,11 @@ class ObservedRun:
     def account_for(self, key: str, now_ns: int) -> Account:
         accounts = self.inner.accounts
         return accounts.get(key) or accounts.setdefault(key, Account(opened_ns=self.clock_ns(now_ns)))
+
+    def _run_limits(self) -> list[AppliedLimit]:
+        if self._turn[0] is not self.facts.turns.start:
+            self._turn = self.facts.turns.start, by_turn(self._limits)
+        return self._turn[1]
 
     def _charge_inner(self, event: Event) -> list[AppliedLimit]:
         tools = [event.tool] if isinstance(event, ToolCall) else []

@@ -17,11 +17,13 @@ class Turns(Struct, array_like=True, gc=False):
     user_message: int = 0  # of that agent's latest step
     answered: bool = False  # its latest reply asked for no tool
     uses_tools: bool = False
+    ran_on: bool = False  # that reply followed another such, with no message between
+    start: tuple[int, ...] = ()  # nanodollars, tokens, steps and tool calls before this turn, as the meter notes them
 
     @property
     def is_over(self) -> bool:
-        """Whether a user message would now begin the next turn."""
-        return self.answered and self.uses_tools
+        """Whether the next step can be expected to begin a turn."""
+        return self.answered and self.uses_tools and not self.ran_on
 
     def begins(self, event: Event) -> bool:
         """Takes in the event, and says whether it is the first step of a turn after the first."""
@@ -34,7 +36,8 @@ class Turns(Struct, array_like=True, gc=False):
             self.uses_tools = True
         # Some sources repeat the latest message on each step, so an unchanged one has not been sent again.
         spoken = event.user_message not in (0, self.user_message)
-        begins = self.depth is not None and (event.new_turn or (spoken and self.is_over))
+        begins = self.depth is not None and (event.new_turn or (spoken and self.answered and self.uses_tools))
+        self.ran_on = self.answered and not begins
         self.number += begins
         self.depth, self.user_message = event.depth, event.user_message
         self.answered = not (event.tools_asked or event.failed or event.compaction)

@@ -199,7 +199,7 @@ class Settle(Operation[RunStatus]):
             return self._without_hold(tx, chain)
 
         # The hold names its shared accounts, so their limits are looked up only when one may have something to say.
-        has_alerts = tx.settings.meter.has_alert_budgets
+        has_alerts = tx.settings.meter.has_shared_alerts
         at_ns = hold.at_ns if self.cut_short or has_alerts or hold.tool is not None else None
         limits = limits_on(tx, chain, hold.agents, _listed(hold.tool), labels=hold.labels, at_ns=at_ns)
         counted = self._is_first_report(run) or not hold.expires_ns
@@ -217,8 +217,7 @@ class Settle(Operation[RunStatus]):
         else:
             overrun = overspent(limits, tx.now)
             refusal = enforce(tx, run, overrun) if overrun else None
-        if has_alerts:
-            alerts.watch(tx, limits)
+        alerts.watch(tx, limits)
         if self.remember:
             memory.keep(tx, self.run_id, self.remember)
 

@@ -16,6 +16,7 @@ from tailstop.core.budgets import (
     in_words,
     limit_of,
 )
+from tailstop.core.meter import by_turn
 from tailstop.core.refusal import Refusal
 from tailstop.core.runs import Flag
 from tailstop.core.verdicts import Verdict
@@ -208,7 +209,7 @@ def _still_spent(tx: Transaction, run: RunRecord, breach: Breach) -> str | None:
         limit = getattr(limit_of("", raised), measure)
     else:
         meter = tx.settings.meter
-        limits = [applied.limit for applied in meter.run_limits([run])]
+        limits = [applied.limit for applied in by_turn(meter.run_limits([run]))]
         limits += [own[0] for _, own in meter.selected(run.info.task, run.info.labels).inner]
         unlisted = UNLIMITED if breach.budget == BACKSTOP else breach.limit  # it may be in the agent's own file
         limit = next((getattr(one, measure) for one in limits if one.name == breach.budget), unlisted)

@@ -1,6 +1,7 @@
 """What the ledger shows of runs, budgets and itself."""
 
 from datetime import datetime
+from functools import reduce
 from typing import ClassVar
 
 from msgspec import Struct
@@ -38,11 +39,15 @@ class RunState(Struct, kw_only=True):
     looped: bool
     hit_ceiling: bool
     resumes: list[Resumed]
+    given: Ceilings = NO_CEILINGS  # by code, to the run or to one around it; the backstop gives way to these
+    turn_start: Amount | None = None
 
 
 def state_of(tx: Transaction, run: RunRecord) -> RunState:
     history = run.history
     expired = [hold.answer.held for hold in run.holds.values() if not hold.expires_ns]
+    chain = tx.chain(run) if run.info.parent_id else [run]
+    given = [member.info.ceilings for member in chain if not member.info.lower_only]
     return RunState(
         id=run.info.id,
         task=run.info.task,
@@ -63,6 +68,8 @@ def state_of(tx: Transaction, run: RunRecord) -> RunState:
         looped=history.looped,
         hit_ceiling=history.hit_ceiling,
         resumes=history.resumes,
+        given=reduce(Ceilings.lowered, given, NO_CEILINGS),
+        turn_start=run.turn_start,
     )
 
 

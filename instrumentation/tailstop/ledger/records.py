@@ -159,6 +159,12 @@ class RunRecord(Struct, array_like=True, gc=False):
         return self.history.raised
 
     @property
+    def turn_start(self) -> Amount | None:
+        """A call is admitted before its step is seen. So once a turn is over, the next counts as begun."""
+        turns = self.facts.turns
+        return self.account.spent if turns.is_over else Amount(*turns.start) if turns.start else None
+
+    @property
     def outgrown(self) -> bool:
         return self.history.outgrown
 

@@ -9,7 +9,7 @@ from tailstop.core.accounts import DAY_NS, RUN, Agent, Allowance, AppliedLimit, 
 from tailstop.core.budgets import NO_CEILINGS, UNLIMITED, Amount
 from tailstop.core.events import NS_PER_SECOND, Event, Mark
 from tailstop.core.facts import PEAK_COLUMNS, Facts
-from tailstop.core.meter import ceilings_in_force, exhausted, share_used, time_left
+from tailstop.core.meter import by_turn, ceilings_in_force, exhausted, note_turn, share_used, time_left
 from tailstop.core.refusal import Refusal
 from tailstop.ledger import alerts, holds
 from tailstop.ledger.kills import enforce, obey
@@ -58,7 +58,7 @@ def limits_on(
 ) -> list[AppliedLimit]:
     """Every limit on a call, with its account loaded. Shared budgets are left out unless `at_ns` picks their window."""
     settings = tx.settings
-    meter, limits = settings.meter, settings.run_limits(chain)
+    meter, limits = settings.meter, by_turn(settings.run_limits(chain))
     if agents or tools or allowance:
         limits = limits + meter.inner_limits(chain, tx.now, agents, tools, allowance)
     if at_ns is None or not meter.has_shared_budgets:
@@ -71,7 +71,11 @@ def limits_on(
 
 
 def see(tx: Transaction, run: RunRecord, event: Event) -> None:
-    if verdicts := tx.settings.meter.see(run.facts, event, run.info.task, run.info.labels):
+    facts, turn = run.facts, run.facts.turns.number
+    verdicts = tx.settings.meter.see(facts, event, run.info.task, run.info.labels)
+    if facts.turns.number != turn:
+        note_turn(facts, run.account, event)  # unlike the facts, the account has what inner runs spent
+    if verdicts:
         obey(tx, run, verdicts, event.worker or event.agent)
 
 
