@@ -6,6 +6,7 @@ import socket
 import socketserver
 import subprocess
 import threading
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, closing, contextmanager, suppress
 from types import SimpleNamespace
 
@@ -18,9 +19,10 @@ from tailstop.home import Address
 from tailstop.ledger import RunInfo, Start, open_ledger
 from tailstop_collector import collector as collector_module
 from tailstop_collector import control
+from tailstop_collector.api import plumbing
 from tailstop_collector.api.app import build_app
 from tailstop_collector.ingest import write_queue
-from tailstop_collector.store import Overloaded, open_store, waiting
+from tailstop_collector.store import Overloaded, exports, open_store, waiting
 from tailstop_collector.store.clickhouse import liveness
 from tailstop_collector.store.clickhouse import store as clickhouse_store
 from tailstop_collector.store.duckdb import database
@@ -169,6 +171,33 @@ def test_enforcement_goes_on_and_no_span_is_lost(site, monkeypatch):
 
     eventually(lambda: health(collector) == 200 and offer(collector, during) == 200)
     assert collector.post("sql", sql="SELECT id, spans FROM runs ORDER BY id")["rows"] == [["before", 5], ["during", 5]]
+
+
+def test_a_ledger_that_is_away_fails_the_health_check_of_calls_alone(home, postgres, monkeypatch):
+    monkeypatch.setenv("TAILSTOP_LEDGER", postgres.new_database())
+    with served(home) as (collector, _):
+        postgres.crash()
+        try:
+            eventually(lambda: health(collector) == health(collector, "?only=calls") == 503)
+            assert health(collector, "?only=spans") == offer(collector, run_spans("a", 1)) == 200
+        finally:
+            postgres.start()
+        eventually(lambda: health(collector) == 200)
+
+
+def test_sql_that_waits_too_long_for_its_turn_is_refused_and_holds_up_nothing(home, monkeypatch):
+    monkeypatch.setattr(plumbing, "LANE_SECONDS", 0.2)
+    begun, going, answer = [], threading.Event(), exports.answer_question
+    monkeypatch.setattr(exports, "answer_question", lambda *it: begun.append(1) or (going.wait() and answer(*it)))
+    with served(home) as (collector, _), ThreadPoolExecutor(4) as pool:
+        slow = [pool.submit(collector.post, "sql", sql="SELECT 1") for _ in range(4)]
+        try:
+            eventually(lambda: len(begun) == 4)
+            assert collector.request("POST", "/api/v1/sql", json={"sql": "SELECT 1"}).status == 503
+            assert (health(collector), collector.get("runs")["total"]) == (200, 0)
+        finally:
+            going.set()
+        assert [query.result()["rows"] for query in slow] == [[[1]]] * 4
 
 
 def test_a_query_that_never_ends_is_given_up(home, new_store, monkeypatch):

@@ -15,7 +15,7 @@ from starlette.types import Receive, Scope, Send
 from tailstop.core.events import NS_PER_SECOND
 from tailstop.errors import TailstopError
 from tailstop_collector.analytics.selection import moment
-from tailstop_collector.api.plumbing import Parts, Selected, answer, body_of, on_sql_threads, returns
+from tailstop_collector.api.plumbing import Parts, Selected, answer, body_of, on_bulk_threads, on_sql_threads, returns
 from tailstop_collector.backup import write_backup
 from tailstop_collector.collector import Collector
 from tailstop_collector.ingest.erase import Erased, Erasure
@@ -69,6 +69,7 @@ def _download(parts: Collector, name: str, media_type: str, write: Callable[[Pat
 
 
 @router.get("/export")
+@on_bulk_threads
 def export(
     parts: Parts, selection: Selected, of: Literal["runs", "steps"] = "runs", format: Format = "parquet"
 ) -> Response:

@@ -97,6 +97,7 @@ class Lane:
 
 on_guard_threads = Lane("guard", 40)  # only for guards' operations
 on_ledger_threads = Lane("ledger", 40)  # for what must answer while the store hangs
+on_bulk_threads = Lane("bulk", 2)  # for long work in Python, which takes the interpreter from the guards
 on_sql_threads = Lane("sql", 4)  # a user's SQL may take a core, and memory that ingest needs too
 
 Parts = Annotated[Collector, Depends(_collector)]
