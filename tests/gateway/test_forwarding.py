@@ -178,3 +178,10 @@ def test_a_changed_file_takes_effect_without_a_restart(gateway, provider):
     finally:
         gateway.configure(config_for(provider))
     assert "url must look like" in gateway.log.read_text()
+
+
+def test_anthropics_messages_are_found_and_metered_without_v1(gateway, provider, books, run_id):
+    body = {"model": "claude-haiku-4-5", "max_tokens": 50, "messages": [{"role": "user", "content": "Hello"}]}
+    assert gateway.chat(body, path="/anthropic/messages", run=run_id).status == 200
+    assert provider.requests[0].path == "/v1/messages"
+    assert books.run(run_id).spent.nanos == round(provider.bill_usd * 1e9) > 0

@@ -14,6 +14,7 @@ from tailstop.providers.routes import find_route
 from tests.collector.normalize.building import new_trace, span
 from tests.collector.normalize.conftest import read_all
 from tests.guard.driver import canned, in_run
+from tests.guard.formats import RESPONSES
 from tests.support.provider_bill import listed_usd
 from tests.support.provider_script import Request
 
@@ -268,7 +269,7 @@ def test_the_cost_is_the_bill_and_the_bill_is_under_the_ceiling(agent, case):
     assert all(sum(step["tailstop.cost.parts"]) == step["tailstop.cost.nanos"] for step in agent.steps)
 
 
-@pytest.mark.parametrize("name", [name for name in CASES if "Gemini 2.5," not in name and "Gemini 3," not in name])
+@pytest.mark.parametrize("name", CASES)
 def test_the_collector_prices_another_librarys_span_of_the_call_alike(agent, name):
     host = Host(case := CASES[name], agent)
     host.ask(500, in_run())
@@ -382,6 +383,25 @@ def test_a_route_that_names_no_model_and_reports_no_usage_is_free_even_with_no_b
     outcome = agent.send(path, body, in_run(max_usd=1e-9), api="openai", answer=lambda _: canned(b"{}"))
 
     assert (outcome.refusal, agent.steps) == (None, [])
+
+
+def test_a_background_response_has_its_whole_completion_window(agent):
+    agent.ask(RESPONSES, limit=1000, more={"background": True, "completion_window": "8h"})
+    [call] = agent.guard.background.values()
+
+    for hours, steps in (2, 0), (8, 1):
+        call.since -= hours * 3600
+        agent.do(agent.guard.background.give_up_overdue())
+        assert len(agent.steps) == steps
+
+
+@pytest.mark.parametrize("count", [-5, 10**30])
+def test_an_impossible_count_in_a_guards_span_is_not_kept(agent, count):
+    agent.ask()
+    basis = json.dumps({"served": {}, "usage": {"input_tokens": count}})
+    [step], _ = read_all(span(new_trace(), 0, 1, agent.steps[0] | {"tailstop.cost.basis": basis}))
+
+    assert (step.basis, step.cost_nanos) == (None, agent.steps[0]["tailstop.cost.nanos"])
 
 
 @pytest.mark.parametrize("host", ["ours.services.ai.azure.com", "ours.cognitiveservices.azure.com"])

@@ -80,6 +80,8 @@ def read_cost(record: Record, attributes: Attributes, plan: ReadPlan, prices: Pr
             calls := [(name_of(one.get("type")), one.get("action")) for one in objects_in(whole.get("output"))]
         ):
             guessed = hosted_tools.add_used(used, calls, whole.get("tool_usage"), whole.get("tools"))
+        if whole and "candidates" in whole:
+            hosted_tools.add_grounding(used, answered or requested, whole["candidates"])
     record.metered = used.input_tokens > 0 or used.output_tokens > 0
     if not used.input_tokens and record.kind == "step":
         _estimate(record, used, attributes, plan)

@@ -17,18 +17,18 @@ Size = Annotated[int, Meta(ge=0, le=2**40)]
 
 
 class Usage(Struct, gc=False, omit_defaults=True):
-    input_tokens: int = 0  # cache reads and writes included
-    output_tokens: int = 0  # reasoning included
-    cache_read_tokens: int = 0
-    cache_write_tokens: int = 0
-    cache_write_1h_tokens: int = 0  # the part of the writes that lives for an hour
-    reasoning_tokens: int = 0
-    web_searches: int = 0
+    input_tokens: Size = 0  # cache reads and writes included
+    output_tokens: Size = 0  # reasoning included
+    cache_read_tokens: Size = 0
+    cache_write_tokens: Size = 0
+    cache_write_1h_tokens: Size = 0  # the part of the writes that lives for an hour
+    reasoning_tokens: Size = 0
+    web_searches: Size = 0
     # Anything else that may have a price, by genai-prices' name for it: `input_audio_tokens`, `audio_seconds`.
     # Tokens counted here are also in the counts above.
-    units: dict[str, float] | None = None
+    units: dict[str, Annotated[float, Meta(ge=0, le=2**40)]] | None = None
     passes: "tuple[Pass, ...]" = ()  # the parts of the counts above that are billed by themselves
-    stated_nanos: int | None = None  # the provider's own figure for the whole call
+    stated_nanos: Annotated[int, Meta(ge=0, le=2**60)] | None = None  # the provider's own figure for the whole call
 
 
 class Pass(Struct, gc=False):

@@ -1,4 +1,4 @@
-"""Work that a provider's own tools do inside a call: what a request allows, and what OpenAI's reply says was done."""
+"""Work that a provider's own tools do inside a call: what a request allows, and what its reply says was done."""
 
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -55,6 +55,20 @@ def add_used(usage: Usage, calls: Sequence[tuple[str, Any]], tool_usage: object,
         add_pass(usage, _image_model(tools), _pictures(pictures))
         return True
     return False
+
+
+def grounding_fees(model: str, queries: Sequence[object]) -> int:
+    """The searches that Gemini bills: one for a prompt before Gemini 3, and since then one for each query."""
+    count = sum(map(bool, queries))
+    return min(count, 1) if "gemini-1." in model or "gemini-2." in model else count
+
+
+def add_grounding(usage: Usage, model: str, candidates: object) -> None:
+    """From a Gemini reply as JSON, in either spelling."""
+    for candidate in objects_in(candidates):
+        grounding = _inner(candidate, "groundingMetadata") or _inner(candidate, "grounding_metadata")
+        if isinstance(queries := grounding.get("webSearchQueries") or grounding.get("web_search_queries"), list):
+            usage.web_searches = max(usage.web_searches, grounding_fees(model, queries))
 
 
 def as_pictures(usage: Usage) -> Usage:

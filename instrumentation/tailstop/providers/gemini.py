@@ -6,13 +6,13 @@ from typing import Any
 
 from msgspec import Raw, Struct, field
 
+from tailstop.core.hosted_tools import grounding_fees
 from tailstop.core.usage import tier_of
 from tailstop.providers.json_body import Json, encode, reader, result_text, with_inner_field
 from tailstop.providers.types import ABSENT, Format, Message, Reply, Request, RequestedCall, Result, Rewrite
 
 _SERVER_TOOL = re.compile(rb'(?i)"(?:google_?search|google_?maps|url_?context|code_?execution|file_?search|retrieval")')
 _ACTING_TOOL = re.compile(rb'"(?:codeExecution|code_execution|mcpServers|mcp_servers)":')
-_ONE_FEE_A_PROMPT = re.compile(r"gemini-[12]\.")  # later models bill each search
 
 
 class Generation(Struct):
@@ -202,8 +202,7 @@ def _fold(reply: Reply, response: Response) -> None:
         reply.media |= candidate.finish_reason == "CONTINUATION"  # a part that is all thought is no blank answer
         reply.at_limit |= candidate.finish_reason == "MAX_TOKENS"
         if candidate.grounding_metadata:
-            queries = sum(map(bool, candidate.grounding_metadata.web_search_queries))
-            searches = max(searches, min(queries, 1) if _ONE_FEE_A_PROMPT.search(reply.model) else queries)
+            searches = max(searches, grounding_fees(reply.model, candidate.grounding_metadata.web_search_queries))
         if candidate.index == 0:
             reply.finish_reason = candidate.finish_reason or reply.finish_reason
             if candidate.content:

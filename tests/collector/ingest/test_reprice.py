@@ -1,7 +1,11 @@
+from contextlib import closing
+
 import pytest
 
 from tailstop_collector.ingest.reprice import reprice
+from tests.collector.store.test_released_formats import unpack
 from tests.support.agent_spans import MODEL, STEP_USD, run_spans
+from tests.support.pipeline import Pipeline
 from tests.support.span_changes import with_attributes
 
 DEAR = f"prices: [{{model: {MODEL}, input_mtok: 1000, output_mtok: 0}}]"  # a step of 1,000 tokens costs $1
@@ -47,3 +51,12 @@ def test_a_guess_becomes_exact_and_the_tier_that_was_served_still_counts(pipelin
 
     run = pipeline.run("a")
     assert (run.cost_usd, run.cost_estimated) == (pytest.approx((1000 * 5 + 100 * 30) / 1e6), False)
+
+
+def test_a_step_of_format_1_changes_only_when_the_user_prices_its_model(home):
+    unpack("home-format-1.tar.xz", home)
+    with closing(Pipeline(home)) as pipeline:
+        assert again(pipeline, "id = 'sound'").runs == 0
+        pipeline.restart(DEAR)
+        assert again(pipeline, "id = 'sound'").runs == 1
+        assert pipeline.run("sound").cost_usd == 3
