@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Mapping
-from urllib.parse import unquote_plus
+from urllib.parse import unquote
 
 from msgspec import structs
 
@@ -41,7 +41,7 @@ def _with_baggage(scope: Scope, baggage: str) -> Scope:
     carried = {
         name: text
         for key, _, value in entries
-        if is_name(name := unquote_plus(key.strip())) and is_name(text := unquote_plus(value.strip()))
+        if is_name(name := unquote(key.strip())) and is_name(text := unquote(value.strip()))
     }
     run_id, session = run_and_session([carried])
     run = structs.replace(

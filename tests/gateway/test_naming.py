@@ -129,6 +129,11 @@ def test_a_new_trace_for_each_call_leaves_a_transcript_one_run(gateway, provider
     assert books.run(first).spent.steps == 2
 
 
+def test_a_plus_in_baggage_is_no_space(gateway, books, run_id):
+    gateway.chat(headers={"baggage": f"tailstop.run.id={run_id}+1%20a"})
+    assert books.run(f"{run_id}+1 a").spent.steps == 1
+
+
 def test_baggage_gives_labels_and_headers_outrank_it(gateway, provider, books, run_id):
     carried = "user.id=ann,tailstop.label.tier=free,tailstop.label.tailstop.own=x"
     gateway.chat(run=run_id, labels="tier=gold", headers={"baggage": carried})

@@ -31,6 +31,14 @@ def test_the_openai_package_is_refused_in_one_request(gateway, provider, books, 
     assert books.run(run_id).spent.nanos == round(provider.bill_usd * 1e9)
 
 
+def test_the_vercel_ai_sdk_is_refused_in_one_request(gateway, provider, run_id):
+    needs.package(NPM / "node_modules/ai")
+    env = os.environ | base_urls(gateway.url, run=run_id, task="short")
+    seen = output_of([needs.program("node"), NPM / "vercel.js"], env=env)
+    assert (seen["requests"], seen["status"]) == (3, 402)
+    assert "rule=two-steps" in seen["refusal"]
+
+
 @pytest.mark.parametrize("name", ["claude", "codex", "gemini"])
 def test_a_coding_cli_stops_at_its_ceiling(tmp_path, name):
     program = needs.program(PROGRAMS / name)  # the pinned one, never the user's own

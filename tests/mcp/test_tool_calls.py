@@ -142,6 +142,7 @@ def test_a_trace_is_a_run_so_one_server_serves_many_jobs(shop, books):
 def test_a_loop_is_nudged_then_killed_but_paging_is_not(shop, books, noted, run_id):
     results = [shop.call("search", {"query": run_id}, run=run_id) for _ in range(25)]
     assert [len(result.content) for result in results if not result.is_error].count(2) == 1
+    assert sum("tailstop_note" in (result.structured_content or {}) for result in results) == 1
     assert results[-1].is_error
     assert books.run(run_id).kill.rule == "loop"
     assert noted(f"search {run_id}") < 25

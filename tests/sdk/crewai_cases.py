@@ -2,6 +2,8 @@
 
 import asyncio
 
+import crewai.telemetry.telemetry
+import crewai_core.telemetry
 import pytest
 from crewai import LLM, Agent, Crew, Task
 from crewai.tools import tool
@@ -18,6 +20,23 @@ WAYS = {"kickoff": lambda crew: crew.kickoff(), "akickoff": lambda crew: asyncio
 def home(tmp_path, monkeypatch):
     monkeypatch.setenv("TAILSTOP_HOME", str(tmp_path))
     return tmp_path
+
+
+@pytest.fixture(scope="module", autouse=True)
+def telemetry(shared_provider):
+    """CrewAI's telemetry is on, as it is by default, once its address is the fake's. It was off for the import."""
+    with pytest.MonkeyPatch.context() as patch:
+        modules = crewai.telemetry.telemetry, crewai_core.telemetry
+        for module in modules:
+            patch.setattr(module, "CREWAI_TELEMETRY_BASE_URL", f"{shared_provider.url}/crewai")
+        patch.setenv("CREWAI_PLUS_URL", f"{shared_provider.url}/crewai")
+        patch.delenv("CREWAI_DISABLE_TELEMETRY", raising=False)
+        patch.delenv("CREWAI_DISABLE_TRACKING", raising=False)
+        sender = crewai.telemetry.telemetry.Telemetry()
+        sender._initialized = False
+        sender.__init__()
+        yield sender.provider.force_flush
+        sender.provider.force_flush()
 
 
 def agent(role, **options):
@@ -94,3 +113,21 @@ def test_a_refused_tool_tells_the_model_why(guarded, provider):
         "budget" in message["content"] for message in provider.requests[-1].messages if message["role"] == "tool"
     )
     assert guarded.marks("agent") == ["clerk"]
+
+
+@pytest.mark.parametrize("way", WAYS)
+def test_a_crew_works_again_after_a_kill(way, guarded, provider):
+    provider.script, clerks = searches_for_ever, crew(agent("clerk", tools=[tool(search)]))
+    guarded.configure("budgets: [{name: few, task: first, max_tool_calls: 1}]")
+    with pytest.raises(tailstop.RunKilled), tailstop.run("first"):
+        WAYS[way](clerks)
+    provider.script = Reply("Hello again.")
+    assert WAYS[way](clerks).raw == "Hello again."
+
+
+def test_its_telemetry_is_no_step(guarded, provider, telemetry):
+    with tailstop.run("support", id="job", max_usd=0.05):
+        crew(agent("clerk")).kickoff()
+        telemetry()
+    assert provider.uploads
+    assert guarded.state("job").spent.nanos == round(provider.bill_usd * 1e9)

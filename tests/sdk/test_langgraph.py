@@ -2,13 +2,15 @@ import asyncio
 import contextlib
 from typing import TypedDict
 
+import langsmith
 import pytest
 from langchain.agents import create_agent
 from langchain_anthropic import ChatAnthropic
 from langchain_core.tools import tool
 from langchain_openai import ChatOpenAI
 from langgraph.checkpoint.memory import InMemorySaver
-from langgraph.graph import END, START, StateGraph
+from langgraph.graph import END, START, MessagesState, StateGraph
+from langgraph.prebuilt import ToolNode
 from langgraph.types import Command, RetryPolicy, interrupt
 
 import tailstop
@@ -42,6 +44,18 @@ WAYS = {
     "ainvoke": lambda agent: asyncio.run(agent.ainvoke(INPUT)),
     "events": lambda agent: asyncio.run(read_events(agent)),
 }
+
+
+@pytest.fixture(scope="module")
+def langsmith_client(shared_provider):
+    return langsmith.Client(api_url=f"{shared_provider.url}/langsmith", api_key="dummy")
+
+
+@pytest.fixture(autouse=True)
+def langsmith_traces(provider, langsmith_client):
+    with langsmith.tracing_context(enabled=True, client=langsmith_client):
+        yield
+    langsmith_client.flush()
 
 
 @pytest.fixture
@@ -127,3 +141,75 @@ def test_a_refused_tool_tells_the_model_why(guarded, provider, model):
     assert [message.status for message in messages if message.type == "tool"] == ["success", "error"]
     assert "search" in messages[-2].text
     assert messages[-1].text == "Refunded."
+
+
+def test_langsmiths_uploads_are_no_steps(guarded, provider, model, langsmith_client):
+    with tailstop.run("support", id="job", max_usd=0.05):
+        create_agent(model).invoke(INPUT)
+        langsmith_client.flush()
+    assert any(upload.method == "POST" for upload in provider.uploads)
+    assert guarded.state("job").spent.nanos == round(provider.bill_usd * 1e9)
+
+
+class TestAThreadAfterAKill:
+    THREAD = {"configurable": {"thread_id": "visitor"}}
+    RULE = 'rules: [{name: long, when: "steps > 1", then: kill}]'
+
+    def turn(self, graph, text, asynchronous=False):
+        given = text and {"messages": [("user", text)]}
+        state = asyncio.run(graph.ainvoke(given, self.THREAD)) if asynchronous else graph.invoke(given, self.THREAD)
+        return state["messages"]
+
+    def prebuilt(self, model, work=search):
+        return create_agent(model, [work], checkpointer=InMemorySaver())
+
+    def by_hand(self, model, work=search):
+        builder = StateGraph(MessagesState)
+        builder.add_node("think", lambda state: {"messages": [model.invoke(state["messages"])]})
+        builder.add_node("act", ToolNode([work]))
+        builder.add_edge(START, "think").add_edge("act", "think")
+        builder.add_conditional_edges("think", lambda state: "act" if state["messages"][-1].tool_calls else END)
+        return builder.compile(checkpointer=InMemorySaver())
+
+    @pytest.mark.parametrize("asynchronous", [False, True])
+    @pytest.mark.parametrize("build", ["prebuilt", "by_hand"])
+    @pytest.mark.parametrize("config", [RULE, "budgets: [{name: few, max_tool_calls: 3}]"])
+    def test_takes_its_next_turn(self, guarded, provider, model, config, build, asynchronous):
+        provider.script = lambda request: Reply("", [("search", {"query": f"{request.number}{x}"}) for x in "ab"])
+        guarded.configure(config)
+        graph = getattr(self, build)(model)
+        with pytest.raises(tailstop.RunKilled):
+            self.turn(graph, "Find it", asynchronous)
+        provider.script = Reply("Hello again.")
+
+        messages = self.turn(graph, "Hello?", asynchronous)
+
+        assert [message.type for message in messages] == ["human", *["ai", "tool", "tool"] * 2, "human", "ai"]
+        assert any("Tailstop stopped" in message.content for message in messages)
+
+    def test_takes_its_next_turn_after_a_deadline(self, guarded, provider, model):
+        async def search(query: str) -> str:
+            """Never ends."""
+            await asyncio.Future()
+
+        async def in_time():
+            async with tailstop.run("support", max_seconds=2):
+                await graph.ainvoke(INPUT, self.THREAD)
+
+        provider.script, graph = searches_then_answers(1), self.prebuilt(model, search)
+        with pytest.raises(tailstop.RunKilled):
+            asyncio.run(in_time())
+        assert self.turn(graph, "Hello?")[-1].content == "Refunded."
+
+    @pytest.mark.parametrize("build", ["prebuilt", "by_hand"])
+    def test_still_carries_out_its_tools_when_it_is_resumed(self, guarded, provider, model, build):
+        provider.script, graph = searches_then_answers(), getattr(self, build)(model)
+        guarded.configure("budgets: [{name: few, task: first, max_tool_calls: 1}]")
+        with pytest.raises(tailstop.RunKilled), tailstop.run("first"):
+            self.turn(graph, "Find it")
+
+        with tailstop.run("second"):
+            messages = self.turn(graph, None)
+
+        assert [message.content for message in messages[2::2]] == ["found order 0", "found order 1"]
+        assert (messages[-1].content, provider.calls) == ("Refunded.", 3)

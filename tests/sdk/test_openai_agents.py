@@ -2,7 +2,8 @@ import asyncio
 
 import openai
 import pytest
-from agents import Agent, OpenAIResponsesModel, Runner, function_tool
+from agents import Agent, OpenAIResponsesModel, Runner, SQLiteSession, function_tool, set_tracing_disabled, tracing
+from agents.tracing.processors import default_exporter
 
 import tailstop
 from tests.sdk.harness import values
@@ -22,6 +23,16 @@ WAYS = {
     "sync": lambda agent: Runner.run_sync(agent, "Hi", max_turns=50),
     "streamed": lambda agent: asyncio.run(streamed(agent)),
 }
+
+
+@pytest.fixture(autouse=True)
+def upload_traces(provider):
+    """Tracing is on, as it is by default. The address stays the fake's, for a batch that leaves late."""
+    default_exporter().endpoint = f"{provider.url}/v1/traces/ingest"
+    set_tracing_disabled(False)
+    yield tracing.get_trace_provider().force_flush
+    set_tracing_disabled(True)
+    tracing.get_trace_provider().force_flush()
 
 
 @pytest.fixture
@@ -68,3 +79,34 @@ def test_a_refused_tool_tells_the_model_why(guarded, provider, agent):
     guarded.configure("budgets: [{name: one-search, per: tool, max_steps: 1}]")
     assert WAYS["run"](agent("support", tools=[function_tool(search)])).final_output == "Refunded."
     assert "budget" in provider.requests[-1].messages[-1]["output"]
+
+
+def test_trace_uploads_are_no_steps(guarded, provider, agent, upload_traces):
+    with tailstop.run("support", id="job", max_usd=0.05):
+        WAYS["run"](agent("support"))
+        upload_traces()
+    assert provider.uploads
+    assert guarded.state("job").spent.nanos == round(provider.bill_usd * 1e9)
+
+
+@pytest.mark.parametrize("streams", [False, True])
+@pytest.mark.parametrize("kept", ["session", "conversation_id"])
+@pytest.mark.parametrize("ceiling", ["max_steps: 2", "max_tool_calls: 1"])
+def test_a_conversation_takes_its_next_turn_after_a_kill(guarded, provider, agent, ceiling, kept, streams):
+    support = agent("support", tools=[function_tool(search)])
+    history = {kept: SQLiteSession("visitor") if kept == "session" else "conv_1"}
+
+    async def turn(text):
+        if not streams:
+            return await Runner.run(support, text, **history)
+        result = Runner.run_streamed(support, text, **history)
+        async for _ in result.stream_events():
+            pass
+        return result
+
+    provider.script = searches_for_ever
+    guarded.configure(f"budgets: [{{name: few, {ceiling}}}]")
+    with pytest.raises(tailstop.RunKilled):
+        asyncio.run(turn("Find it"))
+    provider.script = Reply("Hello again.")
+    assert asyncio.run(turn("Hello?")).final_output == "Hello again."

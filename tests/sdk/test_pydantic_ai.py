@@ -1,12 +1,13 @@
 import asyncio
 
 import pytest
-from pydantic_ai import Agent
+from pydantic_ai import Agent, capture_run_messages
 from pydantic_ai.models.fallback import FallbackModel
 
 import tailstop
 from tests.sdk.harness import values
 from tests.sdk.scripts import calling, search, searches_for_ever, searches_then_answers
+from tests.support.provider import Reply
 
 MODEL = "openai-chat:gpt-4.1"
 
@@ -71,3 +72,17 @@ def test_a_refused_tool_tells_the_model_why(guarded, provider):
     guarded.configure("budgets: [{name: one-search, per: tool, max_steps: 1}]")
     assert WAYS["run"](Agent(MODEL, tools=[search])) == "Refunded."
     assert "budget" in provider.requests[-1].messages[-1]["content"]
+
+
+@pytest.mark.parametrize("way", WAYS)
+@pytest.mark.parametrize(
+    "config", ['rules: [{name: long, when: "steps > 1", then: kill}]', "budgets: [{name: few, max_tool_calls: 1}]"]
+)
+def test_the_messages_of_a_killed_run_take_a_next_turn(way, config, guarded, provider):
+    provider.script, agent = searches_for_ever, Agent(MODEL, tools=[search])
+    guarded.configure(config)
+    with pytest.raises(tailstop.RunKilled), capture_run_messages() as messages:
+        WAYS[way](agent)
+    provider.script = Reply("Hello again.")
+    assert agent.run_sync("Hello?", message_history=messages).output == "Hello again."
+    assert "found order 0" in str(provider.requests[-1].messages)

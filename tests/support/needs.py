@@ -13,6 +13,15 @@ def program(name, *folders):
     """The program's path. Without it the test skips, except in CI, where it fails."""
     if found := shutil.which(name, path=os.pathsep.join([*map(str, folders), os.environ["PATH"]])):
         return found
+    return _lacks(name)
+
+
+def package(folder):
+    """The same, for an npm package that installs no program."""
+    return folder if folder.is_dir() else _lacks(folder.name)
+
+
+def _lacks(name):
     if os.environ.get("REQUIRE_PROGRAMS"):
         pytest.fail(f"{name} is not installed")
     pytest.skip(f"needs {name}")

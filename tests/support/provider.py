@@ -5,6 +5,7 @@ As a process: `python -m tests.support.provider --port P [--reply JSON | --scrip
 
 import argparse
 import asyncio
+import collections
 import contextlib
 import itertools
 import json
@@ -19,9 +20,11 @@ import pytest
 from aiohttp import web
 
 from tests.support.provider_formats import FORMATS, error_body, token_count_body
+from tests.support.provider_rules import complaint
 from tests.support.provider_script import Reply, Request, answer_to
 
 __all__ = ["Provider", "Reply", "Request", "in_turn", "looping"]
+UPLOADS = ("/v1/traces", "/langsmith/", "/crewai/")  # the frameworks' own tracing
 
 
 def in_turn(*replies):
@@ -58,7 +61,7 @@ class Provider:
         self.script = script or Reply()
         self.requests, self.calls, self.disconnects = [], 0, 0
         self.bill_usd, self.input_tokens, self.output_tokens, self.most_in_flight = 0.0, 0, 0, 0
-        self._stored = {}
+        self._stored, self.conversations, self.uploads = {}, collections.defaultdict(list), []
 
     def __enter__(self):
         self._loop = asyncio.new_event_loop()
@@ -84,6 +87,9 @@ class Provider:
             names = ["calls", "bill_usd", "input_tokens", "output_tokens", "disconnects", "in_flight", "most_in_flight"]
             return web.json_response({name: getattr(self, name) for name in names})
         request = Request(http.method, http.raw_path, http.headers.copy(), await http.content.read())
+        if request.route.startswith(UPLOADS):
+            self.uploads.append(request)
+            return web.json_response({})
         if self.keep_requests:
             self.requests.append(request)
         if http.headers.get("Upgrade", "").lower() == "websocket":
@@ -107,11 +113,19 @@ class Provider:
             return web.json_response(token_count_body(request))
         if stored := self._stored.get(request.route.removesuffix("/cancel").rpartition("/responses/")[2]):
             return web.json_response(stored)
+        if "/conversations/" in request.route and request.route.endswith("/items"):
+            items = self.conversations[request.route.split("/")[-2]]
+            items += request.json.get("items", [])
+            return web.json_response({"object": "list", "data": items[::-1], "has_more": False})
         if request.route.endswith("/models"):
             return web.json_response({"object": "list", "data": [{"id": "gpt-4.1", "object": "model"}]})
         return web.json_response(error_body(request.api, 404, "No such route."), status=404)
 
     async def _call(self, http, request):
+        if request.api == "responses" and (conversation := request.json.get("conversation")):
+            request.conversation = self.conversations[str(conversation)]
+        if fault := complaint(request):
+            return web.json_response(error_body(request.api, 400, fault), status=400)
         reply = self.script(request) if callable(self.script) else self.script
         if (request.limit or 0) > self.max_output:
             too_large = f"max_tokens is too large: {request.limit}. This model supports at most {self.max_output}"
@@ -126,6 +140,9 @@ class Provider:
         self.output_tokens += answer.output_tokens
         await _pause(reply)
         wire = FORMATS[request.api]
+        if request.api == "responses" and request.json.get("conversation"):
+            given = request.messages if isinstance(request.messages, list) else []
+            request.conversation += [*given, *wire.whole(request, answer)["output"]]
         headers = {"X-Request-Id": f"req_{answer.id}", **reply.headers}
         if reply.gzip:
             headers["Content-Encoding"] = "gzip"

@@ -87,6 +87,7 @@ class Request:
         self.api = next(posted, None)
         self.number = None  # of model calls before this one
         self.answer = None
+        self.conversation = []  # the items that the provider keeps for it
         self.disconnected = False
 
     def __repr__(self):

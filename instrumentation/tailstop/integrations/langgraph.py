@@ -1,5 +1,6 @@
 """A graph's invocation is an agent, and outside a run also a run. Its nodes are states."""
 
+from functools import partial
 from typing import Any
 
 from langgraph.errors import GraphBubbleUp, GraphInterrupt, ParentCommand
@@ -9,7 +10,7 @@ from langgraph.types import Command
 from tailstop.core.policies import Policy
 from tailstop.guard import states
 from tailstop.guard.driver import Flow
-from tailstop.integrations import adapt
+from tailstop.integrations import adapt, langgraph_threads
 from tailstop.sdk import context, progress
 from tailstop.sdk.agents import AgentBlock
 from tailstop.sdk.context import Frame
@@ -29,11 +30,20 @@ def hook(main: Any) -> None:
 
 
 def _stream(original: Any, graph: Any, input: Any, config: Any = None, **options: Any) -> Any:
-    return _block(graph, input, config).generate(original(graph, input, config, **options))
+    start = partial(original, graph, input, **options)
+    items = langgraph_threads.stream(start, graph, config or {}, input is None) if _saves(graph) else start(config)
+    return _block(graph, input, config).generate(items)
 
 
 def _astream(original: Any, graph: Any, input: Any, config: Any = None, **options: Any) -> Any:
-    return _block(graph, input, config).agenerate(original(graph, input, config, **options))
+    start = partial(original, graph, input, **options)
+    items = langgraph_threads.astream(start, graph, config or {}, input is None) if _saves(graph) else start(config)
+    return _block(graph, input, config).agenerate(items)
+
+
+def _saves(graph: Any) -> bool:
+    """A subgraph that only borrows its parent's checkpointer starts afresh in each turn."""
+    return bool(graph.checkpointer)
 
 
 def _run_node(original: Any, task: Any, *args: Any, **options: Any) -> Any:

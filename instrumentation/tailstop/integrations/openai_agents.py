@@ -1,16 +1,19 @@
 """The OpenAI Agents SDK: a Runner's run is an agent, and outside a run also a run."""
 
 import sys
-from contextlib import suppress
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager, suppress
 from functools import partial
 from typing import Any
 
 import msgspec
 
+from tailstop.guard.driver import Flow, Io
 from tailstop.integrations import adapt
 from tailstop.sdk import context
 from tailstop.sdk.agents import AgentBlock, hand_off
 from tailstop.sdk.errors import KillSignal, RunKilled
+from tailstop.sdk.open_calls import STOPPED, answer_after_kill
 from tailstop.sdk.runtime import adrive
 from tailstop.sdk.tools import ToolUse, arun_tool
 
@@ -26,9 +29,33 @@ def hook(run: Any) -> None:
     adapt(execution, "_invoke_function_tool_with_metadata", _execute_tool)
 
 
-def _block(agent: Any, options: dict[str, Any]) -> AgentBlock:
-    session = getattr(options.get("session"), "session_id", None) or options.get("conversation_id")
-    return AgentBlock(agent.name, session=session)
+@asynccontextmanager
+async def _block(agent: Any, options: dict[str, Any]) -> AsyncIterator[None]:
+    """The SDK itself drops open tool calls from a session, but not from a conversation that OpenAI keeps."""
+    conversation = options.get("conversation_id")
+    async with AgentBlock(agent.name, session=getattr(options.get("session"), "session_id", None) or conversation):
+        try:
+            yield
+        except BaseException as error:
+            if conversation:
+                await adrive(answer_after_kill(error, _answer(agent, options.get("run_config"), conversation)))
+            raise
+
+
+def _answer(agent: Any, run_config: Any, conversation: str) -> Flow[None]:
+    config = run_config or sys.modules["agents"].RunConfig()
+    model = sys.modules["agents.run_internal.turn_preparation"].get_model(agent, config)
+    items = model._get_client().conversations.items
+
+    async def answer() -> None:
+        latest = (await items.list(conversation, order="desc", limit=100)).data
+        answered = {item.call_id for item in latest if item.type == "function_call_output"}
+        for item in reversed(latest):
+            if item.type == "function_call" and item.call_id not in answered:
+                result = {"type": "function_call_output", "call_id": item.call_id, "output": STOPPED}
+                await items.create(conversation, items=[result])
+
+    yield Io(answer)
 
 
 async def _run(original: Any, runner: Any, starting_agent: Any, input: Any, **options: Any) -> Any:

@@ -1,6 +1,7 @@
 """The little of JSON-RPC and MCP that the guard reads and writes. Every other message passes as it came."""
 
 import json
+from collections.abc import Callable
 from typing import Any
 
 from msgspec import Struct
@@ -11,6 +12,8 @@ from tailstop.trace_context import MAX_NAME_LENGTH, is_name
 MAX_MESSAGE_BYTES = 64 << 20
 MAX_DEPTH = 200
 PARSE_ERROR, INVALID_REQUEST, INVALID_PARAMS = -32700, -32600, -32602
+REFUSED = 1402  # ours, outside the range that JSON-RPC reserves
+NOTE_KEY = "tailstop_note"
 
 Message = dict[str, Any]
 RequestId = str | int | float
@@ -25,8 +28,7 @@ class BadMessage(TailstopError):
 
     def __init__(self, code: int, cause: str, request_id: RequestId | None = None) -> None:
         super().__init__(cause)
-        error = {"code": code, "message": f"Tailstop: {cause}"}
-        self.answer = encode({"jsonrpc": "2.0", "id": request_id, "error": error})
+        self.answer = encode(protocol_error(request_id, code, f"Tailstop: {cause}"))
 
 
 class ToolRequest(Struct):
@@ -36,6 +38,7 @@ class ToolRequest(Struct):
     meta: dict[str, Any]
     continues: bool  # it brings the input that the server asked for
     request_state: Any
+    as_task: bool = False  # the client expects a task to poll, and could not read a tool's result
 
 
 class Cancellation(Struct):
@@ -70,7 +73,8 @@ def _tool_request(request_id: object, params: Message) -> ToolRequest:
     if _is_deeper(params, MAX_DEPTH):
         raise BadMessage(INVALID_PARAMS, f"a tool call can be nested at most {MAX_DEPTH} deep", request_id)
     continues = state is not None or params.get("inputResponses") is not None
-    return ToolRequest(request_id, name, params.get("arguments") or {}, _object(params.get("_meta")), continues, state)
+    arguments, meta = params.get("arguments") or {}, _object(params.get("_meta"))
+    return ToolRequest(request_id, name, arguments, meta, continues, state, as_task=params.get("task") is not None)
 
 
 def response_in(data: bytes) -> Message | None:
@@ -104,10 +108,29 @@ def tool_error(request_id: RequestId, text: str) -> Message:
     return OwnMessage(jsonrpc="2.0", id=request_id, result=result)
 
 
-def with_note(response: Message, text: str) -> Message:
+def protocol_error(request_id: RequestId | None, code: int, text: str) -> Message:
+    """An id that could not be read is left out, since MCP allows no null there."""
+    named = {} if request_id is None else {"id": request_id}
+    return OwnMessage(jsonrpc="2.0", **named, error={"code": code, "message": text})
+
+
+def refusal(request: ToolRequest, text: str) -> Message:
+    return protocol_error(request.id, REFUSED, text) if request.as_task else tool_error(request.id, text)
+
+
+def with_note(response: Message, text: str, fits_schema: Callable[[object], bool]) -> Message:
+    """Some clients show the model only `structuredContent`, unless the result is an error."""
     result = result_of(response)
     if not isinstance(result.get("content"), list):
         return response
+    if (structured := result.get("structuredContent")) is not None and not result.get("isError"):
+        if isinstance(structured, dict) and fits_schema(noted := structured | {NOTE_KEY: text}):
+            result = result | {"structuredContent": noted}
+        else:
+            shown = result["content"] or [{"type": "text", "text": json.dumps(structured)}]
+            result = {name: value for name, value in result.items() if name != "structuredContent"}
+            result |= {"content": shown, "isError": True}
+            text = f"The call succeeded, with the result above. {text}"
     return {**response, "result": {**result, "content": [*result["content"], {"type": "text", "text": text}]}}
 
 

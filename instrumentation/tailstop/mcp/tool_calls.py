@@ -52,6 +52,7 @@ class ToolCalls:
         self._guard = guard
         self._awaiting_input: dict[str, tuple[OpenCall, asyncio.Task[None]]] = {}
         self._schemas: LruCache[tuple[str, str], object] = LruCache(MOST_SCHEMAS)  # by server and tool
+        self._output_schemas: LruCache[tuple[str, str], object] = LruCache(MOST_SCHEMAS)
 
     def learn_schemas(self, server: str, data: bytes) -> None:
         """Takes the tools' schemas from a server's message, if it lists any."""
@@ -60,6 +61,7 @@ class ToolCalls:
         for tool in listed if isinstance(listed, list) else ():
             if isinstance(tool, dict) and isinstance(name := tool.get("name"), str):
                 self._schemas.put((server, name), tool.get("inputSchema"))
+                self._output_schemas.put((server, name), tool.get("outputSchema"))
 
     async def answer(
         self, request: ToolRequest, scope: Scope, ask: AskServer, seconds: float | None, server: str = ""
@@ -72,7 +74,10 @@ class ToolCalls:
         if _needs_input(response):
             await self._suspend(_key(request, jsonrpc.result_of(response).get("requestState")), call)
             return response
-        return jsonrpc.with_note(response, call.tool.nudge) if call.tool.nudge else response
+        if not call.tool.nudge:
+            return response
+        schema = self._output_schemas.get((server, request.name))
+        return jsonrpc.with_note(response, call.tool.nudge, lambda value: not schemas.fault_by_schema(schema, value))
 
     async def close(self) -> None:
         for key in list(self._awaiting_input):
@@ -124,7 +129,7 @@ class ToolCalls:
         except TimeoutError:
             if not limit.expired():
                 raise
-            return jsonrpc.tool_error(request.id, f"Tailstop cancelled {request.name} after {seconds:g} seconds.")
+            return jsonrpc.refusal(request, f"Tailstop cancelled {request.name} after {seconds:g} seconds.")
 
     async def _suspend(self, key: str, call: OpenCall) -> None:
         """The client will repeat the request with the input, and that is still this call."""
@@ -150,10 +155,10 @@ class ToolCalls:
 def _in_servers_place(request: ToolRequest, instead: Refusal | Answer) -> Message:
     """A sentence of ours is an error, since a client refuses any other result that lacks the tool's output schema."""
     if isinstance(instead, Refusal):
-        return jsonrpc.tool_error(request.id, instead.message)
+        return jsonrpc.refusal(request, instead.message)
     if instead.recorded:
         return {"jsonrpc": "2.0", "id": request.id, "result": instead.result}
-    return jsonrpc.tool_error(request.id, instead.result)
+    return jsonrpc.refusal(request, instead.result)
 
 
 def _needs_input(response: Message) -> bool:
