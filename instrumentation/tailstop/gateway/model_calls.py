@@ -64,7 +64,10 @@ class UpstreamTransport:
         return streamed_reply(response, same_length=not (altered or may_gain_an_error_event))
 
     def refuse(self, error: ErrorReply) -> web.Response:
-        return refused(error, self._exchange.request)
+        request = self._exchange.request
+        if error.status == 429 and "ai-sdk/" in request.headers.get("user-agent", ""):
+            error.status = 402  # the Vercel AI SDK retries every 429, whatever `x-should-retry` says
+        return refused(error, request)
 
     def broken(self, reason: str) -> Exception:
         return aiohttp.ClientPayloadError(reason)

@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Callable
-from typing import Any
+from typing import Any, ClassVar
 
 from msgspec import Raw, Struct
 
@@ -95,7 +95,7 @@ _body, _message, _completion = reader(Body), reader(WireMessage), reader(Complet
 
 
 class OpenAIChat(Format):
-    limit_fields = ("max_tokens", "max_completion_tokens")
+    limit_fields: ClassVar[tuple[str, ...]] = ("max_tokens", "max_completion_tokens")
 
     def request(self, body: bytes) -> Request:
         wire = _body(body)
