@@ -5,11 +5,8 @@ import os
 import shutil
 import sys
 import tempfile
-from collections import Counter
-from collections.abc import Callable, Iterator
-from functools import partial
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import click
 import urllib3
@@ -21,11 +18,7 @@ from tailstop_cli.options import config_option, json_option, selection_options
 from tailstop_cli.stack import require_server_extra
 from tailstop_cli.terminal import print_json, print_table
 
-if TYPE_CHECKING:
-    from tailstop_collector.importing import Take
-
 FORMATS = ("parquet", "csv", "json")
-MAX_FAULTS_SHOWN = 10  # for each imported file
 
 destination_type = click.Path(dir_okay=False, allow_dash=True, path_type=Path)
 format_option = click.option(
@@ -67,60 +60,38 @@ def save(response: urllib3.BaseHTTPResponse, destination: Path) -> None:
 
 
 @click.command("import")
-@click.argument("files", nargs=-1, required=True, type=click.Path(exists=True, dir_okay=False, path_type=Path))
+@click.argument("paths", nargs=-1, required=True, type=click.Path(exists=True, path_type=Path))
+@click.option("--content", is_flag=True, help="Also store the prompts, replies and tool texts of session logs.")
+@json_option
 @config_option
-def import_files(files: tuple[Path, ...]) -> None:
-    """Load OTLP FILES: protobuf, JSON or JSON lines, plain or gzipped.
+def import_files(paths: tuple[Path, ...], content: bool, as_json: bool) -> None:
+    """Load session logs of Claude Code, Codex and Gemini CLI, and OTLP files. PATHS may be folders.
 
     Imported runs are judged and flagged, but kill nothing, fire no webhook and count against no budget.
-    Spans that are already stored are skipped. This works with or without a running collector.
+    What is already stored is skipped. This works with or without a running collector.
     """
+    import msgspec
     from rich.console import Console
     from rich.progress import Progress
 
     require_server_extra()
-    from tailstop_collector.importing import destination
+    from tailstop_collector.importing import import_paths
 
-    taken: Counter[str] = Counter()
-    console, faulty = Console(stderr=True), 0
-    with destination() as take, Progress(console=console, transient=True, disable=not console.is_terminal) as bar:
-        task = bar.add_task("Importing", total=sum(file.stat().st_size for file in files))
-        for file in files:
-            show = partial(_show, partial(bar.update, task), bar.tasks[0].completed, file.stat().st_size)
-            faults = list(_import(file, take, taken, show))
-            show(1)
-            faulty += bool(faults)
-            if (more := len(faults) - MAX_FAULTS_SHOWN) > 0:
-                faults[MAX_FAULTS_SHOWN:] = [f"and {plural(more, 'more fault')}"]
-            for fault in faults:
-                console.print(f"{file}: {fault}", markup=False, highlight=False, emoji=False, soft_wrap=True)
-    logs = f" and {plural(taken['logs'], 'log record')}" if taken["logs"] else ""
-    click.echo(f"Imported {plural(taken['traces'], 'span')}{logs}.")
-    if faulty:
-        raise click.ClickException(f"{plural(faulty, 'file')} could not be imported in full")
-
-
-def _show(update: Callable[..., None], before: float, size: int, share: float) -> None:
-    update(completed=before + share * size)
-
-
-def _import(file: Path, take: "Take", taken: Counter[str], show: Callable[[float], None]) -> Iterator[str]:
-    """Gives the faults."""
-    from tailstop_collector.otlp.files import Fault, pieces
-
-    empty = True
-    for piece in pieces(file):
-        empty = False
-        if isinstance(piece, Fault):
-            yield piece.cause
-            continue
-        rejected, cause = take(piece)
-        taken[piece.signal] += piece.items - rejected
-        show(piece.done)
-        if rejected:
-            yield f"{rejected:,} of {piece.items:,} rejected: {cause}"
-    if empty:
-        yield "it holds no OTLP spans or log records"
+    console = Console(stderr=True)
+    with Progress(console=console, transient=True, disable=not console.is_terminal) as bar:
+        task = bar.add_task("Importing", total=1)
+        outcome = import_paths(paths, with_content=content, progress=lambda share: bar.update(task, completed=share))
+    for file, faults in outcome.faults.items():
+        for fault in faults:
+            console.print(f"{file}: {fault}", markup=False, highlight=False, emoji=False, soft_wrap=True)
+    counts = {"session log": outcome.session_logs, "span": outcome.spans, "log record": outcome.log_records}
+    if as_json:
+        print_json(msgspec.to_builtins(outcome))
+    else:
+        taken = " and ".join(plural(count, noun) for noun, count in counts.items() if count)
+        click.echo(f"Imported {taken or 'nothing'}.")
+    if outcome.faults:
+        raise click.ClickException(f"{plural(len(outcome.faults), 'file')} could not be imported in full")
 
 
 @click.command()

@@ -95,8 +95,8 @@ class Changeset:
     def touch(self, run: Tracked) -> None:
         self._changed[run.id] = run
 
-    def add(self, group: list[QueuedRequest], moves: list[Reassignment]) -> None:
-        """Makes the moves, and adds the requests' spans to their runs."""
+    def add(self, group: list[QueuedRequest], moves: list[Reassignment], repeats: set[int]) -> None:
+        """Makes the moves, and adds the requests' spans to their runs, but for those whose `id` is in `repeats`."""
         moves = self._take_with(moves, [record.run_id for request in group for record in request.records])
         for move in moves:
             self._move(move)
@@ -104,7 +104,7 @@ class Changeset:
         seen: set[tuple[str, str]] = set()
         live_ids: set[str] = set()
         for request in group:
-            records = self._accept(request, seen)
+            records = self._accept(request, seen, repeats)
             for record in records:
                 fresh[record.run_id].append(record)
             if request.live:
@@ -194,14 +194,14 @@ class Changeset:
         self._take([*ids, *(move.source for move in possible), *targets])
         return possible
 
-    def _accept(self, request: QueuedRequest, seen: set[tuple[str, str]]) -> list[Record]:
+    def _accept(self, request: QueuedRequest, seen: set[tuple[str, str]], repeats: set[int]) -> list[Record]:
         """Leaves out the spans that are stored already, or that came earlier in this group."""
         records, rows, frames, runs = request.records, request.rows, request.frames, self.taken
         new = []
         for record in records:
             key = record.trace_id, record.span_id
             run = runs[record.run_id]
-            new.append(key not in seen and not (run.records and key in run.assembly))
+            new.append(key not in seen and id(record) not in repeats and not (run.records and key in run.assembly))
             seen.add(key)
         if not all(new):
             records, rows = list(compress(records, new)), rows.filter(new)

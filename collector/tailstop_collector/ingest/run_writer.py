@@ -101,9 +101,10 @@ class RunWriter:
         self._store.check_room()
         records = [record for request in group for record in request.records]
         try:
-            moves = self._route(records)
+            repeats = self._imported_before(records)
+            moves = self._route([one for one in records if id(one) not in repeats] if repeats else records)
             change = self._changeset(decisive=False)
-            change.add(group, moves)
+            change.add(group, moves, repeats)
             change.finish()
         except Exception:
             self._router = None  # it has seen spans that were not stored
@@ -112,6 +113,17 @@ class RunWriter:
         self.resent_spans += len(records) - len(change.commit.records)
         if conflicts := self._store.conflicts(change.taken, records):
             self._rewrite(conflicts, {record.run_id for request in group if request.live for record in request.records})
+
+    def _imported_before(self, records: list[Record]) -> set[int]:
+        """The `id` of each call from a session log that some run has already. A fork's log repeats its parent's."""
+        calls = [record for record in records if record.naming == "session" and record.from_session_log]
+        known = self._store.stored_span_ids([call.span_id for call in calls]) if calls else set()
+        repeats = set()
+        for call in calls:
+            if call.span_id in known:
+                repeats.add(id(call))
+            known.add(call.span_id)
+        return repeats
 
     def _route(self, records: list[Record]) -> list[Reassignment]:
         if self._router is None:

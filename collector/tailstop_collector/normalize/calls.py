@@ -92,7 +92,7 @@ def read_cost(record: Record, attributes: Attributes, plan: ReadPlan, prices: Pr
     record.model = prices.tariff(served, record.start_ns).model
     record.input_tokens, record.output_tokens = used.input_tokens, used.output_tokens
     record.cache_read_tokens, record.cache_write_tokens = used.cache_read_tokens, used.cache_write_tokens
-    if keys.cost_usd and used.cache_write_tokens:
+    if keys.cost_usd and used.cache_write_tokens and not used.cache_write_1h_tokens:
         used.cache_write_1h_tokens = _written_for_an_hour(served, used, record.start_ns, attributes[keys.cost_usd[0]])
     if used.input_tokens or used.output_tokens:
         guessed = guessed or record.estimated or plan.partial_usage
@@ -155,8 +155,13 @@ def read_tool(record: Record, attributes: Attributes, plan: ReadPlan, prices: Pr
         record.failed = True
         result = result or attributes.get(STATUS_MESSAGE)
     record.arguments = _of_arguments(arguments)
-    record.result = fingerprints.of_result(result, record.failed)
+    record.result = fingerprints.of_result(result, record.failed, arguments)
     record.result_chars = _size(result) if record.result else None
+    if plan.by_session:
+        if keys.result_size and record.result_chars is None:
+            record.result_chars = first_count(attributes, keys.result_size)
+        record.response_id = first_name(attributes, keys.call_id)
+        record.spawned = first_name(attributes, keys.spawned)
     if prices.has_tools:
         tokens = estimate_tokens(_characters(attributes, keys.arguments + keys.result, []))
         record.cost_nanos = min(prices.tool_cost(record.tool, tokens), MAX_NANOS)

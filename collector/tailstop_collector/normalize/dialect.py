@@ -21,6 +21,8 @@ class Keys(Struct, frozen=True, kw_only=True):
     session: Names = ()
     agent: Names = ()
     worker: Names = ()
+    subagent: Names = ()  # a worker that lies one level below the main agent
+    spawned: Names = ()  # the session of a subagent that a tool call started
     turn: Names = ()  # an id that changes with each message from the user
 
     model: Names = ()  # as the reply names it
@@ -46,6 +48,8 @@ class Keys(Struct, frozen=True, kw_only=True):
     reply: Names = ()
 
     tool: Names = ()
+    call_id: Names = ()
+    result_size: Names = ()  # in characters or bytes, where the result itself is left out
     arguments: Names = ()
     result: Names = ()
 

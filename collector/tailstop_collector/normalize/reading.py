@@ -168,6 +168,10 @@ class _Reader:
             record.user_message = fingerprints.of_arguments([record.span_id])
         if plan.keys.worker:
             record.worker = first_name(attributes, plan.keys.worker)
+        if plan.keys.subagent and (subagent := first_name(attributes, plan.keys.subagent)):
+            record.agent, record.worker, record.depth = record.agent or "subagent", subagent, 1
+        if plan.by_session and record.from_session_log:
+            _read_imported(record, attributes)
         if self.logs:
             record.library += LOG
         alone = not record.parent_id and kind in ("step", "tool")
@@ -226,6 +230,8 @@ def _shown(attributes: Attributes, keys: Names, numbered: Numbered) -> str:
 
 def _origin_of(source: Source, naming: Naming) -> Origin:
     resource = source.resource
+    if resource.get("service.version") == f"v{resource.get('process.runtime.version')}":  # Node's own, and no release
+        resource = {key: value for key, value in resource.items() if key != "service.version"}
     task, rank = naming.task(resource, name_of(resource.get("service.name")) or "unknown")
     run_id, session = run_and_session([resource])
     return Origin(
@@ -258,6 +264,19 @@ def _read_run(record: Record, attributes: Attributes) -> None:
         record.boundary = boundary
     record.escalated = bool(get(own.ESCALATED))
     record.guard = name_of(get(own.GUARD))
+
+
+def _read_imported(record: Record, attributes: Attributes) -> None:
+    """The importer takes the fingerprints, so that the text need not leave its machine."""
+    get = attributes.get
+    record.depth = count_of(get(own.DEPTH))
+    if record.kind == "tool":
+        record.arguments, record.result = _number(get(own.ARGUMENTS)), _number(get(own.RESULT))
+        record.result_chars = count_of(get(own.RESULT_CHARS)) if record.result else None
+    else:
+        record.user_message, record.reply = _number(get(own.USER_MESSAGE)), _number(get(own.REPLY))
+        record.tools_asked, record.new_turn = count_of(get(own.TOOLS_ASKED)), bool(get(own.NEW_TURN))
+        record.blank, record.compaction = False, record.compaction or bool(get(own.COMPACTION))
 
 
 def _read_guarded(record: Record, attributes: Attributes, plan: ReadPlan) -> None:

@@ -8,6 +8,7 @@ from tailstop.core.events import Prompt
 from tailstop.core.prices import Basis
 
 LOG = " log"  # ends the `library` of a log event
+SESSION_LOG = "session-log"  # starts the `library` of a call that was imported from a coding CLI's log
 MAX_NANOS = 10**15  # of one call, so that sums fit in 64 bits
 
 Kind = Literal["step", "tool", "agent", "mark", "other"]
@@ -48,7 +49,7 @@ class Record(Struct, gc=False, omit_defaults=True):
     actions: tuple[str, ...] = ()  # what a guard did to the call
 
     model: str = ""
-    response_id: str = ""
+    response_id: str = ""  # of a coding CLI's tool call, its own id
     input_tokens: int = 0
     output_tokens: int = 0
     cache_read_tokens: int = 0
@@ -68,6 +69,7 @@ class Record(Struct, gc=False, omit_defaults=True):
     reply: int = 0
     blank: bool = False
     compaction: bool = False
+    new_turn: bool = False
     tools_asked: int = 0
     asked: tuple[tuple[str, int], ...] = ()  # the reply's tool calls: name and arguments
     answers: tuple[int, ...] = ()  # the tool results that end the prompt
@@ -78,7 +80,12 @@ class Record(Struct, gc=False, omit_defaults=True):
     arguments: int = 0
     result: int = 0
     result_chars: int | None = None
+    spawned: str = ""  # the session of a subagent that it started, which then belongs to this one
 
     mark: Literal["", "agent", "handoff", "state", "progress"] = ""
     mark_name: str = ""
     mark_value: int = 0
+
+    @property
+    def from_session_log(self) -> bool:
+        return self.library.startswith(SESSION_LOG)

@@ -190,6 +190,7 @@ class Assembly:
         self._checkpoints: list[_RewindPoint] = []
         self._is_run = self._has_tool_spans = self._has_guarded_steps = False
         self._has_bare_tools = self._has_asked = False
+        self._subagents: set[str] = set()  # the sessions that this run's tool calls started
         self._agent_usage: Record | None = None
 
     def __len__(self) -> int:
@@ -235,12 +236,14 @@ class Assembly:
 
     def _note(self, new: list[Node], touched: list[Node]) -> bool:
         """Whether these change how all of the run is read."""
-        before = self._has_tool_spans, self._has_guarded_steps
+        before = self._has_tool_spans, self._has_guarded_steps, len(self._subagents)
         self._has_asked = self._has_asked or any(node.told.asked for node in new + touched)
         for node in new:
             record = node.record
             if record.kind == "tool":
                 self._has_tool_spans = True
+                if record.spawned:
+                    self._subagents.add(record.spawned)
                 self._has_bare_tools |= not (record.result and record.arguments)
             elif record.kind == "step":
                 self._has_guarded_steps |= bool(record.guard)
@@ -249,7 +252,7 @@ class Assembly:
             elif record.metered:
                 self._agent_usage = max(record, self._agent_usage or record, key=attrgetter("input_tokens", "span_id"))
             self._is_run = True
-        return before != (self._has_tool_spans, self._has_guarded_steps)
+        return before != (self._has_tool_spans, self._has_guarded_steps, len(self._subagents))
 
     def _redo(self, first: int, new: list[Node]) -> Reassembly:
         del self._checkpoints[first // _CHECKPOINT_NODES :]
@@ -287,7 +290,8 @@ class Assembly:
                 if record.counted:
                     self._add_tool(node, index, lanes)
             elif record.kind == "other":
-                self._user_message = record.user_message
+                if record.session not in self._subagents:
+                    self._user_message = record.user_message
             else:
                 self._add_mark(node, lanes)
             if not (index + 1) % _CHECKPOINT_NODES:
@@ -318,7 +322,7 @@ class Assembly:
                 record.start_ns, record.end_ns, agent, worker, depth, record.model,
                 record.input_tokens + record.output_tokens, record.context_tokens, record.cost_nanos, record.estimated,
                 record.failed, told.user_message or self._user_message, told.reply, told.blank, told.tools_asked,
-                record.compaction, billed=billed_of(record),
+                record.compaction, new_turn=told.new_turn, billed=billed_of(record),
             )
         )  # fmt: skip
 
@@ -390,8 +394,10 @@ class Assembly:
     def _lane(self, node: Node, lanes: dict[Node, Lane], hops: int = 0) -> Lane:
         """An ancestor that is still open is taken for a worker's span once it has two spans inside it."""
         record, above = node.record, node.above
-        if record.guard:
+        if record.guard or record.depth:
             return record.agent, record.worker, record.depth
+        if record.session in self._subagents:
+            return "subagent", record.session, 1
         if above is None or hops == MAX_HOPS:
             is_worker = node.open_ancestor and len(self._tree.waiting[node.open_ancestor]) > 1
             lane = ("", node.open_ancestor[-len(record.span_id) :], 0) if is_worker else _NO_AGENT

@@ -67,6 +67,7 @@ class _SeenCall(Struct, gc=False):
     response_id: str
     start_ns: int
     end_ns: int
+    imported: bool  # from a session log, whose times are rough
     moved: bool = False
 
 
@@ -80,7 +81,7 @@ class _SeenCalls:
         return bool(self._by_key)
 
     def add(self, step: Record) -> None:
-        call = _SeenCall(step.run_id, step.span_id, step.response_id, step.start_ns, step.end_ns)
+        call = _SeenCall(step.run_id, step.span_id, step.response_id, step.start_ns, step.end_ns, step.from_session_log)
         for key in self._keys(step, 0):
             calls = self._by_key.get(key) or self._by_key.put(key, [])
             calls.append(call)
@@ -92,6 +93,9 @@ class _SeenCalls:
             for call in reversed(self._by_key.get(key) or ()):
                 if key == step.response_id:
                     same = call.start_ns - _BUCKET_NS <= step.end_ns and step.start_ns <= call.end_ns + _BUCKET_NS
+                elif call.imported or step.from_session_log:
+                    same = abs(call.end_ns - step.end_ns) <= _BUCKET_NS
+                    same = same and not ids_differ(call.response_id, step.response_id)
                 else:
                     slack = _SLACK_NS + (step.end_ns - step.start_ns) // 10
                     same = max(abs(call.start_ns - step.start_ns), abs(call.end_ns - step.end_ns)) <= slack
@@ -119,6 +123,7 @@ class Router:
         self._session_runs = session_runs
         self._joined = _Recent[str]()  # a run that was named stands for itself, and joins no other
         self._sessions = _Recent[list[_SessionRun]]()
+        self._parents = _Recent[str]()  # of the sessions that are subagents of others
         self._answered = _Recent[Record]()  # by response id
         self._guarded, self._unguarded = _SeenCalls(), _SeenCalls()
         self._unindexed: deque[Record] = deque(maxlen=REMEMBERED)  # indexing waits until a guard shows up
@@ -126,6 +131,8 @@ class Router:
     def remember(self, stored: Iterable[Record]) -> None:
         """After a restart: the newest records, oldest first."""
         for record in stored:
+            if record.spawned:
+                self._adopt(record)
             if record.naming in ("named", "inferred"):
                 self._joined.put(record.run_id, record.run_id)
             if record.run_id != record.trace_id and self._joined.get(record.trace_id) is None:
@@ -174,6 +181,9 @@ class Router:
     def _claim(self, record: Record, moves: list[Reassignment]) -> None:
         if record.naming == "session":
             record.run_id = self._stretch(record, moves).run_id
+            if record.spawned and self._adopt(record):
+                for stretch in self._stretches(record.spawned):
+                    self._join(self._final(stretch.run_id), record.run_id, moves)
         else:
             self._joined.put(record.run_id, record.run_id)
         if self._joined.get(record.trace_id) is None:
@@ -184,6 +194,23 @@ class Router:
                 self._unguarded.add(self._unindexed.popleft())
             for copy in self._unguarded.copies_of(record):
                 self._move_copy(copy, record.run_id, moves)
+
+    def _adopt(self, call: Record) -> bool:
+        """Notes that the session which this tool call started is a part of the call's own. False if that is known."""
+        is_new = self._parents.get(call.spawned) is None and self._root(call.session) != call.spawned
+        if is_new:
+            self._parents.put(call.spawned, call.session)
+        return is_new
+
+    def _root(self, session: str) -> str:
+        while parent := self._parents.get(session):
+            session = parent
+        return session
+
+    def _stretches(self, session: str) -> list[_SessionRun]:
+        if (stretches := self._sessions.get(session)) is None:
+            stretches = self._sessions.put(session, [_SessionRun(*run) for run in self._session_runs(session)])
+        return stretches
 
     def _join_by_response(self, step: Record, moves: list[Reassignment]) -> None:
         """Two libraries that do not share a context put one call into two traces."""
@@ -230,21 +257,18 @@ class Router:
 
     def _stretch(self, record: Record, moves: list[Reassignment]) -> _SessionRun:
         """A session's run lasts until ten silent minutes. The first takes the session's id."""
-        stretches = self._sessions.get(record.session)
-        if stretches is None:
-            stretches = self._sessions.put(
-                record.session, [_SessionRun(*run) for run in self._session_runs(record.session)]
-            )
+        session = self._root(record.session)
+        stretches = self._stretches(session)
         near = [
             stretch
             for stretch in stretches
             if record.start_ns <= stretch.end_ns + SILENCE_NS and stretch.start_ns <= record.end_ns + SILENCE_NS
         ]
         if not near:
-            run_id = session_run_id(record.session, record.start_ns, first=not stretches)
+            run_id = session_run_id(session, record.start_ns, first=not stretches)
             stretches.append(_SessionRun(run_id, record.start_ns, record.end_ns))
             return stretches[-1]
-        kept, *bridged = sorted(near, key=lambda stretch: (stretch.run_id != record.session, stretch.start_ns))
+        kept, *bridged = sorted(near, key=lambda stretch: (stretch.run_id != session, stretch.start_ns))
         for stretch in bridged:
             stretches.remove(stretch)
             self._join(self._final(stretch.run_id), kept.run_id, moves)

@@ -60,6 +60,10 @@ def same_response(one: Record, other: Record) -> bool:
     """Some servers give every reply the same id, so the counts or the times must agree too."""
     if not one.response_id or one.response_id != other.response_id or (one.guard and other.guard):
         return False
+    if one.kind == "tool":
+        return other.kind == "tool" and one.library != other.library and _overlap(one, other) > -SLACK_NS
+    if one.from_session_log and other.from_session_log:  # one was read while it was still being written
+        return one.input_tokens == other.input_tokens and one.start_ns == other.start_ns
     if one.library != other.library and _overlap(one, other) >= 0:
         return True
     return not (one.metered and other.metered) or _same_counts(one, other)
@@ -69,7 +73,9 @@ def side_by_side(one: Record, other: Record) -> bool:
     """Two libraries' spans that share no id and no parentage."""
     overlap, shorter = _overlap(one, other), min(one.end_ns - one.start_ns, other.end_ns - other.start_ns)
     logged = not shorter or one.library.endswith(LOG) or other.library.endswith(LOG)
-    if overlap <= (-SLACK_NS if logged else 0) or abs(one.start_ns - other.start_ns) > LEAD_NS:
+    imported = one.from_session_log or other.from_session_log  # a session log knows only when a call ended
+    apart_ns = abs(one.end_ns - other.end_ns if imported else one.start_ns - other.start_ns)
+    if overlap <= (-SLACK_NS if logged or imported else 0) or apart_ns > LEAD_NS:
         return False
     if ids_differ(one.response_id, other.response_id):
         return False
@@ -129,13 +135,15 @@ def _nested(node: Node, other: Node) -> bool:
 
 
 def _merit(node: Node) -> tuple[object, ...]:
-    """A guard knows best. Then the fullest counts, and then the span nearest the wire."""
+    """A guard knows best. Then a session log, the fullest counts, and the span nearest the wire."""
     record = node.record
     exact = record.metered and not record.estimated
     cached = record.cache_read_tokens + record.cache_write_tokens
     start_ns, end_ns, key = node.place
     length = end_ns - start_ns
-    return bool(record.guard), record.metered, exact, cached, record.compaction, -length, -start_ns, key
+    imported = (record.output_tokens, record.tools_asked) if record.from_session_log else ()
+    knows_more = record.failed if record.kind == "tool" else record.compaction
+    return bool(record.guard), imported, record.metered, exact, cached, knows_more, -length, -start_ns, key
 
 
 def _distance(node: Node, other: Node) -> tuple[object, ...]:
@@ -173,7 +181,7 @@ by_place = attrgetter("place")
 
 class Tree:
     __slots__ = (
-        *("_by_library", "_by_response", "_libraries", "_links", "_messages", "_touched", "_unsettled"),
+        *("_by_library", "_by_response", "_libraries", "_links", "_longest_ns", "_messages", "_touched", "_unsettled"),
         *("spans", "waiting"),
     )
 
@@ -184,6 +192,7 @@ class Tree:
         self._libraries: dict[str, str] = {}  # for each kind, while only one library reports it
         self._by_library: dict[tuple[str, str], list[Node]] = {}
         self._links: dict[Node, list[Node]] = {}
+        self._longest_ns = 0  # of the imported calls that are indexed by time
         self._messages: dict[str, list[Record]] = {}  # log events, by the span whose content they hold
         self._unsettled: list[Node] = []
         self._touched: list[Node] = []
@@ -283,9 +292,11 @@ class Tree:
         if place < len(own) and own[place] is node:
             return
         insort(own, node, place, key=by_place)
+        if record.from_session_log:
+            self._longest_ns = max(self._longest_ns, record.end_ns - record.start_ns)
         for (kind, _), others in self._by_library.items():
             if kind == record.kind and others is not own:
-                for other in _near(record, others):
+                for other in _near(record, others, LEAD_NS + self._longest_ns):
                     if side_by_side(record, other.record):
                         self._link(node, other)
 
@@ -310,10 +321,10 @@ class Tree:
         self._unsettled.clear()
 
 
-def _near(record: Record, others: list[Node]) -> list[Node]:
+def _near(record: Record, others: list[Node], lead_ns: int) -> list[Node]:
     """Those that start near enough to be copies."""
     middle = bisect_left(others, (record.start_ns,), key=by_place)
-    first = bisect_left(others, (record.start_ns - LEAD_NS,), max(middle - _MAX_NEIGHBOURS, 0), key=by_place)
+    first = bisect_left(others, (record.start_ns - lead_ns,), max(middle - _MAX_NEIGHBOURS, 0), key=by_place)
     last = bisect_left(others, (record.end_ns + SLACK_NS + 1,), middle, key=by_place)
     ended_by = record.start_ns - SLACK_NS
     return [other for other in others[first : min(last, middle + _MAX_NEIGHBOURS)] if other.place[1] >= ended_by]

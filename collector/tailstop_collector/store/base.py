@@ -208,6 +208,11 @@ class Store(ABC):
         """The one number that a query gives; 0 for NULL."""
         return int(self.query(sql, params)[0][0].as_py() or 0)
 
+    def stored_span_ids(self, ids: Sequence[str]) -> set[str]:
+        """Those of the ids that a span in any trace has. This reads the whole column."""
+        found = self.query("SELECT span_id FROM spans WHERE span_id IN (SELECT unnest($ids))", {"ids": list(ids)})
+        return set(found["span_id"].to_pylist())
+
     def count(self, where: str = "true", params: Parameters = None) -> int:
         return self.value(f"SELECT count(*) FROM runs WHERE {where}", params)
 

@@ -28,6 +28,7 @@ PROMPT = "tailstop.prompt"  # a `Prompt` as JSON; only on a step whose usage was
 RESULT_CHARS = "tailstop.result.chars"
 BLANK = "tailstop.reply.blank"
 TOOLS_ASKED = "tailstop.reply.tool_calls"
+NEW_TURN = "tailstop.turn.begins"  # the step is the first to answer a person's message
 COMPACTION = "tailstop.compaction"
 ACTIONS = "tailstop.actions"  # what the guard did to this call, as short sentences: "nudge: …", "route: …"
 

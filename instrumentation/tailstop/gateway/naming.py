@@ -7,6 +7,7 @@ from urllib.parse import unquote
 from multidict import MultiMapping
 
 from tailstop.access import Denied
+from tailstop.coding_clis import CLIS
 from tailstop.core.identity import MAX_LABELS, RESERVED_LABELS
 from tailstop.gateway.addresses import CEILINGS, NAMES
 from tailstop.guard.scope import Scope
@@ -16,7 +17,7 @@ from tailstop.trace_context import MAX_NAME_LENGTH, is_name, with_task, within_t
 DEFAULT_TASK = "gateway"
 OWN_HEADERS = "x-tailstop-"
 OTHER_HEADERS = {"token", "call"}  # the second is from the SDK's guard to ours
-SESSION_HEADERS = ("x-claude-code-session-id", "session-id", "session_id")
+SESSION_HEADERS = tuple(header for cli in CLIS for header in cli.session_headers)
 
 
 def scope_of(in_path: dict[str, str], headers: MultiMapping[str]) -> Scope:
@@ -55,11 +56,11 @@ def _said_in(headers: MultiMapping[str]) -> dict[str, str]:
 
 
 def _worker(headers: MultiMapping[str], session: str) -> tuple[str, int]:
-    """A subagent of Claude Code or Codex, and its depth as far as the headers show it."""
-    if agent := headers.get("x-claude-code-agent-id"):
-        return agent, 2 if "x-claude-code-parent-agent-id" in headers else 1
-    thread = headers.get("thread-id")
-    return (thread, 1) if thread and thread != headers.get("session-id", session) else ("", 0)
+    """A coding CLI's subagent, and its depth as far as the headers show it."""
+    for cli in CLIS:
+        if subagent := cli.subagent_in(headers, session):
+            return subagent
+    return "", 0
 
 
 def _name(kind: str, text: str) -> str:

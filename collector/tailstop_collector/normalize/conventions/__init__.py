@@ -1,9 +1,7 @@
 """One file for each convention. A span may speak several, and the earlier one here has the first word."""
 
 from tailstop_collector.normalize.conventions import (
-    claude_code,
-    codex,
-    gemini_cli,
+    coding_clis,
     genai,
     langfuse,
     langsmith,
@@ -21,10 +19,7 @@ from tailstop_collector.normalize.conventions import (
 
 DIALECTS = (
     log_events.DIALECT,
-    claude_code.DIALECT,
-    codex.DIALECT,
-    gemini_cli.LOGS,
-    gemini_cli.SPANS,
+    *coding_clis.DIALECTS,
     logfire.DIALECT,
     openinference.DIALECT,
     langfuse.DIALECT,
