@@ -19,6 +19,7 @@ from tailstop.export import Span
 from tailstop.export.otlp import Sender
 from tailstop.network import HttpClient, proxy_for
 from tests.support import needs
+from tests.support.relay import Handler as RelayHandler
 from tests.support.relay import relay_to
 
 NOTICE = Notice("webhook.test", "now", {})
@@ -35,6 +36,12 @@ class Handler(BaseHTTPRequestHandler):
         self.send_header("Content-Type", "text/html" if too_large else "application/x-protobuf")
         self.end_headers()
         self.wfile.write(b"<html>" if too_large else b"")
+
+    def do_CONNECT(self):
+        self.send_response(200)
+        self.end_headers()
+        self.server.requests.append(self.path)
+        RelayHandler(self.connection, self.client_address, self.server)
 
     def log_message(self, *_):
         pass
@@ -66,10 +73,15 @@ def test_a_request_goes_through_the_proxy_with_both_passwords(monkeypatch):
     assert [proxy_for(url) for url in ("http://inside.invalid:1", "http://127.0.0.1:1")] == [None, None]
 
 
-def test_a_private_authority_is_trusted_once_it_is_named(tmp_path, monkeypatch):
+def test_a_private_authority_is_trusted_once_it_is_named_also_through_a_proxy(tmp_path, monkeypatch):
     pem = tmp_path / "both.pem"
     options = "req -x509 -newkey ec -pkeyopt ec_paramgen_curve:P-256 -nodes -subj /CN=test"
-    names = "-addext", "subjectAltName=IP:127.0.0.1", "-addext", "keyUsage=digitalSignature,keyCertSign"
+    names = (
+        "-addext",
+        "subjectAltName=IP:127.0.0.1,DNS:hooks.invalid",
+        "-addext",
+        "keyUsage=digitalSignature,keyCertSign",
+    )
     subprocess.run([needs.program("openssl"), *options.split(), *names, "-keyout", pem, "-out", pem], check=True)
     context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
     context.load_cert_chain(pem)
@@ -78,6 +90,11 @@ def test_a_private_authority_is_trusted_once_it_is_named(tmp_path, monkeypatch):
         assert "SSL_CERT_FILE" in post_webhook(url).error
         monkeypatch.setenv("SSL_CERT_FILE", str(pem))
         assert post_webhook(url).error is None
+        with serving() as proxy:
+            proxy.target_port, proxy.fault = server.server_port, None
+            monkeypatch.setenv("https_proxy", f"127.0.0.1:{proxy.server_port}")
+            assert post_webhook("https://hooks.invalid/").error is None
+        assert proxy.requests == ["hooks.invalid:443"]
 
 
 @pytest.mark.parametrize("fault", ["frozen", "dripping"])

@@ -55,6 +55,7 @@ class Collector:
         self.config_file = ConfigFile()
         self.store = open_store(home())
         self.ledger = open_ledger(self.config_file, collector=True)
+        self.ledger.link.adopt_backlog(address.url)
         self.writer = RunWriter(self.store, self.ledger, self.config_file)
         self.ingest = Ingest(self.writer.queue, self.config_file)
         self.control = Control(self.ledger, self.store, self.writer, self.take_spooled)

@@ -1,6 +1,9 @@
 """Whatever is wrong with whichever ledger: no limit or kill is lifted, one call waits, and every call is charged."""
 
+import os
+import signal
 import sqlite3
+import threading
 import time
 from contextlib import ExitStack, closing, contextmanager
 from urllib.parse import urlsplit
@@ -28,7 +31,9 @@ from tailstop.ledger import (
     open_ledger,
     sqlite,
 )
+from tailstop.ledger.backlog import Backlog
 from tests.ledger.world import World, run, step
+from tests.support.collector import Collector
 from tests.support.relay import relay_to
 from tests.support.waiting import eventually, free_port
 
@@ -152,6 +157,32 @@ def test_a_collector_sends_what_an_ended_process_left(local, start):
     collector = local.process(collector=True)
     leave_backlog(local, start, "run")
     eventually(lambda: collector.do(Tick()) or local.state())
+
+
+def test_a_real_collector_sends_what_was_left_under_its_own_url(home):
+    with Collector(home, CONFIG) as collector:
+        with closing(Backlog(collector.url, bytes)) as left:
+            left.add(Settle("run", "call", step(1), unheld=Admit(run(), "call")))
+        eventually(lambda: [use["steps"] for use in collector.get("budgets")["budgets"]] == [1])
+
+
+def test_a_long_backlog_holds_up_no_call_without_a_ceiling(local, start, home):
+    with closing(Backlog("local", bytes)) as left:
+        for number in range(1000):
+            left.add(Start(run(f"r{number}")))
+    ledger = start(patience=0.001)
+    assert isinstance(ledger.do_nowait(Admit(run(), "call")), Admitted)
+    eventually(lambda: local.state("r999"))
+
+
+def test_ctrl_c_ends_a_wait_for_a_frozen_postgres(postgres, home):
+    with closing(World(home, postgres.new_database())) as world:
+        world.call(run(max_usd=1))
+        with postgres.frozen():
+            threading.Timer(0.1, os.kill, (os.getpid(), signal.SIGINT)).start()
+            with pytest.raises(KeyboardInterrupt):
+                world.admit(run(max_usd=1))
+        assert isinstance(world.call(run(max_usd=1)), Admitted)
 
 
 def test_a_record_that_always_fails_holds_up_no_other_and_is_erased_with_its_run(local, start, home):

@@ -36,6 +36,7 @@ from tailstop.ledger.transaction import Operation, decode_operation, encode
 NUMBER = struct.Struct("<Q")  # an offset or a length
 MOST_IN_MEMORY = 100_000  # records, when the disk refuses them too
 SUFFIX, SET_ASIDE = ".backlog", ".failed"
+UNDER_WAY = "earlier records are still on their way to the ledger"
 PROBE = End("tailstop.probe")  # takes the ledger's lock for writing, and changes nothing
 
 Apply = Callable[[Operation[Any], bytes | None], object]  # with the limits of another process, or None
@@ -130,9 +131,9 @@ class Backlog:
     def send(self, apply: Apply) -> None:
         """Returns once the records of ended processes, and then this one's, are in the ledger, whoever sends them."""
         if self._sender == threading.get_ident():  # a signal handler or a finaliser interrupted the sending
-            raise LedgerUnreachable("earlier records are still on their way to the ledger")
+            raise LedgerUnreachable(UNDER_WAY)
         if not self._sending.acquire(timeout=seconds_left(-1)):
-            raise LedgerUnreachable("earlier records are still on their way to the ledger")
+            raise LedgerUnreachable(UNDER_WAY)
         try:
             self._sender = threading.get_ident()
             if self.has_orphans:
@@ -210,6 +211,8 @@ class Backlog:
         return True
 
     def _deliver(self, apply: Apply, record: bytes, limits: bytes | None = None) -> None:
+        if seconds_left(None) == 0:
+            raise LedgerUnreachable(UNDER_WAY)
         with suppress(OperationFailed):
             return _apply_record(apply, record, limits)
         _apply_record(apply, encode(PROBE), limits)  # raises if the fault is the ledger's and not the record's

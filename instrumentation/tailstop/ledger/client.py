@@ -20,6 +20,7 @@ from tailstop.config.file import ConfigFile
 from tailstop.core.accounts import Agent, RunInfo
 from tailstop.core.config import Config
 from tailstop.core.refusal import Refusal
+from tailstop.deadline import Deadline
 from tailstop.errors import TailstopError, log
 from tailstop.home import private_folder, remote_url
 from tailstop.ledger import remote
@@ -47,6 +48,7 @@ LONGEST_WAIT_SECONDS = 900  # the hold in the way may be the waiting caller's ow
 LONGEST_POLL_SECONDS = 0.5
 RESTART_SECONDS = 30.0  # that a call under a ceiling waits for the ledger to come back
 PROBE_SECONDS = 0.25  # between the background thread's tries in an outage
+TICK_SENDING_SECONDS = 2.0  # the rest of a long backlog waits for the next tick
 EXIT_SECONDS = 0.3  # that a collector or a webhook which does not answer may hold up an exit
 
 
@@ -239,14 +241,16 @@ class Ledger:
     def _tick(self, tick: Tick, wait: bool) -> None:
         """Through this a collector sends what ended processes left in its home."""
         self.backend.apply(tick, wait=wait)
-        self.link.send_all()
+        with suppress(LedgerUnreachable), Deadline(TICK_SENDING_SECONDS):
+            self.link.send_all()
 
     def _erase(self, erase: Erase, wait: bool) -> int:
         """What waits in the home goes to the ledger first, or it would bring the runs back."""
         if not wait:
             raise WouldBlock
         self.link.send_all()
-        self._backlog.erase_set_aside(lambda operation: erase.names(_run_of(operation)))
+        for backlog in self.link.backlogs:
+            backlog.erase_set_aside(lambda operation: erase.names(_run_of(operation)))
         return self.backend.apply(erase)
 
     def _status(self, operation: Operation[RunStatus], run_id: str, wait: bool) -> RunStatus | None:

@@ -36,7 +36,12 @@ class Link:
         self.outage = Outage(backend.address, config_file)
         self.backlog = Backlog(backend.address, remote.OwnLimits(config_file).encoded)
         self._remembered, self._patience_seconds = self.outage.remembered, _patience_seconds()
+        self.backlogs = [self.backlog]
         self._upkeep_at = 0.0
+
+    def adopt_backlog(self, url: str) -> None:
+        """For a collector: ended processes on its home may have known this ledger by its `url`."""
+        self.backlogs.append(Backlog(url, bytes))
 
     def try_first_contact(self) -> None:
         """Raises what no waiting mends, such as a wrong password or a newer format."""
@@ -87,12 +92,14 @@ class Link:
             self._remembered.note(answer.refusal.run_id, answer.refusal)
 
     def send_all(self) -> None:
-        self.backlog.look_for_orphans()
-        if self.backlog.waiting or self.backlog.has_orphans:
-            self.backlog.send(self._replay)
+        for backlog in self.backlogs:
+            backlog.look_for_orphans()
+            if backlog.waiting or backlog.has_orphans:
+                backlog.send(self._replay)
         if time.monotonic() >= self._upkeep_at:
             self._upkeep_at = time.monotonic() + UPKEEP_SECONDS
-            self.backlog.retry_set_aside(self._replay)
+            for backlog in self.backlogs:
+                backlog.retry_set_aside(self._replay)
             self._remembered.drop_oldest_kills()
 
     def try_backlog(self) -> None:
