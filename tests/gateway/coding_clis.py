@@ -13,21 +13,25 @@ from pathlib import Path
 from tailstop.ledger import Figures
 from tests.support.gateway import Books, Gateway
 from tests.support.provider import Provider, Reply
+from tests.support.socket_provider import SocketProvider
 
 PROMPT = "Make the tests pass."
 CODEX_CONFIG = """
 model = "gpt-4.1"
-model_provider = "tailstop"
 check_for_update_on_startup = false
 analytics.enabled = false
 feedback.enabled = false
 otel.metrics_exporter = "none"
+"""
+CODEX_OVER_HTTP = """
+model_provider = "tailstop"
 
 [model_providers.tailstop]
 name = "Tailstop"
 base_url = "{url}/t/task=coding/openai/v1"
 env_key = "OPENAI_API_KEY"
 """
+CODEX_BUILT_IN = 'openai_base_url = "{url}/t/task=coding/openai/v1"'
 GEMINI_SETTINGS = {
     "general": {"enableAutoUpdate": False, "enableAutoUpdateNotification": False},
     "privacy": {"usageStatisticsEnabled": False},
@@ -47,11 +51,15 @@ def claude(url, home):
     return ["--model", "claude-sonnet-4-5", "-p", PROMPT], env, ("Read", {"file_path": f"{home}/work/notes.txt"})
 
 
-def codex(url, home):
+def codex(url, home, provider=CODEX_OVER_HTTP):
     (home / ".codex").mkdir()
-    (home / ".codex/config.toml").write_text(CODEX_CONFIG.format(url=url))
+    (home / ".codex/config.toml").write_text(CODEX_CONFIG + provider.format(url=url))
     arguments = ["exec", "--skip-git-repo-check", PROMPT]
-    return arguments, {"OPENAI_API_KEY": "dummy"}, ("exec_command", {"cmd": "cat notes.txt"})
+    return arguments, {"OPENAI_API_KEY": "dummy", "CODEX_API_KEY": "dummy"}, ("exec_command", {"cmd": "cat notes.txt"})
+
+
+def codex_socket(url, home):
+    return codex(url, home, CODEX_BUILT_IN)
 
 
 def gemini(url, home):
@@ -62,6 +70,9 @@ def gemini(url, home):
     return arguments, env, ("read_file", {"file_path": "notes.txt"})
 
 
+CLIS = {cli.__name__: cli for cli in (claude, codex, codex_socket, gemini)}
+
+
 def main(name, program, folder):
     assert socket.if_nameindex() == [(1, "lo")], "this must not be able to reach anything"
     subprocess.run(["ip", "link", "set", "lo", "up"], check=True)
@@ -69,8 +80,9 @@ def main(name, program, folder):
     work.mkdir()
     (work / "notes.txt").write_text("Nothing to see.\n")
     budget = "budgets:\n  - {name: three-steps, task: coding, max_steps: 3}\n"
-    with Provider(max_output=128_000) as provider, Gateway(home, provider.config + budget) as gateway:
-        arguments, env, tool_call = {"claude": claude, "codex": codex, "gemini": gemini}[name](gateway.url, home)
+    fake = SocketProvider() if name == "codex_socket" else Provider(max_output=128_000)
+    with fake as provider, Gateway(home, provider.config + budget) as gateway:
+        arguments, env, tool_call = CLIS[name](gateway.url, home)
         provider.script = Reply(text="", tool_calls=[tool_call])
         done = subprocess.run(
             [program, *arguments],

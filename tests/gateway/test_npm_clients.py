@@ -39,9 +39,9 @@ def test_the_vercel_ai_sdk_is_refused_in_one_request(gateway, provider, run_id):
     assert "rule=two-steps" in seen["refusal"]
 
 
-@pytest.mark.parametrize("name", ["claude", "codex", "gemini"])
+@pytest.mark.parametrize("name", ["claude", "codex", "codex_socket", "gemini"])
 def test_a_coding_cli_stops_at_its_ceiling(tmp_path, name):
-    program = needs.program(PROGRAMS / name)  # the pinned one, never the user's own
+    program = needs.program(PROGRAMS / name.partition("_")[0])  # the pinned one, never the user's own
     needs.program("ip")
     isolated = [needs.program("unshare"), "--map-root-user", "--net"]
     if subprocess.run([*isolated, "true"]).returncode:

@@ -107,14 +107,14 @@ def test_parallel_callers_stay_under_one_ceiling(gateway, provider, run_id):
     assert provider.most_in_flight > 1
 
 
-def realtime(gateway, **names):
+def realtime(gateway, path="realtime", **names):
     url = base_urls(gateway.url, **names)["OPENAI_BASE_URL"].replace("http", "ws", 1)
     headers = {"Authorization": "Bearer mine"}
-    return connect(f"{url}/realtime?model=gpt-realtime", subprotocols=["realtime"], additional_headers=headers)
+    return connect(f"{url}/{path}?model=gpt-realtime", subprotocols=["realtime"], additional_headers=headers)
 
 
-def test_a_websocket_is_refused_under_a_ceiling(gateway, provider, run_id):
-    with pytest.raises(InvalidStatus) as refusal, realtime(gateway, run=run_id, task="dollar"):
+def test_a_websocket_that_cannot_be_metered_is_refused_under_a_ceiling(gateway, provider, run_id):
+    with pytest.raises(InvalidStatus) as refusal, realtime(gateway, "live", run=run_id, task="dollar"):
         pass
     assert b"WebSocket" in refusal.value.response.body
     assert provider.requests == []
@@ -122,7 +122,7 @@ def test_a_websocket_is_refused_under_a_ceiling(gateway, provider, run_id):
 
 def test_any_other_websocket_is_relayed_until_its_run_is_killed(gateway, provider, books, run_id):
     gateway.chat(run=run_id)
-    with realtime(gateway, run=run_id) as socket:
+    with realtime(gateway, "live", run=run_id) as socket:
         for message in ("hello", b"\x00\xff"):
             socket.send(message)
             assert socket.recv(30) == message

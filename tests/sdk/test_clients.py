@@ -178,11 +178,12 @@ def test_other_requests_are_no_steps_and_pass_a_spent_run(guarded, provider, cli
     assert len(guarded.steps()) == 1
 
 
-def test_a_websocket_to_a_model_is_refused_under_a_ceiling_only(guarded, provider, client):
-    with tailstop.run("support"), client.realtime.connect(model="gpt-realtime", websocket_connection_options={}):
+def test_a_websocket_that_cannot_be_metered_is_refused_under_a_ceiling_only(guarded, provider):
+    live = f"ws://127.0.0.1:{provider.port}/ws/GenerativeService.BidiGenerateContent"
+    with tailstop.run("support"), websockets.sync.client.connect(live):
         pass
     with tailstop.run("support", max_usd=1):
-        with pytest.raises(tailstop.Refused, match="WebSocket"), client.realtime.connect(model="gpt-realtime"):
+        with pytest.raises(tailstop.Refused, match="WebSocket"), websockets.sync.client.connect(live):
             pass
         with websockets.sync.client.connect(f"ws://127.0.0.1:{provider.port}/prices") as other:
             other.send("ping")

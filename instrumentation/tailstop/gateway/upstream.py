@@ -154,9 +154,12 @@ async def relay(
 
 
 def refused(error: ErrorReply, request: web.BaseRequest) -> web.Response:
-    # Codex ends its turn on a 429 too, but then shows its own words in place of the budget's name.
-    status = 400 if request.headers.get("originator", "").startswith("codex") else error.status
-    return web.Response(status=status, headers=error.headers, body=error.body)
+    return web.Response(status=refusal_status(request) or error.status, headers=error.headers, body=error.body)
+
+
+def refusal_status(request: web.BaseRequest) -> int | None:
+    """Codex ends its turn on a 429 too, but then shows its own words in place of the budget's name."""
+    return 400 if request.headers.get("originator", "").startswith("codex") else None
 
 
 def failed(status: int, cause: str) -> web.Response:

@@ -147,6 +147,8 @@ def overran(reading: Reading, held_output: int) -> bool:
 
 def reported(reply: Reply) -> StepCharge | None:
     """For a whole reply with usage that can be believed."""
+    if reply.unbilled:
+        return StepCharge("interrupted", Usage(), error=reply.error)
     if (usage := reply.usage) is None:
         return None
     counts = reply.context_tokens, *structs.astuple(usage)[: len(COUNTS)]

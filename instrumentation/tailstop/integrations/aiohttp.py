@@ -30,7 +30,7 @@ def hook(_: Any) -> None:
         async def guard(request: aiohttp.ClientRequest, send: Any) -> Any:
             url = str(request.url)
             if "Sec-WebSocket-Key" in request.headers:
-                outgoing.refuse_unmetered(url)
+                await outgoing.arefuse_unmetered(url)
             if outgoing.watches(request.method, url):
                 body = await request.body.as_bytes() if request.body != b"" else b""
                 if call := outgoing.begin(request.method, url, request.headers, body):

@@ -21,6 +21,8 @@ def hook(httpx: Any) -> None:
 
     @around(httpx.Client, "_send_single_request")
     def send(original: Any, client: Any, request: Any) -> Any:
+        if _opens_socket(request):
+            outgoing.refuse_unmetered(str(request.url))
         url = _watched_url(request)
         call = url and outgoing.begin(request.method, url, _headers(request), request.read())
         if not call:
@@ -29,6 +31,8 @@ def hook(httpx: Any) -> None:
 
     @around(httpx.AsyncClient, "_send_single_request")
     async def asend(original: Any, client: Any, request: Any) -> Any:
+        if _opens_socket(request):
+            await outgoing.arefuse_unmetered(str(request.url))
         url = _watched_url(request)
         call = url and outgoing.begin(request.method, url, _headers(request), await request.aread())
         if not call:
@@ -158,10 +162,12 @@ class AsyncHttpxTransport(HttpxTransport):
         return response.stream.aclose
 
 
+def _opens_socket(request: Any) -> bool:
+    return request.method == "GET" and "sec-websocket-key" in request.headers
+
+
 def _watched_url(request: Any) -> str | None:
     url = _url_text(request.url._uri_reference)
-    if request.method == "GET" and "sec-websocket-key" in request.headers:
-        outgoing.refuse_unmetered(url)
     return url if outgoing.watches(request.method, url) else None
 
 

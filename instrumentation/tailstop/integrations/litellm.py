@@ -9,13 +9,21 @@ REASON = "LiteLLM sends this call from Rust, where it cannot be metered, and thi
 
 
 def hook(dispatch: Any) -> None:
-    for method in ("run", "arun"):
-        adapt(dispatch.PublicDispatch, method, _dispatch)
+    adapt(dispatch.PublicDispatch, "run", _dispatch)
+    adapt(dispatch.PublicDispatch, "arun", _adispatch)
 
 
 def _dispatch(original: Any, *args: Any, native: Any, **options: Any) -> Any:
     def checked(*arguments: Any) -> Any:
         outgoing.refuse_unmetered("wss://litellm/", api="anthropic", reason=REASON)
         return native(*arguments)
+
+    return original(*args, native=checked, **options)
+
+
+def _adispatch(original: Any, *args: Any, native: Any, **options: Any) -> Any:
+    async def checked(*arguments: Any) -> Any:
+        await outgoing.arefuse_unmetered("wss://litellm/", api="anthropic", reason=REASON)
+        return await native(*arguments)
 
     return original(*args, native=checked, **options)

@@ -61,7 +61,7 @@ _body, _response, _event, _old_response = reader(Body), reader(Response), reader
 
 
 class CohereChat(OpenAIChat):
-    limit_fields = ("max_tokens",)
+    limit_fields = ("max_tokens", "max_tokens")  # it has never had another name
 
     def request(self, body: bytes) -> Request:
         wire = _body(body)

@@ -18,6 +18,7 @@ from tailstop.providers.gemini_interactions import GeminiAgents, GeminiInteracti
 from tailstop.providers.ollama import OllamaChat, OllamaGenerate
 from tailstop.providers.openai_chat import OpenAIChat
 from tailstop.providers.openai_responses import OpenAICompaction, OpenAIResponses
+from tailstop.providers.openai_sockets import OpenAIRealtime, SocketResponses
 from tailstop.providers.other import Embeddings, Opaque, TextCompletion
 from tailstop.providers.types import Format
 
@@ -195,6 +196,16 @@ def socket_family(url: str, api: str = "") -> str | None:
     if "BidiGenerate" in path:
         return GEMINI
     return OPENAI if re.search(r"/(v1|openai)/(realtime|responses)$", path) else None
+
+
+def socket_route(url: str, api: str = "") -> Route | None:
+    """The route of each response on a WebSocket, if its protocol is one that can be metered."""
+    path = _host_and_path(url)[1]
+    wire = {"responses": SocketResponses, "realtime": OpenAIRealtime}.get(posixpath.basename(path))
+    if not wire or socket_family(url, api) in (None, GEMINI, VERTEX):
+        return None
+    route = find_route("POST", urlsplit(url)._replace(path=f"{posixpath.dirname(path)}/responses").geturl(), api)
+    return route and structs.replace(route, format=wire(), certain=True, path_only=False)
 
 
 def _is_common(path: str, family: str, model: str, flat: bool) -> bool:

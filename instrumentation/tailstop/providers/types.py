@@ -93,6 +93,7 @@ class Reply(Struct):
     media: bool = False  # it holds something besides text and tool calls, such as an image
     at_limit: bool = False
     ended: bool = False  # the provider has said all that it will, usage included
+    unbilled: bool = False  # it was cancelled, and the provider says that it used nothing
     pending: bool = False  # the work goes on at the provider
     compaction: bool = False
     error: str = ""

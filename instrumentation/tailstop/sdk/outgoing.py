@@ -5,11 +5,14 @@ from typing import TYPE_CHECKING
 
 from tailstop.sdk import context, otel
 from tailstop.sdk.errors import KillSignal
-from tailstop.sdk.runtime import is_on, runtime, started
+from tailstop.sdk.runtime import adrive, drive, is_on, runtime, started
 
 if TYPE_CHECKING:
     from tailstop.core.refusal import Refusal
+    from tailstop.guard.driver import Flow
     from tailstop.guard.model_call import ModelCall
+    from tailstop.guard.scope import Scope
+    from tailstop.guard.sockets import ModelSocket
 
 
 def watches(method: str, url: str) -> bool:
@@ -33,13 +36,40 @@ def begin(method: str, url: str, headers: Mapping[str, str], body: bytes, api: s
     return begin_call(method, url, headers, body, otel.traced(frame.scope), api=api, on_refusal=leave_the_block)
 
 
-def refuse_unmetered(url: str, api: str = "", reason: str = "") -> None:
-    """Raises if this is a model's address and a ceiling applies, for a connection whose usage cannot be read."""
+def is_model_socket(url: str, api: str = "") -> bool:
     from tailstop.providers.routes import socket_family
 
-    if is_on() and socket_family(url, api):
-        guard, frame = runtime().guard, context.current()
-        if refusal := guard.driver.run(guard.admit_unmetered(otel.traced(frame.scope))):
-            if reason and refusal.rule == "unmetered":
-                refusal.reason = reason
-            raise frame.error_for(refusal)
+    return is_on() and socket_family(url, api) is not None
+
+
+def open_socket(url: str, api: str = "", *, can_meter: bool = True, reason: str = "") -> "Flow[ModelSocket | None]":
+    """Before the handshake of a socket to a model. Raises in a killed run, and if it would escape a ceiling."""
+    from tailstop.guard.realtime import model_socket
+
+    guard, frame = runtime().guard, context.current()
+    scope = otel.traced(frame.scope)
+    socket = model_socket(guard, url, scope, api) if can_meter else None
+    if refusal := (yield from socket.open() if socket else guard.admit_unmetered(scope)):
+        if reason and refusal.rule == "unmetered":
+            refusal.reason = reason
+        raise frame.error_for(refusal)
+    return socket
+
+
+def refuse_unmetered(url: str, api: str = "", reason: str = "") -> None:
+    """Raises if this is a model's address and a ceiling applies, for a connection whose usage cannot be read."""
+    if is_model_socket(url, api):
+        drive(open_socket(url, api, can_meter=False, reason=reason))
+
+
+async def arefuse_unmetered(url: str, api: str = "", reason: str = "") -> None:
+    if is_model_socket(url, api):
+        await adrive(open_socket(url, api, can_meter=False, reason=reason))
+
+
+def current_scope() -> "Scope":
+    return otel.traced(context.current().scope)
+
+
+def error_for(refusal: "Refusal") -> BaseException:
+    return context.current().error_for(refusal)
