@@ -7,18 +7,9 @@ from dataclasses import dataclass, field
 from functools import cached_property
 from urllib.parse import unquote
 
+from tests.support.provider_bill import bill_usd
+
 BYTES_PER_TOKEN = 4
-# Dollars a million tokens: input, output, cache read, cache write. The first name found in the model's wins.
-PRICES = {
-    "gpt-4.1-mini": (0.4, 1.6, 0.1, 0.4),
-    "gpt-4o-mini": (0.15, 0.6, 0.075, 0.15),
-    "gpt-4o": (2.5, 10, 1.25, 2.5),
-    "claude-haiku-4-5": (1, 5, 0.1, 1.25),
-    "claude-sonnet-4": (3, 15, 0.3, 3.75),
-    "gemini-2.5-flash": (0.3, 2.5, 0.03, 0.3),
-    "text-embedding-3-small": (0.02, 0, 0, 0),
-    "": (2, 8, 0.5, 2),  # gpt-4.1, and any other
-}
 ROUTES = {
     "count": r"(/count_tokens|/input_tokens|:countTokens|/count-tokens)$",
     "chat": r"/chat/completions$",
@@ -138,7 +129,5 @@ def answer_to(request, reply, serial, max_output):
         cache_write_tokens=reply.cache_write_tokens,
         reasoning_tokens=min(reply.reasoning_tokens, limit),
     )
-    rates = next(rates for name, rates in PRICES.items() if name in request.model)
-    tokens = answer.fresh_tokens, answer.output_tokens, answer.cache_read_tokens, answer.cache_write_tokens
-    answer.cost_usd = sum(count * rate for count, rate in zip(tokens, rates, strict=True)) / 1e6
+    answer.cost_usd = bill_usd(request, answer)
     return answer
