@@ -197,6 +197,13 @@ CASES = {
         request={"tools": [{"googleSearch": {}}]},
         reply=grounded("a", "", "b"),
     ),
+    "Gemini Interactions, cache": Case(
+        "https://generativelanguage.googleapis.com/v1/interactions",
+        "gemini-2.5-pro",
+        {"cache_read_tokens": 1000},
+        {"total_cached_tokens": 1000},
+    ),
+    "Cohere": Case("https://api.cohere.com/v2/chat", "command-a-03-2025"),
     "Vertex": Case(VERTEX.format("gemini-2.5-pro"), "gemini-2.5-pro"),
     "Bedrock": Case(BEDROCK.format("us.amazon.nova-pro-v1:0"), "us.amazon.nova-pro-v1:0"),
 }
@@ -209,6 +216,7 @@ def filled(value, written):
 class Host:
     def __init__(self, case, agent):
         self.case, self.agent, self.bill_usd, self.api = case, agent, 0.0, Request("POST", case.url, {}, b"").api
+        self.api = {"interactions": "interactions", "chat": "cohere"}.get(case.url.rpartition("/")[2], self.api)
         agent.http = NoNetwork()
 
     def ask(self, limit, scope, text=TEXT, sent=SENT):
@@ -220,6 +228,8 @@ class Host:
         return {
             "chat": named | {"messages": said, "max_tokens": limit},
             "anthropic": named | {"messages": said, "max_tokens": limit},
+            "cohere": named | {"messages": said, "max_tokens": limit},
+            "interactions": named | {"input": text, "generation_config": {"max_output_tokens": limit}},
             "responses": named | {"input": said, "max_output_tokens": limit},
             "gemini": {"contents": [{"parts": [{"text": text}]}], "generationConfig": {"maxOutputTokens": limit}},
             "converse": {"messages": [{"role": "user", "content": [{"text": text}]}]}
@@ -234,10 +244,14 @@ class Host:
         names = {
             "chat": ("prompt_tokens", "completion_tokens"),
             "gemini": ("promptTokenCount", "candidatesTokenCount"),
+            "interactions": ("total_input_tokens", "total_output_tokens"),
             "converse": ("inputTokens", "outputTokens"),
         }.get(self.api, ("input_tokens", "output_tokens"))
         usage = dict(zip(names, (sent, written), strict=True)) | case.usage
+        usage = {"billed_units": usage} if self.api == "cohere" else usage
         reply = {
+            "cohere": {"message": {"content": [{"text": "In May."}]}, "finish_reason": "COMPLETE"},
+            "interactions": {"status": "completed", "steps": [{"type": "model_output", "content": [{"text": "May."}]}]},
             "chat": {"choices": [{"message": {"content": "In May."}, "finish_reason": "stop"}]},
             "anthropic": {"content": "In May.", "stop_reason": "end_turn"},
             "responses": {"status": "completed", "tools": case.request.get("tools")},

@@ -186,6 +186,28 @@ def test_responses_to_speech_are_admitted_before_they_start(place, sockets):
     place.assert_cost_is_bill()
 
 
+def test_recorded_speech_that_follows_the_settings_at_once_is_admitted_first(place, sockets):
+    audio = {"input": {"turn_detection": {"type": "server_vad", "silence_duration_ms": 200}}}
+    with place.run(max_usd=0.1) as client, client.realtime.connect(model="gpt-realtime") as connection:
+        connection.session.update(session={"type": "realtime", "audio": audio})
+        talk_until_stopped(connection)
+    assert len(sockets.sent("response.create")) == sockets.calls > 1
+    assert 0.05 < sockets.bill_usd <= 0.1
+
+
+@only_alone
+def test_push_to_talk_stays_as_the_caller_set_it(place, sockets):
+    with place.run(max_usd=1) as client, client.realtime.connect(model="gpt-realtime") as connection:
+        connection.session.update(session={"type": "realtime", "audio": {"input": {"turn_detection": None}}})
+        speak(connection)
+        connection.input_audio_buffer.commit()
+        connection.response.create()
+        assert until(connection).response.status == "completed"
+    assert sockets.sent("session.update")[-1]["session"]["audio"] == {"input": {"turn_detection": None}}
+    assert sockets.calls == 1
+    place.assert_cost_is_bill()
+
+
 @only_alone
 def test_a_session_with_no_ceiling_is_untouched_and_charged_with_its_transcriptions(place, sockets):
     audio = {"input": {"transcription": {"model": "gpt-4o-mini-transcribe"}}}

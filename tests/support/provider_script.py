@@ -100,6 +100,7 @@ class Request:
     @property
     def limit(self):
         fields = {**self.json, **self.json.get("generationConfig", {}), **self.json.get("inferenceConfig", {})}
+        fields |= self.json.get("generation_config", {})
         names = ["max_completion_tokens", "max_tokens", "max_output_tokens", "maxOutputTokens", "maxTokens"]
         return next((fields[name] for name in names if fields.get(name) is not None), None)
 

@@ -93,7 +93,7 @@ class RealtimeSocket(ModelSocket):
             self._items.append(inner(event, "item"))
         elif kind == "session.update":
             self._settings |= inner(event, "session")
-            self._voice.on_caller_update(event)
+            self._voice.on_caller_update(event, out, takes_over=self.capped)
         elif kind == "response.create":
             out.to_server.clear()
             yield from self._create(event, out)

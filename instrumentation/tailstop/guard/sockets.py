@@ -51,6 +51,11 @@ def close_reason(refusal: Refusal) -> str:
     return refusal.reason.encode("ascii", "replace")[:MAX_CLOSE_REASON_BYTES].decode()
 
 
+def is_session_update(message: Message) -> bool:
+    """Such a message never waits for the ledger."""
+    return b"session.update" in _bytes(message) and (_event_in(message) or {}).get("type") == "session.update"
+
+
 def inner(value: object, *names: str) -> Json:
     """The object at this path, or an empty one."""
     for name in names:

@@ -1,8 +1,8 @@
 """Takes over from a Realtime server the starting of responses when a speaker stops, so that each can be admitted first.
 
 The session is updated with `create_response: false`. The server still detects speech and commits it, and the guard
-then asks for the response. The caller sees the session as it set it. An update of ours is sent only when none of the
-caller's is on its way, since it would undo that one.
+then asks for the response. The caller sees the session as it set it. An update of ours repeats the settings for
+detection, so it follows straight after the caller's update of those, or else waits until none is on its way.
 """
 
 from collections import deque
@@ -25,11 +25,13 @@ class VoiceActivity:
         """Whether the guard must start the response that the server would have."""
         return self._taken and _detection(self.session).get("create_response") is False
 
-    def on_caller_update(self, event: Json) -> None:
+    def on_caller_update(self, event: Json, out: Output, *, takes_over: bool) -> None:
         self._updates.append(event.get("event_id"))
         settings = _input_settings(inner(event, "session"))
         if "turn_detection" in settings and not _starts_responses(inner(settings, "turn_detection")):
             self._taken = False
+        elif takes_over:
+            self._update(inner(event, "session"), out)
 
     def on_session(self, event: Json, out: Output) -> None:
         self.session = inner(event, "session")
@@ -50,14 +52,18 @@ class VoiceActivity:
                 out.to_caller.clear()
 
     def take_over(self, out: Output) -> None:
+        if not self._updates:
+            self._update(self.session, out)
+
+    def _update(self, known: Json, out: Output) -> None:
         """A session with an idle timeout is left alone, since its prompts might depend on `create_response`."""
-        detection = _detection(self.session)
-        if self._updates or self._declined or not _starts_responses(detection) or detection.get("idle_timeout_ms"):
+        detection = _detection(known)
+        if self._declined or not _starts_responses(detection) or detection.get("idle_timeout_ms"):
             return
         ours = {name: value for name, value in detection.items() if value is not None} | {"create_response": False}
         session: Json = {"turn_detection": ours}
-        if "turn_detection" not in self.session:
-            session = {"type": self.session.get("type", "realtime"), "audio": {"input": session}}
+        if "turn_detection" not in known:
+            session = {"type": known.get("type", "realtime"), "audio": {"input": session}}
         self._taken = True
         self._updates.append(self._event_id)
         out.to_server.append(

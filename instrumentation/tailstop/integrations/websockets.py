@@ -9,7 +9,7 @@ import asyncio
 import queue
 import threading
 from collections.abc import AsyncIterable, AsyncIterator, Iterable, Iterator
-from contextlib import suppress
+from contextlib import nullcontext, suppress
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
@@ -120,15 +120,17 @@ class ThreadConnection(Metered):
         super().__init__(connection, socket)
         self._reader = threading.Thread(target=self._read, name="tailstop-websocket", daemon=True)
         self._unstarted = [self._reader]
+        self._updating = threading.Lock()  # the guard's updates of a session must not overtake the application's
 
     def send(self, message: Any, *args: Any, **options: Any) -> None:
         self._start()
         if self._connection.state is not State.OPEN or (whole := _whole(message)) is None:
             self._send(message, *args, **options)
             return
-        out = drive(self._socket.from_caller(whole, outgoing.current_scope()))
-        self._raise_if_ignored(out)
-        self._deliver(out, whole, partial(self._send, whole, *args, **options))
+        with self._updating if self._sockets.is_session_update(whole) else nullcontext():
+            out = drive(self._socket.from_caller(whole, outgoing.current_scope()))
+            self._raise_if_ignored(out)
+            self._deliver(out, whole, partial(self._send, whole, *args, **options))
 
     def recv(self, timeout: float | None = None, decode: bool | None = None) -> Any:
         self._start()
@@ -162,7 +164,7 @@ class ThreadConnection(Metered):
                     flow = self._socket.from_server(self._recv(TICK_SECONDS))
                 except TimeoutError:
                     flow = self._socket.tick()
-                with suppress(ConnectionClosed):  # what has arrived is still to be read
+                with self._updating, suppress(ConnectionClosed):  # what has arrived is still to be read
                     self._deliver(driver.run(flow))
         except ConnectionClosed:
             driver.run(self._socket.close())
