@@ -13,7 +13,7 @@ from tailstop_collector.analytics.backtest import Backtest, backtest
 from tailstop_collector.analytics.baselines import silences
 from tailstop_collector.analytics.suggest import Suggestion, suggest
 from tailstop_collector.api.config import Draft
-from tailstop_collector.api.plumbing import Parts, Selected, answer, body_of, returns
+from tailstop_collector.api.plumbing import Parts, Selected, answer, body_of, on_bulk_threads, returns
 
 router = APIRouter(tags=["rules"])
 
@@ -73,6 +73,7 @@ def draft_status(parts: Parts, body: Annotated[Draft, body_of(Draft)]) -> Respon
 
 
 @router.post("/rules/backtest", openapi_extra=returns(Backtest, takes=BacktestRequest))
+@on_bulk_threads
 def run_backtest(
     parts: Parts, selection: Selected, body: Annotated[BacktestRequest, body_of(BacktestRequest)]
 ) -> Response:
@@ -87,6 +88,7 @@ def run_backtest(
 
 
 @router.post("/rules/suggest", openapi_extra=returns(Suggestion, takes=SuggestRequest))
+@on_bulk_threads
 def suggest_rules(
     parts: Parts, selection: Selected, body: Annotated[SuggestRequest, body_of(SuggestRequest)]
 ) -> Response:

@@ -3,9 +3,10 @@
 import threading
 import time
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from concurrent.futures import Future, wait
 from contextlib import suppress
+from itertools import chain, islice
 from typing import Any, TypeVar
 
 import pyarrow as pa
@@ -15,7 +16,7 @@ from tailstop.errors import TailstopError, log
 from tailstop_collector.normalize.record import Record
 from tailstop_collector.store import waiting
 from tailstop_collector.store.errors import STORE_FAULTS, Overloaded
-from tailstop_collector.store.tables import DetailFrame
+from tailstop_collector.store.tables import DetailFrame, frames_of
 
 Result = TypeVar("Result")
 
@@ -23,6 +24,7 @@ Result = TypeVar("Result")
 MAX_QUEUED_SPANS = 50_000
 MAX_QUEUED_BYTES = 128 << 20
 GROUP_SPANS = 4096  # a larger group would save little, and make a kill wait
+RUNS_AT_ONCE = 8192  # a run takes about 15 KB while it is committed
 STALL_SECONDS = 25  # on one job or group, after which the writer takes no more until it has finished that
 REQUEST_SECONDS = 60  # that a sender waits. Its spans may still be stored, and a resend counts once
 
@@ -39,6 +41,12 @@ class QueuedRequest(Struct):
     @property
     def size(self) -> int:
         return sum(len(frame.data) for frame in self.frames)
+
+    def slices(self, spans: int) -> Iterator["QueuedRequest"]:
+        details = chain.from_iterable(frame.details() for frame in self.frames)
+        for first in range(0, len(self.records), spans):
+            records, rows = self.records[first : first + spans], self.rows.slice(first, spans)
+            yield QueuedRequest(records, rows, frames_of(list(islice(details, spans))), self.live, self.done)
 
 
 class _Job(Struct, eq=False):
@@ -57,6 +65,15 @@ def wait_until_stored(done: Future[None]) -> None:
     if not wait([done], REQUEST_SECONDS).done:
         raise Overloaded(f"the spans were not stored within {REQUEST_SECONDS:g} s")
     done.result()
+
+
+def _commits(group: list[QueuedRequest]) -> Iterator[list[QueuedRequest]]:
+    """A request of very many runs takes several commits. If one fails, the resend adds what is missing."""
+    large = (request.records for request in group if len(request.records) > RUNS_AT_ONCE)
+    if any(len({record.run_id for record in records}) > RUNS_AT_ONCE for records in large):
+        yield from ([part] for request in group for part in request.slices(RUNS_AT_ONCE))
+    else:
+        yield group
 
 
 class WriteQueue:
@@ -194,7 +211,8 @@ class WriteQueue:
             self._answer(group, Overloaded(f"the store cannot be written: {self._last_fault}"))
             return
         try:
-            self._write_group(group)
+            for part in _commits(group):
+                self._write_group(part)
         except Exception as error:
             self._report(error)
             self.recover()

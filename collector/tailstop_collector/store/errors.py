@@ -8,7 +8,7 @@ from tailstop.errors import TailstopError
 
 
 class Overloaded(TailstopError):
-    """The store cannot do it now. Nothing of the request was stored, and sending it again later can succeed."""
+    """The store cannot do it now. Sending the request again later can succeed, and counts no span twice."""
 
     retry_after_seconds = 1  # exporters give up on a wait that passes their deadline of ten seconds
 

@@ -6,7 +6,7 @@ import pytest
 from msgspec import structs
 
 from tailstop_collector.analytics.history import stored_events
-from tailstop_collector.ingest import changeset
+from tailstop_collector.ingest import changeset, write_queue
 from tests.support.agent_spans import run_spans
 from tests.support.span_changes import child_of, http_call, shifted, unnamed
 
@@ -69,6 +69,25 @@ def test_figures_do_not_depend_on_order_batching_resends_or_restarts(pipeline, h
     rng.shuffle(again)
     send_in_pieces(pipeline, rng, again, restarts=2)
     assert everything(pipeline) == expected
+
+
+def test_a_request_of_very_many_runs_is_stored_in_parts_with_the_same_result(pipeline, home, new_store, monkeypatch):
+    def with_text():
+        spans = pipeline.rows("SELECT run_id, span_id FROM spans ORDER BY 1, 2")
+        return everything(pipeline), [pipeline.store.span(*span) for span in spans[::10]]
+
+    spans = mixed_spans(random.Random(0))
+    pipeline.restart(NO_KILLS)
+    pipeline.send(spans)
+    expected = with_text()
+
+    pipeline.close()
+    (home / "store").rename(home / "first")
+    monkeypatch.setenv("TAILSTOP_STORE", new_store())
+    monkeypatch.setattr(write_queue, "RUNS_AT_ONCE", 8)
+    pipeline.open()
+    pipeline.send(spans)
+    assert with_text() == expected
 
 
 @pytest.mark.parametrize("seed", range(2))
