@@ -5,6 +5,8 @@ import sys
 
 import pytest
 
+from tailstop.coding_clis import CLIS
+
 pytest_plugins = [
     "tests.support.clickhouse",
     "tests.support.collector",
@@ -40,6 +42,8 @@ def clean_environment(tmp_path_factory):
         patch.setenv("TAILSTOP_RAISE_FAULTS", "1")
         patch.setenv("TAILSTOP_PATIENCE_SECONDS", "10")  # so that a busy machine is not taken for an outage
         patch.setenv("TAILSTOP_HOME", str(tmp_path_factory.mktemp("home")))
+        for cli in CLIS:  # so that no test looks at the user's own sessions
+            patch.setenv(cli.folder_variable, str(tmp_path_factory.mktemp(cli.name)))
         yield
 
 

@@ -159,25 +159,24 @@ def _span(call: Call, with_content: bool) -> dict[str, Any]:
         own.LABEL + "project": speaker.project,
     }
     if isinstance(call, Reply):
-        name, failed = f"chat {call.model}", False
+        operation, subject, failed = "chat", call.model, False
         attributes |= _of_reply(call, with_content)
     else:
-        name, failed = f"execute_tool {call.tool}", call.failed
+        operation, subject, failed = "execute_tool", call.tool, call.failed
         attributes |= _of_tool_use(call, with_content)
     return {
         "traceId": xxh3_128_hexdigest(speaker.session.encode(errors="replace")),
-        "spanId": xxh3_64_hexdigest(call.key.encode()),
-        "name": name,
+        "spanId": xxh3_64_hexdigest(f"{operation} {call.key}".encode()),
+        "name": f"{operation} {subject}",
         "startTimeUnixNano": call.start_ns,
         "endTimeUnixNano": call.end_ns,
-        "attributes": _pairs(attributes),
+        "attributes": _pairs(attributes | {"gen_ai.operation.name": operation}),
         "status": {"code": STATUS_ERROR if failed else 0},
     }
 
 
 def _of_reply(reply: Reply, with_content: bool) -> Attributes:
     attributes = {
-        "gen_ai.operation.name": "chat",
         "gen_ai.request.model": reply.model,
         "gen_ai.response.id": reply.response_id,
         "gen_ai.usage.raw": _as_text(reply.usage),
@@ -194,7 +193,6 @@ def _of_reply(reply: Reply, with_content: bool) -> Attributes:
 
 def _of_tool_use(use: ToolUse, with_content: bool) -> Attributes:
     attributes = {
-        "gen_ai.operation.name": "execute_tool",
         "gen_ai.tool.name": use.tool,
         "gen_ai.tool.call.id": use.call_id,
         own.ARGUMENTS: fingerprints.of_arguments(use.arguments),

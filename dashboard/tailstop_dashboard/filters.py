@@ -1,10 +1,12 @@
 """The filters that pages share. Their names in the URL are the API's own."""
 
+import shlex
 import time
 from datetime import UTC, datetime, timedelta
 
 import streamlit as st
 
+from tailstop.coding_clis import CLIS
 from tailstop_dashboard import api, clock, links, widgets
 from tailstop_dashboard.links import Query
 
@@ -44,9 +46,16 @@ def store_is_empty() -> bool:
     if choices()["newest"]:
         return False
     widgets.heading("No runs yet", "This page fills as soon as the first one arrives.")
+    _offer_session_logs()
     st.code(FIRST_TRACE.format(url=api.client().url), language="bash")
     _await_first_run()
     return True
+
+
+def _offer_session_logs() -> None:
+    if found := {cli.title: folder for cli in CLIS if (folder := cli.logs_path())}:
+        about = f"# This machine has sessions of {' and '.join(found)}. Import them; prompts and code stay out."
+        st.code(f"{about}\ntailstop import {shlex.join(map(str, found.values()))}", language="bash")
 
 
 def recent_period() -> str:
