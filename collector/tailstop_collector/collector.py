@@ -16,6 +16,7 @@ from tailstop.guard import snapshots
 from tailstop.home import Address, home
 from tailstop.ledger import Publish, Tick, open_ledger
 from tailstop_collector.analytics import baselines, window_rules
+from tailstop_collector.analytics.usual import UsualRuns
 from tailstop_collector.control import Control
 from tailstop_collector.ingest.erase import Eraser
 from tailstop_collector.ingest.pipeline import Ingest
@@ -60,6 +61,7 @@ class Collector:
         self.ingest = Ingest(self.writer.queue, self.config_file)
         self.control = Control(self.ledger, self.store, self.writer, self.take_spooled)
         self.eraser = Eraser(self.store, self.ledger, self.writer, self._erase_snapshots)
+        self.usual_runs = UsualRuns(self.store)
         self._upkeep = Upkeep(self.store, self.writer, self.eraser, self.config_file)
         self._starting = [url for url in (address.gateway_url, address.dashboard_url) if url]
         self._closing = threading.Event()

@@ -66,6 +66,10 @@ def backtest(file: str | None, name: str | None, limit: int, as_json: bool, **qu
     for entry in report["entries"]:
         if entry["note"]:
             click.echo(printable(f"{entry['name']} is {entry['note']}."))
+    if report["what_ifs"]:
+        click.echo()
+        print_table(["what if", ">runs", ">they cost", ">would cost", ">saved"], map(_what_if_row, report["what_ifs"]))
+        click.echo(report["what_if_note"])
     if report["hits"]:
         click.echo()
         print_table(["run", "task", "rule", ">at step", "outcome", ">spent after"], map(_hit_row, report["hits"]))
@@ -135,6 +139,12 @@ def _entry_row(entry: dict[str, Any]) -> list[str | None]:
     ]
     action = entry["action"] + (" (shadow)" if entry["shadow"] else "")
     return [entry["name"], action, *(figures if entry["replayed"] else [None] * len(figures))]
+
+
+def _what_if_row(what_if: dict[str, Any]) -> list[str]:
+    cost, saved = what_if["cost_usd"], what_if["saved_usd"]
+    new_cost = marked_money(max(cost - saved, 0), what_if["estimated"])
+    return [what_if["setting"], count(what_if["runs"]), money(cost), new_cost, "-" * (saved < 0) + money(abs(saved))]
 
 
 def _hit_row(hit: dict[str, Any]) -> list[str | None]:

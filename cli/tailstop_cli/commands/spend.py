@@ -5,7 +5,7 @@ from typing import Any
 import click
 
 from tailstop.client import Client, run_path
-from tailstop.core.format import money, percent, plural, short
+from tailstop.core.format import marked_money, money, percent, plural, short
 from tailstop_cli.options import json_option, selection_options
 from tailstop_cli.terminal import print_json, print_table, printable
 
@@ -25,7 +25,7 @@ def spend(run_id: str | None, as_json: bool, **query: Any) -> None:
         return click.echo("No run matches.")
     total, rate = found["cost_usd"], found["cache_rate"]
     cached = "not known" if rate is None else percent(rate)
-    cost = "~" * found["cost_estimated"] + money(total)
+    cost = marked_money(total, found["estimated_runs"])
     click.echo(f"{cost} in {plural(found['runs'], 'run')}. Input read from the cache: {cached}.\n")
     print_table(["part", "tool", ">cost", ">share", ">tokens"], (_part_row(part, total) for part in found["parts"]))
     if found["waste"]:

@@ -17,6 +17,7 @@ from tailstop_collector.analytics.baselines import silences
 from tailstop_collector.analytics.history import stored_events
 from tailstop_collector.analytics.replay import Replayer, Trip, succeeded
 from tailstop_collector.analytics.selection import Selection
+from tailstop_collector.analytics.what_if import NOTE, WhatIf, WhatIfs
 from tailstop_collector.store import Store
 
 
@@ -74,6 +75,8 @@ class Backtest(Struct):
     killed: Effect = field(default_factory=Effect)  # by all rules and budgets together, without those in shadow
     hits: list[Hit] = []  # successful runs first, then the largest savings
     hits_total: int = 0
+    what_ifs: list[WhatIf] = []
+    what_if_note: str = NOTE
 
 
 def backtest(
@@ -91,7 +94,9 @@ def backtest(
     if name is not None and name not in entries:
         raise TailstopError(f'no rule or budget is named "{name}"; there are {", ".join(entries)}')
     ranked: list[tuple[bool, float, str, Hit]] = []
+    what_ifs = WhatIfs(config)
     for run, events in stored_events(store, *selection.where()):
+        what_ifs.add(run, events)
         facts, trips = replayer.replay(run, events)
         meets_backstop = any(trip.verdict.rule.partition(".")[0] == BACKSTOP for trip in trips)
         if meets_backstop and run.guarded and (given := ceilings_given(run.id)) != NO_CEILINGS:
@@ -108,6 +113,7 @@ def backtest(
                 keep(ranked, (hit.success, hit.after_usd, hit.id, hit))
                 break
     report.hits = [hit for *_, hit in sorted(ranked, reverse=True)]
+    report.what_ifs = what_ifs.results()
     return report
 
 
@@ -121,7 +127,10 @@ def _entries(store: Store, config: Config) -> list[BacktestEntry]:
     for budget in config.budgets:
         entries += _budget_entries(budget)
     not_replayed = {
-        "policies": (config.policies, "a policy changes the requests, and so the replies"),
+        "policies": (
+            config.policies,
+            "a policy changes the requests, and so the replies; only their cost is estimated",
+        ),
         "prices": (config.prices, "stored runs keep their cost until `tailstop reprice`"),
         "require_ceiling": (config.require_ceiling, "stored runs do not show the ceilings that their code set"),
     }

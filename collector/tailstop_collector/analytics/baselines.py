@@ -11,7 +11,7 @@ from tailstop_collector.store import Store
 
 MIN_RUNS = 20
 RECENT_RUNS = 1000
-_HISTORY = "status IN ('finished', 'failed') AND steps + tool_calls > 0"
+HISTORY = "status IN ('finished', 'failed') AND steps + tool_calls > 0"
 _TASKS_NAMED = 5
 
 
@@ -25,7 +25,7 @@ def baselines_sql(columns: str) -> str:
     """A row for each task that has enough history."""
     return f"""
         SELECT task AS of_task, {columns} FROM (
-            SELECT * FROM runs WHERE {_HISTORY}
+            SELECT * FROM runs WHERE {HISTORY}
             QUALIFY row_number() OVER (PARTITION BY task ORDER BY started_at DESC, id) <= {RECENT_RUNS}
         ) GROUP BY task HAVING count(*) >= {MIN_RUNS}
     """
@@ -44,7 +44,7 @@ def silences(store: Store, config: Config) -> dict[str, str]:
     rules = _with_baselines(config)
     if not rules:
         return {}
-    sql = f"SELECT task, count(*) FILTER ({_HISTORY}) AS ended FROM runs GROUP BY task ORDER BY count(*) DESC, task"
+    sql = f"SELECT task, count(*) FILTER ({HISTORY}) AS ended FROM runs GROUP BY task ORDER BY count(*) DESC, task"
     history = {row["task"]: row["ended"] for row in store.query(sql).to_pylist()}
     found = {}
     for rule in rules:

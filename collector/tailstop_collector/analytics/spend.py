@@ -40,7 +40,7 @@ class Spend(Struct):
     parts: list[Part]
     waste: list[Waste]
     runs: int
-    cost_estimated: bool
+    estimated_runs: int  # whose cost is partly an estimate
     cache_rate: float | None  # of the runs that report cache counts; null if none does
     not_known: list[str]  # sentences on what the sources did not report
 
@@ -95,7 +95,7 @@ def spend(store: Store, where: str, params: Parameters) -> Spend:
         parts=parts,
         waste=_waste(store, where, params),
         runs=totals["run_count"],
-        cost_estimated=totals["estimated"] > 0,
+        estimated_runs=totals["estimated"],
         cache_rate=totals["read_tokens"] / totals["reported_tokens"] if totals["reported_tokens"] else None,
         not_known=_not_known(totals, parts),
     )
@@ -167,8 +167,8 @@ def run_context(store: Store, run_id: str) -> RunContext:
 
 def _point(number: int, step: Step, profile: Profile) -> ContextStep:
     tokens, billed = Counter[tuple[str, str]](), step.billed
-    if billed and 0 < step.context_tokens <= billed.input_tokens:
-        for segment in profile.contexts[-1].segments:
+    if context := profile.context_after(step):
+        for segment in context.segments:
             tokens[kind_of(segment), segment.tool] += segment.tokens
     else:
         tokens["other", ""] = step.context_tokens

@@ -56,7 +56,7 @@ def list_runs(
     parts.writer.sync_ledger()
     where, parameters = selection.where()
     runs = parts.store.runs(where, parameters, _order_by(order, ORDERS), limit, offset)
-    return answer(RunPage(parts.store.count(where, parameters), runs))
+    return answer(RunPage(parts.store.count(where, parameters), parts.usual_runs.tell(runs)))
 
 
 @router.get("/sessions")
@@ -98,7 +98,7 @@ def set_outcome(parts: Parts, run_id: str, body: Annotated[NewOutcome, body_of(N
 @router.get("/runs/{run_id:path}", openapi_extra=returns(RunSummary))
 def get_run(parts: Parts, run_id: str) -> Response:
     parts.writer.sync_ledger()
-    return answer(find(parts, run_id))
+    return answer(parts.usual_runs.tell([find(parts, run_id)])[0])
 
 
 @router.get("/tail", openapi_extra=returns(Tail))

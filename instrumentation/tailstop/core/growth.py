@@ -89,12 +89,15 @@ def _relation(context: Context, step: Step, prompt: Prompt | None) -> int:
         return _UNRELATED
     growth = step.context_tokens - context.tokens
     alike = step.worker == context.worker and step.agent == context.agent and step.model == context.model
-    if growth == 0 and alike:
+    afresh = prompt is not None and prompt.edit == "replaced"  # it holds no reply
+    if afresh and (context.tools_asked or not context.results):
+        has_grown = False
+    elif growth == 0 and alike:
         return _GROWN
-    if context.results:
+    elif context.results:
         has_grown = 2 * growth >= context.reply_tokens or (growth > 0 and 2 * growth >= _result_tokens(context.results))
     else:
-        has_grown = growth > 0 and 2 * growth >= context.reply_tokens and not (prompt and prompt.edit == "replaced")
+        has_grown = growth > 0 and 2 * growth >= context.reply_tokens
     if has_grown and alike:
         return _GROWN
     if has_grown and step.depth == context.depth and growth <= 2 * _expected(context) + context.tokens // 2:

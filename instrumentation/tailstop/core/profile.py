@@ -65,6 +65,10 @@ class Profile(Struct, array_like=True, gc=False):
             return self._add_step(event, event.billed)
         return None
 
+    def context_after(self, step: Step) -> Context | None:
+        """That of the step which was added last. None if its prompt could not be followed."""
+        return self.contexts[-1] if step.billed and 0 < step.context_tokens <= step.billed.input_tokens else None
+
     def segments(self) -> list[Segment]:
         """The run's totals, one for each source and tool."""
         settled = [segment for context in self.contexts for segment in context.settled()]

@@ -56,7 +56,7 @@ class ContextTrimmer:
         digests = [xxh3_64_intdigest(raw) for raw in messages]
         outlines = [self._outline(wire, raw, digest) for raw, digest in zip(messages, digests, strict=True)]
         steps = _steps(outlines)
-        stale_until = _stale_until(_weights(messages, outlines, steps, policy), policy, caching)
+        stale_until = max(stale_steps(_weights(messages, outlines, steps, policy), policy, caching), default=0)
         lean, settings = list(messages), repr(policy)
         tools: dict[str, str] = {}
         changed, saved = {True: 0, False: 0}, 0
@@ -97,10 +97,11 @@ def _weights(messages: list[Raw], outlines: list[Outline], steps: list[int], pol
     return weights[1:]
 
 
-def _stale_until(weights: list[list[int]], policy: LeanContext, caching: Caching) -> int:
-    """The last stale step. It goes through the run from its start, so that every request agrees with those before."""
+def stale_steps(weights: list[list[int]], policy: LeanContext, caching: Caching) -> list[int]:
+    """The last stale step after each step. It begins at the run's start, so every request agrees with those before."""
     if (keep := policy.keep_steps) is None:
-        return 0
+        return [0] * len(weights)
+    found = []
     stale = exposed = removable = 0  # exposed: the part of the cached prompt that a change would have written anew
     for step, (size, _) in enumerate(weights, 1):
         removable += weights[step - keep - 1][1] if step > keep else 0
@@ -110,7 +111,8 @@ def _stale_until(weights: list[list[int]], policy: LeanContext, caching: Caching
             exposed -= sum(size for size, _ in weights[stale : step - keep]) if caching.partial else removable
             stale, removable = step - keep, 0
         exposed += size
-    return stale
+        found.append(stale)
+    return found
 
 
 def _steps(outlines: list[Outline]) -> list[int]:

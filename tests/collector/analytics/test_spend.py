@@ -1,13 +1,18 @@
 """Spend from plain OTLP spans, on both stores."""
 
 import json
+import random
 import secrets
 import time
 
 import pytest
 
+from tailstop.config.file import parse
+from tailstop_collector.analytics.backtest import backtest
 from tailstop_collector.analytics.selection import Selection
 from tailstop_collector.analytics.spend import run_context, spend
+from tailstop_collector.analytics.usual import UsualRuns
+from tests.support.agent_spans import STEP_USD, run_spans
 
 FRESH, READ, OUTPUT = 2e-6, 0.5e-6, 8e-6  # gpt-4.1's prices
 
@@ -108,3 +113,109 @@ def test_what_a_source_does_not_report_is_not_known(pipeline):
     }
     assert (found.waste, found.cache_rate, pipeline.run("a").cache_rate, len(found.not_known)) == ([], None, None, 3)
     assert spent(pipeline, condition="cache_rate < 50% or cache_rate >= 50%").runs == 0
+
+
+def growing(trace, steps, *, tool="read", result=1000, cached=True, first=2000, model="gpt-4.1", **more):
+    tokens, before = first, 0
+    for _ in range(steps):
+        trace.step(tokens, before * cached, model=model).tool(tool, result, **more)
+        before, tokens = tokens, tokens + 100 + result
+    return trace.step(tokens, before * cached, model=model)
+
+
+def ended(trace, **attributes):
+    root = trace.add("invoke_agent", attributes).spans[-1]
+    root.update(spanId=root["parentSpanId"], parentSpanId="", startTimeUnixNano=trace.spans[0]["startTimeUnixNano"])
+    return trace
+
+
+def test_cache_misses_have_their_causes(pipeline):
+    claude = "claude-sonnet-4-5"
+    found = spent(
+        pipeline,
+        Trace("idle").step(5000, 0).tool("read", 100).wait(400).step(5200, 0),
+        Trace("changed").step(5000, 0).tool("read", 100).step(5200, 2000),
+        Trace("moved").step(5000, 0, model="gpt-4o").tool("read", 100).step(5200, 0),
+        Trace("unasked").step(5000, 0, model=claude).tool("read", 100).step(5200, 0, model=claude),
+        Trace("short").step(900, 0).tool("read", 100).step(1100, 0),
+    )
+    assert waste_of(found) == {
+        "cache_idle": 5000 * (FRESH - READ),
+        "cache_prefix": 3000 * (FRESH - READ),
+        "cache_model": 5000 * (FRESH - READ),
+        "cache_off": 5000 * (3e-6 - 0.3e-6),
+    }
+
+
+def test_a_compaction_ends_the_cost_of_what_it_removed_and_agents_are_followed_apart(pipeline):
+    run = Trace("a").step(2000).tool("read", 20_000).step(22_100)
+    run.step(700, **{"gen_ai.agent.name": "helper"}).tool("find", 300, **{"gen_ai.agent.name": "helper"})
+    run.step(2500).tool("grep", 200).step(1100, **{"gen_ai.agent.name": "helper"}).step(2800)
+    assert parts_of(spent(pipeline, run)) == {
+        "prompt": (4 * 2000 + 2 * 700) * FRESH,
+        "read": 20_000 * FRESH,
+        "messages": 2 * 500 * FRESH,
+        "grep": 200 * FRESH,
+        "find": 300 * FRESH,
+        "replies": 300 * FRESH,
+        "output": 600 * OUTPUT,
+    }
+
+
+def test_failing_tools_loops_failed_runs_and_spend_after_a_kill_are_waste(pipeline):
+    pipeline.restart('rules: [{name: long, task: killed, when: "steps >= 2", then: kill}]')
+    failing = Trace("a").step(1000).tool("pay", 50, **{"error.type": "timeout"}).step(1150).tool("pay", 50).step(1300)
+    assert waste_of(spent(pipeline, failing)) == {"tool_errors": 1000 * FRESH + 100 * OUTPUT + 2 * 50 * FRESH}
+    failed = ended(Trace("b", "failed").step(1000), **{"tailstop.run.outcome": "failure"})
+    assert waste_of(spent(pipeline, failed, task="failed")) == {"failed_runs": STEP_USD}
+    found = spent(pipeline, Trace("c", "killed").step(1000).step(1000).step(1000).step(1000), task="killed")
+    assert waste_of(found) == {"after_kill": 2 * STEP_USD}
+    pipeline.send(run_spans("d", 30, task="stuck*", loop=True))
+    [loop] = spent(pipeline, task="stuck*").waste
+    assert (loop.kind, loop.tool, loop.usd) == ("loops", "read", pytest.approx(29 * STEP_USD, rel=0.15))
+    [policy] = parse(loop.yaml).policies
+    assert (policy.task, policy.for_tool("read").repeats) == ("stuck[*]", "block")
+
+
+def test_the_parts_of_a_long_run_do_not_depend_on_how_its_spans_came(pipeline):
+    whole, shuffled = (growing(Trace(name, name), 200) for name in ("whole", "shuffled"))
+    random.Random(1).shuffle(shuffled.spans)
+    for first in range(0, len(shuffled.spans), 150):
+        pipeline.send(shuffled.spans[first : first + 150])
+        pipeline.restart()
+    expected = parts_of(spent(pipeline, whole, task="whole"))
+    assert {part.tool or part.kind: part.usd for part in spent(pipeline, task="shuffled").parts} == expected
+    assert expected["read"] == 1000 * (200 * FRESH + sum(range(200)) * READ)
+    assert all(len(memo) < 5000 for (memo,) in pipeline.rows("SELECT memo FROM runs"))
+
+
+def test_a_story_says_what_set_the_run_apart(pipeline):
+    usual = [ended(growing(Trace(f"usual-{number}"), 2, result=100)) for number in range(6)]
+    spent(pipeline, *usual, ended(growing(Trace("large"), 19, result=8000)))
+    large, other = UsualRuns(pipeline.store).tell([pipeline.run("large"), pipeline.run("usual-0")])
+    assert large.story == (
+        "$1.04, 112 times the median: 20 steps (usually 3) at up to 156k tokens of context (usually 2.4k)."
+        " Carrying `read` results cost $0.99."
+    )
+    assert other.story == "$0.0093, about the median: 3 steps at up to 2.4k tokens of context."
+
+
+def test_a_backtest_prices_what_a_policy_would_save(pipeline):
+    def what_ifs(task, policy):
+        report = backtest(pipeline.store, parse(f"policies: [{{task: {task}, {policy}}}]"), Selection())
+        assert "not measured" in report.what_if_note
+        return {what_if.setting: what_if.saved_usd for what_if in report.what_ifs}
+
+    def cost(task, cached=True, **shape):
+        return spent(pipeline, growing(Trace(task, task), 12, cached=cached, **shape), task=task).cost_usd
+
+    real, mini = cost("real", result=4000), "gpt-4.1-mini"
+    assert what_ifs("real", f"context: {{max_result_chars: 2000}}, routing: {{model: {mini}}}") == {
+        "max_result_chars": pytest.approx(real - cost("capped", result=500)),
+        "model": pytest.approx(real - cost("cheaper", result=4000, model=mini)),
+        "together": pytest.approx(real - cost("both", result=500, model=mini)),
+    }
+    cost("uncached", cached=False)
+    stale = "context: {keep_steps: 2, block_steps: 1, payback_steps: null}"
+    assert what_ifs("uncached", stale) == {"keep_steps": pytest.approx(sum(range(11)) * (1000 - 22) * FRESH)}
+    assert what_ifs("capped", stale.replace("2", "8"))["keep_steps"] < 0  # it loses more cache than it saves
