@@ -86,6 +86,7 @@ def test_one_event_may_hold_all_of_a_calls_messages():
         event(calls[1], 3, name, "", {"gen_ai.input.messages": [question, asked, answer]} | usage),
     )
     assert tool_calls(assembly) == [("find", of_arguments({"title": "Tides"}), of_result(RESULT))]
+    assert assembly.events[1].result_chars == len(RESULT)
     assert (assembly.summary().input_tokens, assembly.events[0].user_message) == (200, of_text("Is Tides in?"))
 
 
@@ -114,6 +115,7 @@ def test_tool_spans_without_content_take_it_from_the_steps_around_them():
     )
     found = [("find", of_arguments({"title": title}), of_result(f"No {title}")) for title in titles]
     assert tool_calls(assembly) == [*found, ("unasked", 0, 0)]
+    assert [event.result_chars for event in assembly.events[1:4]] == [len("No Tides"), len("No Dunes"), None]
 
 
 def test_spring_ais_tool_spans_are_tool_calls_and_its_other_spans_are_no_steps():
