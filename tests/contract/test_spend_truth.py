@@ -13,10 +13,15 @@ import pytest
 import tailstop
 from tests.support.collector import Collector
 from tests.support.provider import Provider, Reply
-from tests.support.provider_script import PRICES
 from tests.support.waiting import eventually
 
 BYTES_PER_TOKEN = {"prompt": 4.2, "replies": 4, "messages": 4.5, "read": 3.3, "grep": 3.8}  # unknown to the guard
+PRICES = {  # dollars a million tokens: input, output, cache read, cache write
+    "claude-sonnet-4-5": (3, 15, 0.3, 3.75),
+    "claude-haiku-4-5": (1, 5, 0.1, 1.25),
+    "gpt-4.1": (2, 8, 0.5, 2),
+    "gpt-4o": (2.5, 10, 1.25, 2.5),
+}
 SIZES = {"read": (3000, 24_000), "grep": (200, 3000)}
 
 
@@ -59,7 +64,7 @@ class Agent:
     def _bill(self, reply):
         pieces = [("prompt", self.tools), ("prompt", self.system), *self.history]
         texts = [self.model + json.dumps(piece) for _, piece in pieces]
-        fresh, output, read, write = next(rates for name, rates in PRICES.items() if name in self.model)
+        fresh, output, read, write = PRICES[self.model]
         reply.input_tokens, hit = 0, self.asks_cache
         for place, ((part, _), text) in enumerate(zip(pieces, texts, strict=True)):
             tokens = round(len(text) / BYTES_PER_TOKEN[part])
