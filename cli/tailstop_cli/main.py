@@ -16,6 +16,7 @@ COMMANDS = {
     "control": ["kill", "resume", "approvals", "approve", "deny"],
     "data": ["import", "export", "sql", "backup", "delete", "reprice", "move"],
     "spend": ["spend"],
+    "compare": ["compare"],
     "rules": ["rules"],
     "budgets": ["budgets"],
     "webhooks": ["webhooks"],

@@ -12,15 +12,15 @@ from openai import OpenAI
 
 import tailstop
 from tailstop.core.format import run_page
+from tailstop.testing import ScriptedModel, ScriptedReply
 from tailstop_cli.demo.jobs import INSTRUCTIONS, RUNAWAYS, SOUND, DemoJob, ScriptedStep
-from tailstop_cli.scripted_provider import Message, ScriptedProvider, tool_request
 
 
 class Agents:
     def __init__(self, page_url: str | None) -> None:
         self.page_url = page_url
         self.moves: dict[str, ScriptedStep | None] = {}  # by conversation: what the scripted model says next
-        self.provider = ScriptedProvider(self._reply).__enter__()
+        self.provider = ScriptedModel(self._reply).__enter__()
         self.client = OpenAI(base_url=self.provider.base_url, api_key="demo")
         self.numbers = itertools.count(1)
 
@@ -70,6 +70,6 @@ class Agents:
         if move and message.tool_calls:
             messages.append({"role": "tool", "tool_call_id": message.tool_calls[0].id, "content": move.result})
 
-    def _reply(self, request: dict[str, Any]) -> Message:
+    def _reply(self, request: dict[str, Any]) -> ScriptedReply:
         move = self.moves.pop(request["user"])
-        return tool_request(move.tool, move.arguments) if move else {"content": "The job is done."}
+        return ScriptedReply(tool=move.tool, arguments=move.arguments) if move else ScriptedReply("The job is done.")

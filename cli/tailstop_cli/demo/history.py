@@ -11,8 +11,8 @@ from opentelemetry.proto.trace.v1.trace_pb2 import Span
 
 from tailstop.core import attributes
 from tailstop.core.events import NS_PER_SECOND
+from tailstop.testing.model import CHARACTERS_PER_TOKEN
 from tailstop_cli.demo.jobs import INSTRUCTIONS, LOOPING, SOUND
-from tailstop_cli.scripted_provider import CHARACTERS_PER_TOKEN
 
 RUNS = 400
 HOUR_NS = 3600 * NS_PER_SECOND

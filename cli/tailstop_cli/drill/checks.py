@@ -22,9 +22,9 @@ from tailstop.core.format import plural
 from tailstop.core.webhooks import DRILL_LABEL
 from tailstop.ledger import Check, Deliveries, GetRuns, Kill, RunInfo
 from tailstop.sdk.runtime import Runtime
+from tailstop.testing import ScriptedModel
 from tailstop.webhooks import new_secret
 from tailstop_cli.drill import ALLOWED_STEPS, HANGING, LONGEST_SECONDS, RETRYING, agent
-from tailstop_cli.scripted_provider import Message, ScriptedProvider
 from tailstop_cli.supervisor.supervising import KILLED_STATUS, Supervisor
 from tailstop_cli.supervisor.tree import is_alive
 
@@ -49,7 +49,7 @@ class Drill:
         self._hanging, self._over = threading.Event(), threading.Event()
 
     def findings(self) -> Iterator[Finding]:
-        with ScriptedProvider(self._reply) as provider:
+        with ScriptedModel(self._reply) as provider:
             command = [sys.executable, "-P", "-m", agent.__name__, provider.base_url]
             try:
                 status = self._supervise(command)
@@ -70,7 +70,7 @@ class Drill:
             raise KeyboardInterrupt
         return status
 
-    def _reply(self, request: dict[str, Any]) -> Message:
+    def _reply(self, request: dict[str, Any]) -> str:
         role, pid = request["user"].split()
         self._calls += 1
         self._workers.add(psutil.Process(int(pid)))
@@ -79,7 +79,7 @@ class Drill:
         if role == HANGING:
             self._hanging.set()
         {HANGING: self._over, RETRYING: self._hanging}[role].wait(LONGEST_SECONDS)
-        return {"content": f"{self._calls} is not the largest."}
+        return f"{self._calls} is not the largest."
 
     def _retries_stop(self, status: int) -> Finding:
         passed = 0 < self._calls <= ALLOWED_STEPS and status == KILLED_STATUS

@@ -14,7 +14,7 @@ from tailstop.access import Access, Denied
 from tailstop.config.file import ConfigError, EditConflict
 from tailstop.errors import TailstopError
 from tailstop.ledger import LedgerUnreachable, NotAllowed, UnknownRun
-from tailstop_collector.api import charts, config, control, data, health, ledger, limits, rules, runs, spend
+from tailstop_collector.api import charts, compare, config, control, data, health, ledger, limits, rules, runs, spend
 from tailstop_collector.api import otlp as otlp
 from tailstop_collector.api.plumbing import SCHEMAS, BodyTooLarge, NotFound, answer
 from tailstop_collector.collector import Collector
@@ -40,7 +40,7 @@ def build_app(collector: Collector, access: Access) -> FastAPI:
     app.include_router(otlp.router)
     app.include_router(health.router)
     # A run's id may hold slashes, so `runs` goes last: its route for one run would swallow any after it.
-    for module in (charts, config, control, data, ledger, limits, rules, spend, runs):
+    for module in (charts, compare, config, control, data, ledger, limits, rules, spend, runs):
         app.include_router(module.router, prefix="/api/v1")
     for kind in (TailstopError, RequestValidationError, HTTPException):
         app.add_exception_handler(kind, _explain)

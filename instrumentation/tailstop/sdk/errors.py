@@ -1,19 +1,23 @@
 """How a refusal reaches the application."""
 
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
+from tailstop.core.refusal import Refusal
 from tailstop.errors import TailstopError
-
-if TYPE_CHECKING:
-    from tailstop.core.refusal import Refusal
 
 KILLED_EXIT_STATUS = 3
 
 
 class Refused(TailstopError):
-    """A tool call, a worker or a connection was refused."""
+    """A tool call, a worker or a connection was refused. A test can make one from a reason alone."""
 
-    def __init__(self, refusal: "Refusal") -> None:
+    def __init__(
+        self, reason: str | Refusal = "", *, rule: str = "manual", run_id: str = "", last_answer: str | None = None
+    ) -> None:
+        killed = isinstance(self, RunKilled)
+        refusal = (
+            Refusal(run_id, rule, reason, killed=killed, last_answer=last_answer) if isinstance(reason, str) else reason
+        )
         super().__init__(refusal.reason)
         self.refusal = refusal
         self.run_id = refusal.run_id
@@ -29,10 +33,13 @@ class RunKilled(Refused):
 
     handled = False  # it is raised after a generator that dealt with the kill and ended by itself
 
-    def __init__(self, refusal: "Refusal") -> None:
-        super().__init__(refusal)
-        self.last_answer = refusal.last_answer
-        self.snapshot = refusal.snapshot
+    @property
+    def last_answer(self) -> str | None:
+        return self.refusal.last_answer
+
+    @property
+    def snapshot(self) -> str | None:
+        return self.refusal.snapshot
 
     def __str__(self) -> str:
         return f"run {self.run_id} was {'killed' if self.refusal.killed else 'refused'} by {self.rule}: {self.reason}"
@@ -41,7 +48,7 @@ class RunKilled(Refused):
 class KillSignal(BaseException):
     """A kill on its way to the end of the run's block. No SDK retries it, and `except Exception` lets it pass."""
 
-    def __init__(self, refusal: "Refusal") -> None:
+    def __init__(self, refusal: Refusal) -> None:
         super().__init__(refusal)
         self.refusal = refusal
 
@@ -49,11 +56,11 @@ class KillSignal(BaseException):
         return str(RunKilled(self.refusal))
 
 
-def as_exception(refusal: "Refusal") -> Refused:
+def as_exception(refusal: Refusal) -> Refused:
     return RunKilled(refusal) if refusal.killed else Refused(refusal)
 
 
-def kill_in(error: BaseException | None) -> "Refusal | None":
+def kill_in(error: BaseException | None) -> Refusal | None:
     """The kill that a KillSignal carries, also from inside a task group's exception."""
     if isinstance(error, BaseExceptionGroup):
         return next(filter(None, map(kill_in, error.exceptions)), None)

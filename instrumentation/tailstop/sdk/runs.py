@@ -9,6 +9,7 @@ from typing import Any, Literal
 from msgspec import structs
 
 from tailstop.core import attributes, fingerprints
+from tailstop.core.events import NANOS_PER_USD
 from tailstop.core.policies import Policy
 from tailstop.core.refusal import Refusal
 from tailstop.errors import TailstopError
@@ -17,7 +18,7 @@ from tailstop.guard.driver import Flow
 from tailstop.guard.guard import Guard
 from tailstop.guard.scope import Scope
 from tailstop.guard.spans import note_span, scope_attributes, trace_id_of
-from tailstop.ledger import RunInfo
+from tailstop.ledger import Amount, Check, RunInfo
 from tailstop.sdk import context, otel, progress
 from tailstop.sdk.blocks import Block, ceilings, describe
 from tailstop.sdk.context import Frame
@@ -38,6 +39,19 @@ class Run:
 
     def __repr__(self) -> str:
         return f"<Run {self.id} of {self.task}>"
+
+    @property
+    def steps(self) -> int:
+        """The model calls so far. This and the next two ask the ledger, and take in every process and inner run."""
+        return self._spent().steps
+
+    @property
+    def tokens(self) -> int:
+        return self._spent().tokens
+
+    @property
+    def cost_usd(self) -> float:
+        return self._spent().nanos / NANOS_PER_USD
 
     def outcome(self, outcome: Literal["success", "failure"]) -> None:
         if outcome not in ("success", "failure"):
@@ -71,6 +85,9 @@ class Run:
     def restored(self) -> Any:
         """The last checkpoint from before this start of the run, or None."""
         return drive(progress.restored(self._innermost()))
+
+    def _spent(self) -> Amount:
+        return runtime().ledger.do(Check(self.id)).spent
 
     def _innermost(self) -> Frame:
         frame = context.current()
