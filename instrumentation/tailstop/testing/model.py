@@ -162,7 +162,7 @@ def _responses(model: str, reply: ScriptedReply, cut: bool) -> tuple[Json, Event
     events: Events = [{"type": "response.created", "response": {**head, "status": "in_progress", "output": []}}]
     for index, item in enumerate(items):
         place = {"output_index": index, "item_id": item["id"], "content_index": 0}
-        empty = {"content": []} if "content" in item else {"arguments": ""}
+        empty: Json = {"content": []} if "content" in item else {"arguments": ""}
         events.append({"type": "response.output_item.added", "output_index": index, "item": item | empty})
         if "content" in item:
             events.append({"type": "response.content_part.added", **place, "part": item["content"][0] | {"text": ""}})
