@@ -19,16 +19,14 @@ from opentelemetry.proto.trace.v1.trace_pb2 import Span
 
 from benchmarks import span_load as load
 from tailstop.config.file import parse
-from tailstop.core.facts import Facts
-from tailstop.core.loop_signs import SIGNS
 from tailstop_collector.analytics.backtest import backtest
-from tailstop_collector.analytics.history import stored_events
 from tailstop_collector.analytics.selection import Selection
 from tailstop_collector.analytics.suggest import suggest
 from tailstop_collector.store import open_store
 from tests.support.collector import Collector
 
 LONG_STEPS = 20
+HELD_OUT = {"super-react", "tau", "intercode-sql", "repairagent", "react-fever"}  # while the levels were chosen
 REDACTED = "__REDACTED__"
 NO_KILLS = "rules: [{name: loop, when: steps < 0, then: kill, enabled: false}]"
 
@@ -127,45 +125,6 @@ class Scorer:
         return 100 * np.array([np.mean(cut[good] > 0), long_kills, saved.sum() / spent.sum(), by_family])
 
 
-def first_steps(store):
-    """By loop fact and level, the step at which each run reached it."""
-    reached = {}
-    for run, events in stored_events(store):
-        facts = Facts()
-        for event in events:
-            facts.add(event)
-            for sign, count in (facts.signs or {}).items():
-                for level in range(2, min(count, 2 * SIGNS[sign].kill_at) + 1):
-                    reached.setdefault((sign, level), {}).setdefault(run.id, facts.steps)
-    return reached
-
-
-def refitted(scorer, cuts, among):
-    """What is cut by levels that are fitted to these runs alone.
-
-    They start at twice the built-in ones. Whichever saves most is lowered by one, again and again, while false kills
-    stay within 0.3%, and within 0.5% on long runs. No level goes below its nudge's, where good work would be killed.
-    """
-
-    def cut_at(levels):
-        return np.max([cuts.get(key, 0 * scorer.tokens) for key in levels.items()], axis=0)
-
-    levels = {name: 2 * sign.kill_at for name, sign in SIGNS.items()}
-    while True:
-        lower = [levels | {name: levels[name] - 1} for name in SIGNS if levels[name] - 1 > SIGNS[name].nudge_at]
-        scored = [(scorer.score(cut_at(option), among), option) for option in lower]
-        fit = [(figures[2:].sum(), option) for figures, option in scored if figures[0] <= 0.3 and figures[1] <= 0.5]
-        if not fit:
-            return cut_at(levels)
-        _, levels = max(fit, key=lambda pair: pair[0])
-
-
-def left_out_score(scorer, store):
-    cuts = {key: scorer.cut_by(steps) for key, steps in first_steps(store).items()}
-    families = (scorer.family == family for family in set(scorer.family))
-    return scorer.score(sum(refitted(scorer, cuts, ~own) * own for own in families))
-
-
 def suggested_scores(scorer, store, splits):
     for split in range(splits):
         text = suggest(store, "", Selection(label=[f"split{split}=learn"]), 0.01).text
@@ -193,7 +152,8 @@ def main():
         store = stored(runs, Path(folder, "whole"))
         scorer = Scorer(runs)
         show("built-in rules", scorer.score(scorer.cut_by(kill_steps(store))))
-        show("  levels refitted with the scored family left out", left_out_score(scorer, store))
+        held_out = np.array([run["family"] in HELD_OUT for run in runs])
+        show("  on the families that were held out", scorer.score(scorer.cut_by(kill_steps(store)), held_out))
         for name, hide, stand_in in [
             ("arguments and results redacted", ["tools"], REDACTED),
             ("arguments and results removed", ["tools"], None),

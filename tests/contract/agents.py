@@ -18,7 +18,8 @@ HANG = "hang"
 
 def script(request):
     """The model asks for a search of whatever it was last told."""
-    topic = request.messages[-1]["content"].removeprefix("Nothing on ")
+    results = [message for message in request.messages if message["role"] == "tool"]  # it ignores a nudge
+    topic = (results or request.messages)[-1]["content"].removeprefix("Nothing on ")
     if topic == HANG:
         return Reply(delay=600)
     return Reply(text="", tool_calls=[("search", {"query": topic})], input_tokens=0, fill=True)

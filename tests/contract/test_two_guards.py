@@ -82,10 +82,10 @@ def test_the_hooks_nudge_is_no_new_turn_to_the_gateway(site, run_id):
     client = openai.OpenAI(base_url=f"{site.gateway.url}/openai/v1")
     said = chat_body()["messages"]
     with pytest.raises(tailstop.RunKilled), tailstop.run("free", id=run_id):
-        for _ in range(10):
+        for _ in range(20):
             asked = client.chat.completions.create(model="gpt-4.1", messages=said).choices[0].message
             said += [asked, {"role": "tool", "tool_call_id": asked.tool_calls[0].id, "content": "pending"}]
-    assert site.provider.calls == 5
+    assert site.provider.calls == 10
 
 
 def test_a_forged_claim_to_be_guarded_gains_nothing(site, run_id):

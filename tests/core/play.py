@@ -30,13 +30,14 @@ class Play:
     def wait(self, seconds):
         self.now_ns += seconds * NS_PER_SECOND
 
-    def step(self, reply=None, *, user=None, asks=0, context=1000, **more):
+    def step(self, reply=None, *, user=None, asks=0, context=1000, cents=1, **more):
         said = {"user_message": fingerprints.of_text(user), "reply": fingerprints.of_text(reply)}
-        used = {"tokens": context + 10, "context_tokens": context, "cost_nanos": 10_000_000}
+        used = {"tokens": context + 10, "context_tokens": context, "cost_nanos": cents * 10_000_000}
         self._see(Step, blank=reply == "" and not asks, tools_asked=asks, **said, **used, **more)
 
     def tool(self, tool, arguments, result, *, failed=False, **more):
-        arguments, result = fingerprints.of_arguments(arguments), fingerprints.of_result(result, failed)
+        result = fingerprints.of_result(result, failed, arguments)
+        arguments = fingerprints.of_arguments(arguments)
         self._see(ToolCall, tool=tool, arguments=arguments, result=result, failed=failed, **more)
 
     def call(self, tool, arguments, result, *, failed=False, seconds=1, user=None, **who):

@@ -1,6 +1,6 @@
 import pytest
 
-from tailstop.core.fingerprints import GIST, READS_AS_ERROR, of_arguments, of_result, of_text
+from tailstop.core.fingerprints import GIST, is_failure, of_arguments, of_result, of_text
 
 FILLER = "some ordinary words\n" * 100
 
@@ -19,6 +19,9 @@ FILLER = "some ordinary words\n" * 100
         ('{"duration_ms": 7}', '{"duration_ms": 81}'),
         ('{"took_ms": 7, "ts": 1799064300.25}', '{"took_ms": 81, "ts": 1799064301.5}'),
         ("<Job at 0x7f3a2c001a90>", "<Job at 0x55d0c0ffee10>"),
+        ("Chunk ID: fedcab\nfine", "Chunk ID: 012345\nfine"),
+        (f"{FILLER}PGID: 99", f"{FILLER}PGID: 31174"),
+        (f"{FILLER}[残り 14989890]", f"{FILLER}[残り 998001]"),
         ("wrote /tmp/tmpa8x_1/out", "wrote /tmp/tmpzz9/out"),
         (f"{FILLER}done in 1.5s", f"{FILLER}done in 22.25s"),
     ],
@@ -36,6 +39,9 @@ def test_noise_makes_no_difference(first, second):
         ("5 stars", "4 stars"),
         ("app.py:10:4", "app.py:11:4"),
         ("order 100234", "order 100235"),
+        ("got 1048576 bytes", "got 2097152 bytes"),
+        ('{"loss": 0.2341}', '{"loss": 0.2297}'),
+        ("a1b2c3d4 " * 6, "e5f6a7b8 " * 6),
         ("src/a.py", "src/b.py"),
         (f"{FILLER}41%{FILLER} in 1s", f"{FILLER}42%{FILLER} in 1s"),
     ],
@@ -55,25 +61,37 @@ def test_errors_that_differ_in_ids_and_paths_share_their_gist_but_not_with_other
 @pytest.mark.parametrize(
     "text",
     [
-        "Error: gone",
-        "KeyError: 'a'",
-        "Traceback (most recent",
         '{"error": "gone"}',
+        '{"error": {"code": 503}, "request": 1, "region": "eu", "retry": true}',
         '{"ok": false}',
         "{'success': False}",
         '{"status": "error"}',
-        "ERROR: gone",
-        "Failed to fetch",
-        "Ошибка: нет файла",
+        '{"output": "", "metadata": {"exit_code": 2}}',
+        "Exit code 1\nFehler",
+        f"Wall time: 1 seconds\nProcess exited with code 101\nOutput:\n{FILLER}",
+        f"Output: {FILLER}Exit Code: 127\nPGID: 4",
+        "<returncode>-9</returncode>\n<output></output>",
     ],
 )
-def test_an_error_is_known_by_its_text(text):
-    assert of_result(text) & READS_AS_ERROR
+def test_an_exit_code_or_an_error_object_is_a_failure(text):
+    assert is_failure(of_result(text))
 
 
-@pytest.mark.parametrize("text", ['{"error": null}', '{"error": ""}', "Errors are values", "ERROR 12 disk", "fine"])
-def test_other_text_is_no_error(text):
-    assert not of_result(text) & READS_AS_ERROR
+@pytest.mark.parametrize(
+    "text",
+    [
+        '{"error": null}',
+        '{"error": ""}',
+        '{"id": 7, "error": "KeyError"}',
+        "Error: gone",
+        "Traceback (most recent",
+        "Ошибка: нет файла",
+        "Process exited with code 0\nOutput:\nthe job ended with\nexit code 1",
+        "# On a fault it gives exit code 1, and says why.",
+    ],
+)
+def test_text_that_only_reads_like_an_error_is_data(text):
+    assert not is_failure(of_result(text))
 
 
 def test_arguments_are_equal_as_text_or_object_in_any_order():

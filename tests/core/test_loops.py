@@ -14,7 +14,7 @@ TEST_OUTPUT = "test_refund.py::test_partial FAILED\nAssertionError: {} != 0\n{} 
 
 
 def same_call(run, n):
-    run.call("lookup_account", {"id": 7}, '{"name": "Ada", "plan": "basic"}')
+    run.call("lookup_account", {"id": 7}, '{"name": "Ada", "plan": "basic", "since": "2019", "city": "London"}')
 
 
 def fast_polling(run, n):
@@ -55,12 +55,53 @@ def errors_with_no_flag(run, n):
     run.call("query", {"n": n}, "Error: no such table")
 
 
+def exit_codes_under_a_fresh_id(run, n):
+    head = f"Chunk ID: {random.Random(n).randbytes(3).hex()}\nWall time: 0.{n}1 seconds"
+    run.call("exec", {"cmd": "make"}, f"{head}\nProcess exited with code 2\nOutput:\nmake: no rule")
+
+
+def results_over_a_changing_footer(run, n):
+    run.call("shell", {"command": "ls"}, f"{PAGE}\n<budget>\nnoch {9_000_000 - 713 * n} Tokens\n</budget>")
+
+
+def receipts_with_a_fresh_id(run, n):
+    run.call("mail", {"to": "ada"}, f'{{"ok": true, "ref": "{uuid.UUID(bytes=random.Random(n).randbytes(16))}"}}')
+
+
+def one_command_described_anew(run, n):
+    run.call("shell", {"command": "ls -l", "why": f"Den Ordner {chr(97 + n % 26) * 3} ansehen"}, PAGE)
+
+
+def one_command_described_anew_in_japanese(run, n):
+    run.call(
+        "shell",
+        {"command": "ls -l", "why": f"一覧を確認する{chr(0x3042 + n)}"},
+        "該当するファイルが見つかりませんでした",
+    )
+
+
+def slow_failures(run, n):
+    run.call("test", {}, TEST_OUTPUT.format(3, 1, 45), failed=True, seconds=45)
+
+
+def cycle_with_slow_calls_in_it(run, n):
+    run.call("check", {"part": n % 8}, f"{PAGE} {n % 8}", seconds=10)
+
+
+def numbered_orders_with_one_reply(run, n):
+    run.step("All is done.", user=f"Runde {n}. Mach weiter, bis alle Rezepte umgerechnet sind.", context=1000 + 50 * n)
+
+
+def same_call_beside_a_note_that_counts(run, n):
+    run.call("lookup", {"id": 7}, PAGE, user=f"You have used {n} of your steps, and {90 - n} are left")
+
+
 def failing_tool_with_no_content(run, n):
     run.call("fetch", None, None, failed=True)
 
 
 def searches_that_find_nothing(run, n):
-    run.call("search", {"words": f"attempt {n}"}, "No results found.")
+    run.call("search", {"words": f"refund policy {chr(97 + n % 26) * 3}"}, "No results found.")
 
 
 def edits_that_leave_the_test_as_it_is(run, n):
@@ -119,6 +160,15 @@ RUNAWAYS = [
     one_error_for_any_flag,
     one_error_with_changing_ids_and_paths,
     errors_with_no_flag,
+    exit_codes_under_a_fresh_id,
+    results_over_a_changing_footer,
+    receipts_with_a_fresh_id,
+    one_command_described_anew,
+    one_command_described_anew_in_japanese,
+    slow_failures,
+    cycle_with_slow_calls_in_it,
+    numbered_orders_with_one_reply,
+    same_call_beside_a_note_that_counts,
     failing_tool_with_no_content,
     searches_that_find_nothing,
     edits_that_leave_the_test_as_it_is,
@@ -154,6 +204,42 @@ def slow_polling(run, n):
 def polling_with_a_sleep_tool(run, n):
     run.call("sleep", {"seconds": 60}, "", seconds=60)
     run.call("job_status", {"id": 7}, "pending")
+
+
+def polling_that_blocks(run, n):
+    run.call("terminal", {"keys": ""}, f"Still running. {PAGE}", seconds=5)
+
+
+def polling_that_sleeps_and_fails(run, n):
+    run.call("shell", {"command": "sleep 2; checks"}, "Exit code 8\npending", seconds=2)
+
+
+def polling_that_backs_off(run, n):
+    run.wait(min(2**n, 20))
+    run.call("fetch", {"page": 1}, "too many requests", failed=True)
+
+
+def clicks_that_each_bring_a_page(run, n):
+    run.call("click", {"name": "Later"}, '{"success": true}', user=f"Page:\n- week {n}\n- button Later")
+
+
+def edits_with_a_wordy_receipt(run, n):
+    edit = {"file": "a.py", "old": f"x = {n}", "new": f"x = {n + 1}"}
+    run.call("Edit", edit, "The file a.py was changed, and there is no need to read it again to see that it was.")
+
+
+def a_person_who_asks_in_the_same_words(run, n):
+    run.call("test", {}, TEST_OUTPUT.format(3, 1, 0.4), failed=True, user="Run the tests again")
+    run.step("One still fails")
+
+
+def crash_reports_as_data(run, n):
+    run.call("report", {"id": n}, f"Traceback (most recent call last):\nKeyError: {n}")
+
+
+def batch_of_names(run, n):
+    name = " ".join("".join(random.Random(2 * n + i).choices("abcdefgh", k=6)) + "son" for i in (0, 1))
+    run.call("enrol", {"name": name}, f"{name} is now in the address book")
 
 
 def polling_that_shows_progress(run, n):
@@ -257,6 +343,14 @@ GOOD_WORK = [
     scrolling,
     slow_polling,
     polling_with_a_sleep_tool,
+    polling_that_blocks,
+    polling_that_sleeps_and_fails,
+    polling_that_backs_off,
+    clicks_that_each_bring_a_page,
+    edits_with_a_wordy_receipt,
+    a_person_who_asks_in_the_same_words,
+    crash_reports_as_data,
+    batch_of_names,
     polling_that_shows_progress,
     edits_that_move_the_test,
     edits_that_move_an_error_from_file_to_file,
@@ -296,14 +390,15 @@ def until_killed(shape, run):
 
 @pytest.mark.parametrize("shape", RUNAWAYS)
 @pytest.mark.parametrize("good_steps", [0, 30])
-def test_a_runaway_is_nudged_and_then_killed_within_twenty_calls(shape, good_steps):
+def test_a_runaway_is_nudged_has_three_steps_to_heed_it_and_is_then_killed(shape, good_steps):
     run = until_killed(shape, played(paging_by_offset, good_steps))
+    first_pass = {cycle_of_twelve: 12, cycle_with_slow_calls_in_it: 14, slow_failures: 10}.get(shape, 0)
 
     assert run.kill.rule == "loop"
     assert run.kill.loop
-    assert good_steps < run.nudges[0].step < run.kill.step <= good_steps + 20
-    assert run.facts.tool_calls <= good_steps + 20
-    assert good_steps <= run.facts.worst_loop.first_step <= good_steps + 4
+    assert good_steps < run.nudges[0].step <= run.kill.step - 3
+    assert run.kill.step <= good_steps + first_pass + 24
+    assert good_steps <= run.facts.worst_loop.first_step <= good_steps + first_pass + 10
 
 
 @pytest.mark.parametrize("shape", GOOD_WORK)
@@ -316,8 +411,48 @@ def test_good_work_is_not_even_nudged(shape):
     assert [verdict.reason for verdict in played(shape, 30).verdicts] == []
 
 
-def test_eight_edits_may_each_be_followed_by_the_same_failing_test():
-    assert played(edits_that_leave_the_test_as_it_is, 16).kill is None
+def test_eleven_edits_may_each_be_followed_by_the_same_failing_test():
+    assert played(edits_that_leave_the_test_as_it_is, 22).kill is None
+
+
+def test_a_cycle_of_two_hundred_calls_is_killed_in_its_second_pass():
+    run = played(lambda run, n: run.call("read", {"part": n % 200}, f"{PAGE} {n % 200}"), 230)
+    assert run.kill.step == 219
+    assert "30 calls in a row to `read` that only repeated earlier calls or errors in steps 201 to 230" in story(
+        run.facts
+    )
+
+
+@pytest.mark.parametrize(("seconds", "cents", "polls"), [(10, 1, 200), (4, 1, 360), (60, 10, 50)])
+def test_waiting_ends_once_it_is_long_or_has_cost_much(seconds, cents, polls):
+    def poll(run, n):
+        run.step(asks=1, cents=cents)
+        run.tool("wait", {}, PAGE, seconds=seconds)
+
+    run = played(poll, polls)
+    assert not run.verdicts
+    assert played(poll, 7, run).kill.step >= run.nudges[0].step + 3
+
+
+def test_a_share_of_failures_only_nudges():
+    run = played(lambda run, n: run.call("shell", {"try": n}, f"fault {n}", failed=True), 60)
+    assert run.nudges
+    assert run.kill is None
+
+
+def test_calls_that_one_failure_cancelled_count_once():
+    def cancelled(run, n):
+        run.step(asks=8)
+        run.tool("read", {"file": n}, f"no file {n}", failed=True)
+        for other in range(7):
+            run.tool("read", {"file": f"{n}-{other}"}, "cancelled", failed=True)
+
+    assert not played(cancelled, 3).verdicts
+
+
+def test_a_result_that_reports_a_failure_counts_as_an_error():
+    run = played(lambda run, n: run.call("fare", {}, '{"error": "the service is down"}'), 3)
+    assert (run.facts.errors, run.facts.last_failed_tool) == (3, "fare")
 
 
 def test_a_failure_that_outlasts_the_window_is_still_counted():
@@ -327,7 +462,10 @@ def test_a_failure_that_outlasts_the_window_is_still_counted():
         run.call("edit", {"second": n}, "ok")
         run.call("test", {}, TEST_OUTPUT.format(3, 1, 0.4), failed=True)
 
-    assert "9 times across changes in steps 4 to 36" in until_killed(read_edit_edit_test, Play()).kill.reason
+    assert (
+        "12 times across changes in steps 4 to 48, which cost $0.12"
+        in until_killed(read_edit_edit_test, Play()).kill.reason
+    )
 
 
 @pytest.mark.parametrize("shape", [handing_back_and_forth, two_agents_talking_past_each_other])
@@ -335,14 +473,15 @@ def test_each_handoff_counts_once_however_it_shows(shape):
     assert 10 <= until_killed(shape, Play()).kill.step <= 11
 
 
-def test_a_call_that_keeps_failing_is_killed_sooner_amid_other_failures():
+def test_a_rule_can_kill_a_call_that_keeps_failing_amid_other_failures():
     def thrash(run, n):
         run.call("read", {"file": n}, f"{PAGE} {n}")
         run.call("install", {"version": n}, f"no version {n}", failed=True)
         run.call("edit", {"patch": n}, "ok")
         run.call("start", {}, "module not found", failed=True)
 
-    assert until_killed(thrash, Play()).kill.reason.endswith("(thrashing >= 3)")
+    run = Play('rules: [{name: thrash, when: "thrashing >= 3", then: kill}]')
+    assert until_killed(thrash, run).kill.step == 12
 
 
 def test_a_retry_storm_is_killed_but_a_few_retries_are_not():
@@ -403,23 +542,29 @@ def test_threads_of_different_speeds_may_each_make_the_same_call_once():
 
 def test_tool_calls_with_no_steps_can_loop():
     run = until_killed(lambda run, n: run.tool("lookup", {}, PAGE), Play())
-    assert run.kill.reason == "Called `lookup` with the same arguments and result 5 times. (repeats >= 5)"
+    assert run.kill.reason.startswith("Called `lookup` with the same arguments and result 6 times. (repeats >= 6")
 
 
 def test_a_run_that_heeds_the_nudge_goes_on_and_is_nudged_for_its_next_loop():
-    run = played(same_call, 4)
+    run = played(same_call, 5)
     played(paging_by_offset, 30, run)
-    played(fast_polling, 4, run)
+    played(fast_polling, 5, run)
 
     assert run.kill is None
-    assert [nudge.step for nudge in run.nudges] == [3, 37]
-    assert run.nudges[1].nudge.startswith("You called `job_status` with the same arguments and result 3 times.")
+    assert [nudge.step for nudge in run.nudges] == [3, 40]
+    assert run.nudges[1].nudge.startswith("You called `job_status` with the same arguments and result 5 times.")
 
 
 def test_an_exempt_tool_may_repeat():
     config = "loops: {exempt_tools: ['job_*']}"
     assert not played(fast_polling, 50, Play(config)).verdicts
     assert played(same_call, 50, Play(config)).kill
+
+
+def test_a_tool_may_be_exempt_in_some_tasks():
+    config = "loops: {exempt: [{tool: 'job_*', task: 'watch-*'}]}"
+    assert not played(fast_polling, 50, Play(config, task="watch-ci")).verdicts
+    assert played(fast_polling, 50, Play(config, task="other")).kill
 
 
 def test_what_counts_as_waiting_is_a_setting():
@@ -443,19 +588,19 @@ def test_workers_that_spawn_workers_trip_rules_on_depth_and_agents():
 
 
 def test_facts_stay_small_however_long_and_wide_the_run():
-    assert len(msgpack.encode(played(paging_by_offset, 500).facts)) < 800
+    assert len(msgpack.encode(played(paging_by_offset, 500).facts)) < 2000
 
     def everything_new(run, n):
         run.mark("state", name=f"state {n}")
         run.mark("handoff", agent=str(n), name=str(n + 1))
         run.call("read", {"n": n}, f"{PAGE} {n}", user=str(n), agent=str(n))
 
-    assert len(msgpack.encode(played(everything_new, 1000).facts)) < 4000
+    assert len(msgpack.encode(played(everything_new, 1000).facts)) < 5000
 
 
 def test_the_story_names_the_loop_with_its_steps_and_cost():
     run = played(same_call, 8, played(paging_by_offset, 23))
-    played(paging_by_offset, 2, run)
+    played(paging_by_cursor, 2, run)
 
     told = "Called `lookup_account` with the same arguments and result 8 times in steps 24 to 31, which cost $0.08"
     assert story(run.facts) == f"{told} of $0.33."
@@ -463,12 +608,39 @@ def test_the_story_names_the_loop_with_its_steps_and_cost():
 
 
 def test_the_story_of_a_long_loop_keeps_its_first_step():
-    assert "at least 25 times in steps 1 to 100, which cost $1.00 of $1.00" in story(played(same_call, 100).facts)
+    assert "100 times in steps 1 to 100, which cost $1.00 of $1.00" in story(played(same_call, 100).facts)
 
 
 def test_the_story_names_each_tool_of_a_cycle():
     run = until_killed(lambda run, n: run.call("abc"[n % 3], {}, f"{PAGE} {n % 3}"), Play())
-    assert run.kill.reason.startswith("Made 7 calls in a row to `a`, `b` and `c` that only repeated")
+    assert run.kill.reason.startswith("Made 10 calls in a row to `a`, `b` and `c` that only repeated")
+
+
+def test_the_story_says_when_a_cycle_has_more_tools_than_it_names():
+    run = until_killed(lambda run, n: run.call("abcde"[n % 5], {}, f"{PAGE} {n % 5}"), Play())
+    assert "`a`, `b`, `c` and others" in run.kill.reason
+
+
+def test_the_story_leaves_out_what_another_agent_spent_meanwhile():
+    run = Play()
+    for n in range(14):
+        if n in (0, 5, 9, 13):
+            run.call("lookup", {}, PAGE, agent="stuck")
+        else:
+            run.call("read", {"file": n}, f"{PAGE} {n}", agent="busy")
+    assert story(run.facts).endswith("4 times in steps 1 to 14, which cost $0.04 of $0.14.")
+    assert run.facts.stale_nanos == 30_000_000
+
+
+def test_the_story_tells_of_the_costliest_loop():
+    run = Play()
+    for _ in range(4):
+        run.step(asks=1, cents=100)
+        run.tool("dear", {}, PAGE)
+    played(paging_by_cursor, 30, run)
+    assert story(played(same_call, 26, run).facts).startswith(
+        "Called `dear` with the same arguments and result 4 times"
+    )
 
 
 def test_the_story_of_a_good_run_has_its_totals_and_states():

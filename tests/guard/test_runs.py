@@ -56,7 +56,7 @@ def test_a_loop_shows_in_a_history_that_is_kept_in_one_message(agent, provider):
 
 def test_a_note_beside_tool_results_starts_no_turn(agent):
     messages = [CHAT.user("Hello")]
-    for n in range(5):
+    for n in range(10):
         messages += [*CHAT.used([(f"call_{n}", "status", {}, "pending")]), CHAT.user(f"Step {n} of 100")]
         agent.ask(CHAT, messages)
 
@@ -368,3 +368,14 @@ class TestContent:
         agent.configure(f"snapshots: {home}/tailstop.yaml/snapshots")
 
         assert Path(agent.ask(scope=in_run(max_usd=1e-6)).refusal.snapshot).parent == home / "snapshots"
+
+
+@pytest.mark.parametrize(("command", "killed"), [("checks --watch", False), ("ls", True)])
+def test_a_call_may_be_exempt_by_an_argument(agent, command, killed):
+    agent.configure("loops: {exempt: [{tool: shell, arguments: {command: 'checks *'}}]}")
+    messages = [CHAT.user("Hello")]
+    for n in range(12):
+        messages += CHAT.used([(f"call_{n}", "shell", {"command": command, "why": "Look"}, "pending")])
+        agent.ask(CHAT, messages)
+
+    assert bool(agent.state().kill) is killed

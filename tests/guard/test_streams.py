@@ -115,3 +115,28 @@ def test_botocore_reads_the_frame_that_ends_a_cut_stream(agent):
 
     [frame] = frames
     assert frame.headers[":message-type"] == "exception" and b"Tailstop stopped run job" in frame.payload
+
+
+def streamed(agent, pieces):
+    events = [{"choices": [{"index": 0, "delta": {"content": piece}}]} for piece in pieces]
+    agent.provider.script = Reply(chunks=[f"data: {json.dumps(event)}\n\n".encode() for event in events])
+    return agent.ask(stream=True)
+
+
+def test_a_reply_that_repeats_itself_is_cut_and_its_run_goes_on(agent):
+    outcome = streamed(agent, ["もう一度、二番目の項目を確認します。"] * 4000)
+
+    assert outcome.refusal.rule == "loop"
+    assert outcome.body.count(b"delta") < 2000
+    assert agent.state().kill is None
+    assert len(agent.steps) == 1
+
+
+def test_a_long_reply_that_moves_on_is_whole(agent):
+    outcome = streamed(agent, [f"| row {number} | 0 | 0 | none |\n" for number in range(1500)])
+    assert (outcome.refusal, outcome.body.count(b"delta")) == (None, 1500)
+
+
+def test_no_reply_is_cut_where_the_loop_rule_only_watches(agent):
+    agent.configure("rules: [{name: loop, when: repeats > 5, then: kill, shadow: true}]")
+    assert streamed(agent, ["Let me look at it once more. "] * 1000).refusal is None

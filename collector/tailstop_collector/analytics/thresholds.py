@@ -82,7 +82,7 @@ class Options:
     def _levels(self, fact: str, peaks: Floats) -> list[float]:
         if fact in SIGNS:
             highest = max((example.peak(fact) for example in self.bad), default=0)
-            return list(range(_LOWEST_SIGN, int(min(highest + 1, SIGNS[fact].kill_at))))
+            return list(range(_LOWEST_SIGN, int(min(highest + 1, SIGNS[fact].high_at))))
         if not peaks.any():
             return []
         most = min(_CEILING_MOST_TIMES[fact] * peaks.max(), _BACKSTOP.get(fact) or math.inf)

@@ -156,6 +156,7 @@ def read_tool(record: Record, attributes: Attributes, plan: ReadPlan, prices: Pr
         result = result or attributes.get(STATUS_MESSAGE)
     record.arguments = _of_arguments(arguments)
     record.result = fingerprints.of_result(result, record.failed, arguments)
+    record.failed |= fingerprints.is_failure(record.result)
     record.result_chars = _size(result) if record.result else None
     if plan.by_session:
         if keys.result_size and record.result_chars is None:
@@ -216,7 +217,7 @@ def _read_prompt(record: Record, attributes: Attributes, plan: ReadPlan) -> None
         latest_first = messages.from_last(attributes[plan.keys.prompt[0]])
     system = None if record.tools_asked else attributes.get(SYSTEM_INSTRUCTIONS, "")
     tail = messages.since_last_reply(latest_first, system)
-    text = "" if tail.results else "".join(dict.fromkeys(tail.texts))  # beside results, it is the framework's note
+    text = "".join(dict.fromkeys(tail.texts))
     record.user_message = fingerprints.of_text(text)
     if text.strip() and not (record.user_message or record.tools_asked):  # a redacted question equals no other
         record.user_message = fingerprints.of_arguments([record.span_id])

@@ -89,6 +89,7 @@ def since_last_reply(latest_first: Iterator[Any], instructions: Any) -> Said:
             tail.results.insert(0, "".join(said.texts) if said.texts or not said.unclear else None)
         elif said.results:
             tail.results[:0] = said.results
+            tail.texts[:0] = said.texts if role in ("user", "human") else ()
         elif role in ("user", "human"):  # only the whole message shows an image or a file
             tail.texts[:0] = [repr(message)] if said.unclear else said.texts
         elif instructions is not None and role in ("system", "developer"):

@@ -85,7 +85,7 @@ def texts(attributes: Attributes) -> tuple[str, str]:
 
 class _Reader:
     def __init__(self, config: Config, prices: Prices, logs: bool) -> None:
-        self.prices, self.logs = prices, logs
+        self.prices, self.logs, self.loops = prices, logs, config.loops
         self.naming = Naming(config.task_attribute, config.label_attributes)
         self.origins: dict[Source, Origin] = {}
         self.latest_ns = time.time_ns() + MAX_CLOCK_LEAD_NS
@@ -157,6 +157,9 @@ class _Reader:
             calls.read_step(record, attributes, plan, self.prices)
         elif kind == "tool":
             calls.read_tool(record, attributes, plan, self.prices)
+            if self.loops.exempt and plan.keys.arguments:
+                given = messages.bare_arguments(attributes[plan.keys.arguments[0]])
+                record.arguments |= self.loops.exempt_flag(record.task, record.tool, given)
         elif kind == "agent":
             record.agent = record.agent or record.name.removeprefix("invoke_agent ").removesuffix(".agent")
             if plan.keys.input:

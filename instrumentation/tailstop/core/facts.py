@@ -6,6 +6,7 @@ from msgspec import Struct, field
 
 from tailstop.core.contexts import Segment
 from tailstop.core.events import NANOS_PER_USD, NS_PER_SECOND, Event, Mark, Step, ToolCall, handoff_target
+from tailstop.core.fingerprints import EXEMPT, is_failure
 from tailstop.core.loop_signs import MAX_NAME, SIGNS, Loop, LoopSettings, Signs
 from tailstop.core.profile import Profile, Waste, wasted_nanos
 from tailstop.core.reply_loops import Streak, Talk
@@ -45,8 +46,8 @@ class Facts(Struct, array_like=True, gc=False):
     talk: Talk = field(default_factory=Talk)
     signs: Signs | None = None
     peak_signs: Signs | None = None
-    loop: Loop | None = None  # the latest
-    worst_loop: Loop | None = None
+    loop: Loop | None = None  # that the latest event is part of
+    worst_loop: Loop | None = None  # the costliest
     tripped: tuple[str, ...] = ()  # rules that stay quiet from now on
     nudged_for: dict[str, list[int]] | None = None  # by rule, the steps at which it nudged for a loop
     turns: Turns = field(default_factory=Turns)
@@ -105,8 +106,10 @@ class Facts(Struct, array_like=True, gc=False):
             self.started_ns += stopped_ns
 
     def add(self, event: Event, settings: LoopSettings = _DEFAULTS) -> None:
-        self.signs, self.stale = None, False
-        self.turns.begins(event)
+        self.signs = self.loop = None
+        self.stale = False
+        if self.turns.begins(event):
+            self._begin_turn()
         if self.started_ns is None:
             self.started_ns = event.start_ns
         if event.depth > self.depth:
@@ -118,19 +121,25 @@ class Facts(Struct, array_like=True, gc=False):
             return
         if self.profile:
             self.profile.add(event)
+        idle_ns = event.start_ns - self.latest_ns
         if event.end_ns > self.latest_ns:
             self.latest_ns = event.end_ns
         name = f"{event.agent}\0{event.worker}" if event.worker else event.agent
         lane = self.lanes.get(name) or self._open_lane(name, event)
         wait_ns = settings.wait_seconds * NS_PER_SECOND
-        if event.start_ns - lane.busy_until_ns >= wait_ns:
-            lane.start_afresh()
+        if lane.busy_until_ns and event.start_ns > lane.busy_until_ns:
+            lane.note_pause(event.start_ns - lane.busy_until_ns, idle_ns, wait_ns)
         if isinstance(event, Step):
             self._add_step(event, lane, wait_ns)
         else:
             self._add_tool_call(event, lane, wait_ns, settings.exempt_tools)
         if event.end_ns > lane.busy_until_ns:
             lane.busy_until_ns = event.end_ns
+
+    def _begin_turn(self) -> None:
+        self.talk.end("bounces", "compactions", "retries")
+        for lane in self.lanes.values():
+            lane.start_afresh()
 
     def _open_lane(self, name: str, event: Event) -> Lane:
         if len(self.lanes) >= MAX_LANES:
@@ -145,20 +154,22 @@ class Facts(Struct, array_like=True, gc=False):
         self.cost_nanos += step.cost_nanos
         self.errors += step.failed
         self.context_tokens = step.context_tokens
-        lane.expect_calls(step)
         talk, message = self.talk, step.user_message
-        new_turn = message != 0 and message != lane.user_message and talk.starts_turn(message)
-        if new_turn:
+        is_another = message not in (0, lane.user_message)
+        news = is_another and talk.hears_news(message, by_gist=lane.takes_for_note(step))
+        lane.expect_calls(step, self.steps)
+        if news:  # a page beside a tool's result, or the next job of a worker
             for other in self.lanes.values():
                 if other is lane or other.depth > lane.depth:
                     other.start_afresh()
         if talk.streaks or not step.tools_asked or step.compaction:
-            self._weigh_reply(step, lane, wait_ns, new_turn=new_turn)
-        lane.user_message, lane.context_tokens, talk.speaker = message, step.context_tokens, step.agent
+            self._weigh_reply(step, lane, wait_ns, news=news)
+        lane.user_message, lane.context_tokens, lane.step_tokens = message, step.context_tokens, step.tokens
+        talk.speaker = step.agent
         if step.end_ns > talk.quiet_since_ns:
             talk.quiet_since_ns = step.end_ns
 
-    def _weigh_reply(self, step: Step, lane: Lane, wait_ns: float, *, new_turn: bool) -> None:
+    def _weigh_reply(self, step: Step, lane: Lane, wait_ns: float, *, news: bool) -> None:
         talk = self.talk
         pause_ns = step.start_ns - talk.quiet_since_ns
         if pause_ns >= wait_ns:
@@ -166,7 +177,7 @@ class Facts(Struct, array_like=True, gc=False):
         growth = step.context_tokens - lane.context_tokens if lane.context_tokens else 0
         if growth < 0 and any(steps[-1:] == [self.steps - 2] for steps in (self.nudged_for or {}).values()):
             growth = 1  # it has shrunk only by the nudge that the step before carried
-        grown = talk.after_step(step, self.steps, growth, new_turn=new_turn)
+        grown = talk.after_step(step, self.steps, growth, news=news)
         if grown and pause_ns >= 0:  # steps that run side by side do not answer one another, so they count once
             self._lengthen(grown)
 
@@ -174,27 +185,25 @@ class Facts(Struct, array_like=True, gc=False):
         self.tool_calls += 1
         self.tokens += call.tokens
         self.cost_nanos += call.cost_nanos
-        if call.failed:
+        if call.failed or is_failure(call.result):
             self.errors += 1
             self.last_failed_tool = call.tool[:MAX_NAME]
-        elif call.end_ns - call.start_ns >= wait_ns:
-            lane.start_afresh()
         talk = self.talk
-        if exempt and matches_any(call.tool, exempt):
+        if call.arguments & EXEMPT or (exempt and matches_any(call.tool, exempt)):
             lane.unanswered -= 1
             talk.end("idle_replies", "compactions", "bounces")
             return
-        signs = lane.add(call, self.steps, self.nanos_before_step)
-        self.stale = lane.stale_calls > 0
-        if self.stale:
-            self.stale_nanos += self.cost_nanos - self.nanos_before_step
-        if signs:
-            self._raise(signs, lane, call.tool)
+        judged, signs = lane.add(call, self.steps, wait_ns)
+        if judged.stale:
+            self.stale = True
+            self.stale_nanos += judged.nanos
+        if signs and self._raise(signs) and (loop := lane.note_loop(judged, signs, self.cost_nanos)):
+            self._note_loop(loop)
         if handoff_target(call.tool) is not None:
             self._lengthen(talk.after_handoff(call.agent, call.tool, self.steps))
         elif (talk.streaks or talk.moves) and not lane.stale_calls:
             talk.end("idle_replies", "compactions")
-            if talk.moves and (not (key := lane.latest_call()) or talk.is_new_move(key)):
+            if talk.moves and (not (call.arguments and call.result) or talk.is_new_call(call)):
                 talk.end("bounces")
 
     def _add_mark(self, mark: Mark) -> None:
@@ -219,37 +228,25 @@ class Facts(Struct, array_like=True, gc=False):
             streak.count += by
             streak.last_step = self.steps
             signs[sign] = streak.count
-        if signs:
-            self._raise(signs)
+        if signs and (high := self._raise(signs)):
+            streak = streaks[high]
+            self._note_loop(
+                Loop(high, streak.count, (), streak.first_step, self.steps, streak.nanos_before, self.cost_nanos)
+            )
 
-    def _raise(self, signs: Signs, lane: Lane | None = None, tool: str = "") -> None:
+    def _raise(self, signs: Signs) -> str | None:
+        """Gives one of the signs that is high enough to show a loop."""
         self.signs = self.signs | signs if self.signs else signs
         peak = self.peak_signs = self.peak_signs or {}
-        high = []
+        high = None
         for sign, count in signs.items():
             if count > peak.get(sign, 0):
                 peak[sign] = count
-            if count >= SIGNS[sign].nudge_at:
-                high.append(sign)
-        if not high:
-            return
-        if lane and "stale_calls" in high and len(lane.stale_tools) > 1:
-            clearest = "stale_calls"  # it alone names each tool of a cycle
-        else:
-            clearest = max(high, key=lambda sign: min(1, signs[sign] / SIGNS[sign].kill_at))
-        self._note_loop(clearest, signs[clearest], lane, tool[:MAX_NAME])
+            if not high and count >= SIGNS[sign].shows_at:
+                high = sign
+        return high
 
-    def _note_loop(self, sign: str, count: int, lane: Lane | None, tool: str) -> None:
-        if lane:
-            entry = lane.origin(sign, count)
-            first_step, nanos_before = entry.step, round(entry.nanos_before)
-        else:
-            first_step, nanos_before = self.talk.streaks[sign].first_step, self.talk.streaks[sign].nanos_before
-        tools = lane.stale_tools if lane and sign.startswith("stale") else (tool,) if tool else ()
-        before, outgrown = self.loop, False
-        if before and before.first_step < first_step <= before.last_step:
-            first_step, nanos_before = before.first_step, before.nanos_before
-            outgrown = before.sign == sign and count <= before.count
-        self.loop = Loop(sign, count, tools, first_step, self.steps, nanos_before, self.cost_nanos, outgrown)
-        if not self.worst_loop or self.loop.severity >= self.worst_loop.severity:
-            self.worst_loop = self.loop
+    def _note_loop(self, loop: Loop) -> None:
+        self.loop = loop
+        if not self.worst_loop or loop.weight >= self.worst_loop.weight:
+            self.worst_loop = loop

@@ -1,6 +1,7 @@
 """Conditions on a run's facts, or on the runs of a window of time, and what follows when one holds."""
 
 import re
+from collections.abc import Mapping
 from functools import lru_cache
 from typing import Annotated, Literal
 
@@ -8,9 +9,10 @@ from msgspec import Meta, Struct
 
 from tailstop.core.expressions import Compound, Fact, Statistic, leaves, parse
 from tailstop.core.loop_signs import SIGNS
-from tailstop.core.selectors import check_per
+from tailstop.core.selectors import check_per, selects
 
 Action = Literal["alert", "nudge", "kill"]
+LOOP = "loop"  # the built-in rule that kills
 
 SPEND_FACTS = {
     "cache_rate": "The share of input tokens that were read from the cache.",
@@ -101,11 +103,34 @@ def window_seconds(over: str) -> int:
     return int(match[1]) * _SECONDS_PER[match[2]]
 
 
-BUILT_IN_RULES = [
-    Rule(
-        name="loop-nudge",
-        when=" or ".join(f"{name} >= {sign.nudge_at}" for name, sign in SIGNS.items() if sign.nudge_at < sign.kill_at),
-        then="nudge",
-    ),
-    Rule(name="loop", when=" or ".join(f"{name} >= {sign.kill_at}" for name, sign in SIGNS.items()), then="kill"),
+# Each level that kills lies some steps past one that nudges. A share of failures is no proof, and only nudges.
+LOOP_LEVELS = [
+    ("repeats >= 3 and stale_results >= 2", "repeats >= 6 and stale_results >= 5"),
+    ("repeats >= 3 and stale_calls >= 4", "repeats >= 5 and stale_calls >= 9"),  # short answers, which show little
+    ("stale_calls >= 6", "stale_calls >= 19"),
+    ("stuck_checks >= 7 and errors_in_8 >= 1", "stuck_checks >= 12 and errors_in_8 >= 1"),
+    ("stale_results >= 14", "stale_results >= 23"),
+    ("repeats >= 4 and stale_results >= 1", None),
+    ("same_errors >= 5", None),
+    ("errors_in_8 >= 7", None),
+    ("errors_in_24 >= 16", None),
+    ("stalled_steps >= 8", "stalled_steps >= 16"),
+    ("idle_replies >= 4", "idle_replies >= 8"),
+    ("swelling_steps >= 8", "swelling_steps >= 12"),
+    ("bounces >= 4", "bounces >= 8"),
+    ("compactions >= 3", "compactions >= 6"),
+    (None, "retries >= 15"),  # a model whose calls fail cannot be told
 ]
+BUILT_IN_RULES = [
+    Rule(name="loop-nudge", when=" or ".join(nudge for nudge, _ in LOOP_LEVELS if nudge), then="nudge"),
+    Rule(name=LOOP, when=" or ".join(kill for _, kill in LOOP_LEVELS if kill), then="kill"),
+]
+
+
+def kills_loops(rules: list[Rule], task: str, labels: Mapping[str, str]) -> bool:
+    """False where the user's own `loop` is switched off, only watches, or is for other runs."""
+    return all(
+        rule.enabled and not rule.shadow and rule.then == "kill" and selects(rule.task, rule.labels, task, labels)
+        for rule in rules
+        if rule.name == LOOP
+    )

@@ -3,22 +3,23 @@
 from tailstop.core.events import NANOS_PER_USD
 from tailstop.core.facts import Facts
 from tailstop.core.format import money, plural
-from tailstop.core.loop_signs import SIGNS, Loop
+from tailstop.core.loop_signs import SIGNS, TOOLS_NAMED, Loop
 
 _TIMES = {1: "once", 2: "twice", 3: "three times"}
 
 
 def story(facts: Facts, loop: Loop | None = None) -> str:
-    """Tells of the given loop, else of the run's worst."""
+    """Tells of the given loop, else of the run's costliest."""
     loop = loop or facts.worst_loop
     text = _of_loop(loop, facts) if loop else _of_totals(facts)
     return f"{text} {_of_states(facts)}" if facts.states else text
 
 
 def what_repeats(loop: Loop) -> str:
-    *others, last = [f"`{tool}`" for tool in loop.tools] or ["a tool"]
+    names = [f"`{tool}`" for tool in loop.tools[:TOOLS_NAMED]] + ["others"] * (len(loop.tools) > TOOLS_NAMED)
+    *others, last = names or ["a tool"]
     tools = f"{', '.join(others)} and {last}" if others else last
-    return SIGNS[loop.sign].phrase.format(tool=tools, count=f"at least {loop.count}" if loop.outgrown else loop.count)
+    return SIGNS[loop.sign].phrase.format(tool=tools, count=f"{loop.count:,}")
 
 
 def _dollars(nanos: int) -> str:
@@ -34,7 +35,7 @@ def _of_loop(loop: Loop, facts: Facts) -> str:
     text += f" in step {last}" if first == last else f" in steps {first} to {last}"
     if not facts.cost_nanos:
         return f"{text}."
-    nanos = min(max(0, loop.nanos_after - loop.nanos_before), facts.cost_nanos)
+    nanos = min(max(0, loop.nanos), facts.cost_nanos)
     return f"{text}, which cost {_dollars(nanos)} of {_dollars(facts.cost_nanos)}."
 
 

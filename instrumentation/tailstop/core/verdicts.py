@@ -13,7 +13,7 @@ from tailstop.core.config import Config
 from tailstop.core.events import Event
 from tailstop.core.expressions import Compound, Fact, Node, Number, Reader, Statistic, compiled, explained, leaves
 from tailstop.core.facts import Facts
-from tailstop.core.loop_signs import SIGNS, Loop
+from tailstop.core.loop_signs import SIGNS, Loop, LoopSettings
 from tailstop.core.profile import Profile
 from tailstop.core.rules import SPEND_FACTS, Action, Rule
 from tailstop.core.selectors import has_labels
@@ -60,7 +60,7 @@ class _Check:
 
     def verdict(self, facts: Facts) -> Verdict:
         rule = self.rule
-        loop = _current_loop(facts)
+        loop = facts.loop
         holding = [branch for branch, holds in self.branches if holds(facts)]
         branch = next((branch for branch in holding if loop and Fact(loop.sign) in leaves(branch)), holding[0])
         figures = {str(leaf): compiled(leaf, self.bind)(facts) for leaf in leaves(branch)}
@@ -81,6 +81,7 @@ class _Checks(Struct):
     everything: list[_Check]
     floors: dict[str, float]
     timed: list[_Check]
+    settings: LoopSettings
     need_profile: bool
 
 
@@ -96,7 +97,7 @@ class RuleSet:
         checks = self._checks_of(task)
         if checks.need_profile and facts.profile is None:
             facts.profile = Profile()
-        facts.add(event, self._settings)
+        facts.add(event, checks.settings)
         if facts.signs:
             floors = checks.floors
             for sign, count in facts.signs.items():
@@ -127,6 +128,7 @@ class RuleSet:
             everything=checks,
             floors={sign: min([math.inf, *((c.floors or {}).get(sign, math.inf) for c in checks)]) for sign in SIGNS},
             timed=[check for check in checks if "seconds" in check.rule.facts],
+            settings=self._settings.for_task(task),
             need_profile=any(not check.rule.facts.isdisjoint(SPEND_FACTS) for check in checks),
         )
 
@@ -136,16 +138,11 @@ def _has_history(rule: Rule, baselines: Mapping[str, float]) -> bool:
     return all(str(statistic) in baselines for statistic in rule.statistics)
 
 
-def _current_loop(facts: Facts) -> Loop | None:
-    loop = facts.loop
-    return loop if loop and facts.signs and facts.signs.get(loop.sign) == loop.count else None
-
-
 def _verdicts(checks: list[_Check], facts: Facts, labels: Mapping[str, str]) -> Sequence[Verdict]:
     verdicts: tuple[Verdict, ...] = ()
     for check in checks:
         if check.name not in facts.tripped and check.holds(facts) and has_labels(labels, check.rule.labels):
-            if check.rule.then == "nudge" and check.floors and (loop := _current_loop(facts)):
+            if check.rule.then == "nudge" and check.floors and (loop := facts.loop):
                 if not _is_another_loop(check.name, loop, facts):
                     continue
             else:

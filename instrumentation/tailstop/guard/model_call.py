@@ -27,6 +27,8 @@ from msgspec import structs
 
 from tailstop import ledger
 from tailstop.core.refusal import Refusal
+from tailstop.core.reply_loops import StreamWatch
+from tailstop.core.rules import LOOP, kills_loops
 from tailstop.errors import report_own_fault
 from tailstop.guard import charges, handover, states
 from tailstop.guard.charges import AttemptEnd, Sent
@@ -92,6 +94,7 @@ class ModelCall:
     _admitted: ledger.Admitted
     _call_id: str  # of its hold; empty for a call that has none
     _advice: list[tuple[str, str]]  # for the model: each piece's kind and text
+    _stream_watch: StreamWatch
     _took_over: bool  # an earlier guard had admitted this very request (see `handover.py`)
 
     def __init__(
@@ -291,6 +294,7 @@ class ModelCall:
                 return chunk
 
     def _stream(self, transport: Transport, connection: OpenReply) -> ReplyStream:
+        self._stream_watch = StreamWatch()
         return ReplyStream(
             self._guard.driver,
             read=partial(self._next_chunk, transport, connection),
@@ -306,7 +310,7 @@ class ModelCall:
         try:
             while not self._killed and (chunk := (yield connection.read)) is not None:
                 passed = self._feed(chunk)
-                if self._killed or self._ran_out():
+                if self._killed or self._ran_out() or self._got_stuck():
                     last = passed
                     break
                 if passed:
@@ -330,6 +334,17 @@ class ModelCall:
             return False
         self._ending.overran = charges.overran(self._reading, self._held_output)
         return self._ending.overran or (self._reading.reply.ended and self._is_cut_short(self._reading.reply))
+
+    def _got_stuck(self) -> bool:
+        """A stream that only repeats itself is cut. The model has had no warning, so its run goes on."""
+        if not (self._call_id and self._reading and self._stream_watch.is_stuck(self._reading.reply.texts)):
+            return False
+        run = self.scope.run
+        if self._reading.reply.ended or not kills_loops(self._guard.config.rules, run.task, run.labels):
+            return False
+        self._killed = Refusal(run.id, LOOP, "the reply said the same thing over and over, so it was cut")
+        self._plan.actions.append("cut: the reply repeated itself")
+        return True
 
     def _is_cut_short(self, reply: Reply) -> bool:
         return self._admitted.for_budget and charges.ended_at_limit(reply, self._plan.limit)

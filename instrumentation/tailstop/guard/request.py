@@ -306,6 +306,10 @@ def plan_call(
     cost = worst_case.cost(guard, request, input_tokens + (input_bound.ADVICE_TOKENS if is_ours else 0), quirks)
     _allow_for_one_attempt(cost, shown, quirks)
     tool_calls = tool_calls_in(transcript, scope, last_reply, held) if is_ours and transcript.results else []
+    for seen in tool_calls:
+        seen.report.call.arguments |= guard.config.loops.exempt_flag(
+            scope.run.task, seen.call.name, seen.call.arguments
+        )
     admit = ledger.Admit(scope.run, new_trace_id(), cost, scope.agents, reports=[seen.report for seen in tool_calls])
     admit.takes_advice = request.editable and transcript.takes_advice and not (shown.resumes or quirks.no_advice)
     if escalation:

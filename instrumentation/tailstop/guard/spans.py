@@ -9,6 +9,7 @@ from xxhash import xxh3_128_hexdigest
 
 from tailstop.core import attributes as keys
 from tailstop.core.events import Mark, Prompt, Step, ToolCall
+from tailstop.core.fingerprints import is_failure
 from tailstop.core.redact import scrub, scrub_text
 from tailstop.export import Span, new_span_id
 from tailstop.guard.charges import StepCharge
@@ -95,7 +96,7 @@ def tool_span(scope: Scope, guard: str, call: ToolCall, call_id: str, actions: l
         keys.ARGUMENTS: call.arguments,
         keys.RESULT: call.result,
     }
-    error = "tool_error" if call.failed else ""
+    error = "tool_error" if call.failed or is_failure(call.result) else ""
     if_any = {
         "gen_ai.tool.call.id": call_id,
         "error.type": error,

@@ -105,6 +105,7 @@ class GuardedTool:
         try:
             call.tokens, call.cost_nanos = self._weigh(self.arguments, result)
             call.arguments = fingerprints.of_arguments(self.arguments)
+            call.arguments |= guard.config.loops.exempt_flag(scope.run.task, self.name, self.arguments)
             call.result = fingerprints.of_result("" if result is None else result, failed, self.arguments)
             call.result_chars = len(str(result))
         except Exception:  # an application's object can fail to print, and the call must still be settled

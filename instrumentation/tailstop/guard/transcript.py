@@ -94,9 +94,11 @@ class Transcript:
         whole = one_off and bool(added) and not self.earlier and not self.request.continues
         texts = [bytes(self.request.system).decode(errors="replace")] if whole else []
         for raw, message in added:
-            if message.role == "user" or (whole and message.role == "system"):
-                texts.append("" if self.results else message.text)  # beside tool results, it is the framework's note
-                texts.append(str(xxh3_64_intdigest(_unmarked(raw))) if MEDIA.search(raw) else "")
+            if message.role in ("user", "tool") or (whole and message.role == "system"):
+                texts.append(message.text)
+                texts.append(
+                    str(xxh3_64_intdigest(_unmarked(raw))) if message.role != "tool" and MEDIA.search(raw) else ""
+                )
         return "".join(dict.fromkeys(texts))
 
     def widen(self, earlier: list[int]) -> None:
@@ -160,7 +162,7 @@ def tool_calls_in(
     for index, (call, result) in enumerate(pairs):
         event = ToolCall(start_ns, now, scope.agent, scope.worker, scope.depth, call.name, failed=result.failed)
         event.arguments = fingerprints.of_arguments(call.arguments) or held_arguments.get(call.id, 0)
-        event.result = fingerprints.of_result(result.text, result.failed)
+        event.result = fingerprints.of_result(result.text, result.failed, call.arguments)
         event.result_chars = len(result.text)
         unique = call.id if len(call.id) >= UNIQUE_ID_LENGTH else (transcript.earlier, transcript.reply, scope.worker)
         key = key_of(unique, index, event.arguments, place)

@@ -69,7 +69,7 @@ class Settings:
         self._budgets = {limit.name: budget for budget in config.budgets for limit in limits_of(budget)}
         self._collectors_budgets = {budget.name for budget in first.budgets} if published else None
         self._own_path = own_path
-        self.collectors_config = configs[0] if published else Config()
+        self.collectors_config = configs[0] if published else Config(loops=config.loops)
         self._run_limits: dict[str, tuple[tuple[object, ...], list[AppliedLimit]]] = {}
 
     @cached_property

@@ -128,14 +128,14 @@ def test_a_backtest_counts_kills_successes_and_dollars(replayed, tailstop):
     assert (report["runs"], report["successes"], report["assumed_successes"]) == (5, 3, 1)
     assert [(hit["id"], hit["rule"], hit["step"]) for hit in report["hits"]] == [
         ("long", "short", 26),
-        ("stuck", "loop", 5),
+        ("stuck", "loop", 10),
         ("lost", "short", 26),
     ]
     assert report["killed"] == {
         "runs": 3,
         "successes": 1,
-        "saved_usd": pytest.approx((23 + 14) * STEP_USD),
-        "saved_tokens": (23 + 14) * 1100,
+        "saved_usd": pytest.approx((18 + 14) * STEP_USD),
+        "saved_tokens": (18 + 14) * 1100,
     }
     entries = {entry["name"]: entry for entry in report["entries"]}
     assert (entries["short"]["alone"]["runs"], entries["short"]["added"]["runs"]) == (3, 2)

@@ -26,12 +26,12 @@ def test_kills_alerts_and_charges_outlast_an_outage_and_a_restart(home, postgres
         pipeline.tick()
         postgres.crash()
         try:
-            pipeline.send(run_spans("stuck", 8, loop=True, ended=False), run_spans("killed-before", 1))
+            pipeline.send(run_spans("stuck", 12, loop=True, ended=False), run_spans("killed-before", 1))
             with backlog.open("ab") as file:
                 file.write(b'\n{"type":"Kill","run_')  # as a crash would leave it
             pipeline.send(run_spans("sound", 1, ended=False, **BLUE))
             pipeline.send(run_spans("sound", 1, **BLUE))
-            assert (pipeline.store.run("stuck").kill.step, pipeline.store.run("sound").steps) == (5, 2)
+            assert (pipeline.store.run("stuck").kill.step, pipeline.store.run("sound").steps) == (10, 2)
         finally:
             postgres.start()
         pipeline.restart()
@@ -42,4 +42,4 @@ def test_kills_alerts_and_charges_outlast_an_outage_and_a_restart(home, postgres
         assert pipeline.ledger.do(BudgetUse())[0].cost_usd == pytest.approx(2 * STEP_USD)
         eventually(lambda: any(event["data"].get("rule") == "long" for event in receiver.events))
         eventually(lambda: len(receiver.of_type("run.killed")) == 2)
-        assert {event["run_id"]: event["step"] for event in receiver.of_type("run.killed")}["stuck"] == 5
+        assert {event["run_id"]: event["step"] for event in receiver.of_type("run.killed")}["stuck"] == 10

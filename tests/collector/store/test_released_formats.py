@@ -78,7 +78,8 @@ def upgrade(pipeline):
 
 
 def check_after_crash(home):
-    with closing(Pipeline(home, (home / "tailstop.yaml").read_text())) as pipeline:
+    config = (home / "tailstop.yaml").read_text() + "\nabandon_after_seconds: 1000000000\n"  # the home grows older
+    with closing(Pipeline(home, config)) as pipeline:
         upgrade(pipeline)
         deliver_spooled(lambda body: pipeline.ingest.submit(decode(body)).result())
         assert pipeline.rows("SELECT id, steps, status FROM runs ORDER BY id") == [
@@ -96,9 +97,9 @@ def check_after_crash(home):
 
         since = time.time() - pipeline.run("open").updated_at.timestamp()  # a long pause would count as polling
         [(trace, root)] = pipeline.rows("SELECT DISTINCT trace_id, parent_id FROM spans WHERE run_id = 'open'")
-        more = run_spans("open", 2, loop=True, ended=False)
+        more = run_spans("open", 12, loop=True, ended=False)
         pipeline.send([shifted(span, 1 - since) | {"traceId": trace, "parentSpanId": root} for span in more])
-        assert (pipeline.run("open").kill.rule, pipeline.run("open").kill.step) == ("loop", 5)
+        assert (pipeline.run("open").kill.rule, pipeline.run("open").kill.step) == ("loop", 13)
 
         assert pipeline.run("guarded").kill.reason == "enough (by ops)"
         assert pipeline.control.resume(Resume("guarded", by="ops")).status == "finished"
