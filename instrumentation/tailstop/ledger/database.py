@@ -3,18 +3,17 @@
 import os
 import time
 from collections.abc import Callable, Sequence
+from itertools import chain
 from typing import Any, Protocol, TypeVar
 
 from tailstop.errors import TailstopError
 
-FORMAT = 1
-
 Row = tuple[Any, ...]
 T = TypeVar("T")
 
-SCHEMA = [
+FORMAT_1 = [
     "CREATE TABLE published (format BIGINT NOT NULL, version BIGINT NOT NULL, record BYTEA)",
-    f"INSERT INTO published VALUES ({FORMAT}, 0, NULL)",
+    "INSERT INTO published VALUES (1, 0, NULL)",
     "CREATE TABLE counters (name TEXT PRIMARY KEY, value BIGINT NOT NULL)",
     "INSERT INTO counters VALUES ('changes', {changes}), ('kills', 0), ('refusals', 0), ('identity', {identity})",
     "CREATE TABLE runs (key BYTEA PRIMARY KEY, due_ns BIGINT NOT NULL, changed BIGINT, record BYTEA NOT NULL)",
@@ -32,6 +31,12 @@ SCHEMA = [
     "CREATE INDEX journal_run ON journal (run_key, kind)",
     "CREATE INDEX journal_kind ON journal (kind, at_ns)",
 ]
+FORMAT_2 = [
+    "CREATE TABLE tokens (key BYTEA PRIMARY KEY, record BYTEA NOT NULL)",
+]
+# Each list brings the format before it to its own. A list that has been released never changes.
+MIGRATIONS = [FORMAT_1, FORMAT_2]
+FORMAT = len(MIGRATIONS)
 
 
 class Session(Protocol):
@@ -63,15 +68,19 @@ class Database(Protocol):
     def close(self) -> None: ...
 
 
-def new_ledger(integer: str) -> list[str]:
-    """The statements that make one. `integer` is the database's type for a whole-number key."""
-    identity = int.from_bytes(os.urandom(7))
-    changes = time.time_ns() // 1000  # past the cursor that a store kept from a ledger that was lost
-    return [statement.format(integer=integer, identity=identity, changes=changes) for statement in SCHEMA]
+def migration(found: int, integer: str, place: str) -> list[str]:
+    """The statements that bring a ledger from the format `found`, which is 0 for an empty database, to ours.
 
-
-def check_format(found: int, place: str) -> None:
+    Run them in one transaction, so that a process which is killed halfway leaves the ledger as it was. `integer` is
+    the database's type for a whole-number key.
+    """
     if found > FORMAT:
         raise TailstopError(
             f"the ledger {place} has format {found}, newer than this Tailstop's {FORMAT}; upgrade Tailstop"
         )
+    if found == FORMAT:
+        return []
+    identity = int.from_bytes(os.urandom(7))
+    changes = time.time_ns() // 1000  # past the cursor that a store kept from a ledger that was lost
+    statements = [*chain.from_iterable(MIGRATIONS[found:]), f"UPDATE published SET format = {FORMAT}"]
+    return [statement.format(integer=integer, identity=identity, changes=changes) for statement in statements]

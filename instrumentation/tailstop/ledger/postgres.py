@@ -24,7 +24,7 @@ from psycopg.pq.abc import PGresult
 from tailstop import process
 from tailstop.deadline import on_thread, seconds_left
 from tailstop.errors import TailstopError
-from tailstop.ledger.database import Row, Session, T, check_format, new_ledger
+from tailstop.ledger.database import Row, Session, T, migration
 from tailstop.ledger.errors import LedgerUnreachable, NotAllowed, OperationFailed
 
 CONNECTIONS = 10
@@ -251,6 +251,6 @@ def _prepare(session: Session, place: str) -> None:
     [(schema, table)] = session.rows("SELECT to_regnamespace('tailstop'), to_regclass('tailstop.published')")
     if schema is None:
         session.write("CREATE SCHEMA tailstop")
-    for statement in new_ledger("BIGINT") if table is None else ():
+    found = 0 if table is None else session.rows("SELECT format FROM published")[0][0]
+    for statement in migration(found, "BIGINT", place):
         session.write(statement)
-    check_format(session.rows("SELECT format FROM published")[0][0], place)

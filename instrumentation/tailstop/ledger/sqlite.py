@@ -14,7 +14,7 @@ from typing import Any
 from tailstop import process
 from tailstop.deadline import seconds_left
 from tailstop.errors import TailstopError
-from tailstop.ledger.database import Row, Session, T, check_format, new_ledger
+from tailstop.ledger.database import Row, Session, T, migration
 from tailstop.ledger.errors import LedgerUnreachable, WouldBlock
 
 PATIENCE_SECONDS = 10
@@ -204,7 +204,7 @@ class SqliteInMemory(SqliteFile):
     def _connect(self) -> sqlite3.Connection:
         connection = self._connection = sqlite3.connect(self.path, isolation_level=None, check_same_thread=False)
         weakref.finalize(self, connection.close).atexit = False
-        connection.executescript(";".join(new_ledger("INTEGER")))
+        connection.executescript(";".join(migration(0, "INTEGER", "in memory")))
         self._execute = connection.cursor().execute
         return connection
 
@@ -229,13 +229,18 @@ def _prepare(connection: sqlite3.Connection, path: Path) -> None:
     def is_new() -> bool:
         return not connection.execute("SELECT 1 FROM sqlite_master").fetchall()
 
+    def still_to_do() -> list[str]:
+        found = 0 if is_new() else connection.execute("SELECT format FROM published").fetchall()[0][0]
+        return migration(found, "INTEGER", str(path))
+
     if is_new():
         path.chmod(0o600)
-        connection.executescript("PRAGMA auto_vacuum=FULL; PRAGMA journal_mode=WAL; BEGIN IMMEDIATE")
-        for statement in new_ledger("INTEGER") if is_new() else ():
+        connection.executescript("PRAGMA auto_vacuum=FULL; PRAGMA journal_mode=WAL")
+    if still_to_do():
+        connection.execute("BEGIN IMMEDIATE")
+        for statement in still_to_do():  # another process may have had the lock first
             connection.execute(statement)
         connection.commit()
-    check_format(connection.execute("SELECT format FROM published").fetchall()[0][0], str(path))
     connection.executescript("PRAGMA synchronous=NORMAL; PRAGMA secure_delete=ON")
     connection.execute(f"PRAGMA journal_size_limit={KEPT_LOG_BYTES}")
     connection.execute("PRAGMA wal_autocheckpoint=0")  # see `_checkpoint`
