@@ -2,7 +2,7 @@
 
 Each rejection takes back one edit, until the request is as the application wrote it. If the error names the edit, that
 one goes first. Otherwise they go in the order of `_guess`, with the output limit last, since it guards the ceiling.
-The call is planned and held again each time, and `request.limit_to_send` decides whether it is safe without a limit.
+The call is planned and held again each time, and `CallPlan.limit_to_send` decides whether it is safe without a limit.
 
 A fallback is a change to the call's Quirks. It is remembered only once the provider has accepted the request, so an
 application's own bad request teaches nothing. A request that may have had effects is sent again only for an error that
@@ -18,7 +18,8 @@ from tailstop.errors import log
 from tailstop.guard.charges import LEAST_MODEL_LIMIT
 from tailstop.guard.guard import Guard
 from tailstop.guard.memory import Quirks
-from tailstop.guard.request import CallPlan, ModelRequest
+from tailstop.guard.plan import CallPlan
+from tailstop.guard.request import ModelRequest
 from tailstop.providers import rejections
 
 DOUBT_SECONDS = 600  # a rejection that named no cause may have been chance, so the limit is tried again after this

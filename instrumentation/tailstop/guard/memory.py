@@ -82,6 +82,10 @@ class Quirks(Struct):
     no_shaping: bool = False  # by the policies for context and routing
     refuses_stream_options: bool = False
 
+    @property
+    def doubts_limit(self) -> bool:
+        return bool(self.limit_doubted_until) and time.monotonic() < self.limit_doubted_until
+
 
 class BackgroundCall(Struct):
     run_id: str

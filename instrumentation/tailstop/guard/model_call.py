@@ -31,11 +31,12 @@ from tailstop.core.reply_loops import StreamWatch
 from tailstop.core.rules import LOOP, kills_loops
 from tailstop.errors import report_own_fault
 from tailstop.guard import charges, handover, states
-from tailstop.guard.charges import AttemptEnd, Sent
+from tailstop.guard.charges import AttemptEnd
 from tailstop.guard.driver import Abandoned, Flow, Io, Read, Sleep
 from tailstop.guard.fallbacks import Fallbacks
 from tailstop.guard.guard import Guard
-from tailstop.guard.request import ESCALATION, CallPlan, ModelRequest, plan_call
+from tailstop.guard.plan import ESCALATION, CallPlan, plan_call
+from tailstop.guard.request import ModelRequest
 from tailstop.guard.scope import Scope
 from tailstop.guard.transport import Edits, OpenReply, ReplyStream, Transport, close_connection, sending
 from tailstop.guard.watchdog import Interrupter, next_check_in
@@ -43,7 +44,7 @@ from tailstop.process import in_garbage_collector
 from tailstop.providers import rejections
 from tailstop.providers.errors import ErrorReply
 from tailstop.providers.reading import Reading
-from tailstop.providers.routes import UNKNOWN, find_route
+from tailstop.providers.routes import find_route
 from tailstop.providers.types import Reply
 
 
@@ -131,7 +132,7 @@ class ModelCall:
 
     def _prepare(self) -> Flow[Edits | Refusal]:
         """Our own bug must not break the call, nor lift its ceiling. A request that we fail on is held by its size."""
-        if self._request.route.fetches or self._looks_free:
+        if self._request.route.fetches or self._request.looks_free:
             return self._go_unheld()
         for doing in ("admitting a call", "admitting a call by its size"):
             try:
@@ -149,11 +150,6 @@ class ModelCall:
                 self._move(NEW)
             self._request = self._request.as_unread()
         return self._guard.refusal_after_fault(self.scope) or self._go_unheld()
-
-    @property
-    def _looks_free(self) -> bool:
-        """An unknown route that names no model. It is charged afterwards if its reply reports usage."""
-        return self._request.route.operation == UNKNOWN and not self._request.model
 
     def _go_unheld(self) -> Edits:
         self._call_id = ""
@@ -218,10 +214,7 @@ class ModelCall:
 
     def _edits(self) -> Edits:
         plan, request = self._plan, self._request
-        advice = "\n\n".join(text for _, text in self._advice) if self._advice else ""
-        if request.shown.resumes:  # the rest of a reply is asked for with the same messages as its start
-            advice = plan.memory.advice
-        plan.memory.advice = advice
+        advice = plan.advice_for(request, self._advice)
         edits = request.edits(plan.limit, advice, plan.quirks, self._admitted.capped)
         if not (self._guard.proxy or request.route.direct):
             edits.headers |= handover.name_hold(self.scope.run.id, self._call_id)
@@ -424,13 +417,11 @@ class ModelCall:
         if not self._call_id:
             if reading and ending.status == 200 and reading.reply.ended:
                 yield from guard.background.settle(request.route.fetches, reading)
-                if self._looks_free and charges.reported(reading.reply):
+                if request.looks_free and charges.reported(reading.reply):
                     yield from self._settle_unheld()
             return None
-        if reading and request.shown.background and reading.reply.pending and reading.reply.id:
-            guard.background.add(
-                reading.reply.id, self.scope.run.id, self._settle_late, request.shown.completion_window
-            )
+        if reading and request.shown.background and reading.reply.pending and (reply_id := reading.reply.id):
+            guard.background.add(reply_id, self.scope.run.id, self._settle_late, request.shown.completion_window)
             return None
         may_resend = ending.unseen and not self._killed
         if may_resend and reading and not ending.refused_later and ending.status in rejections.STATUSES:
@@ -470,22 +461,18 @@ class ModelCall:
             reply = self._reading.reply if self._reading else Reply()
             cut_short = ending.overran or self._is_cut_short(reply)
             try:
-                charge = charges.reported(reply) or charges.estimated(self._sent(), ending, self._reading)
+                if not (charge := charges.reported(reply)):
+                    seconds = time.monotonic() - self._began  # a wall clock that is set back would earn a refund
+                    sent = self._plan.sent(self._request, seconds, self._held_output)
+                    charge = charges.estimated(sent, ending, self._reading)
                 step, notes = self._plan.record_reply(guard, self._request, scope, reply, charge)
             except Exception:
                 report_own_fault("working out a call's cost")
                 (step, charge), notes = charges.whole_hold(self._admitted.held), {}
             step.start_ns, step.agent, step.worker, step.depth = self._start_ns, scope.agent, scope.worker, scope.depth
-            status: ledger.RunStatus = yield ledger.Settle(
-                scope.run.id,
-                self._call_id,
-                step,
-                charge.outcome,
-                cut_short,
-                ending.unseen,
-                remember=notes,
-                unheld=unheld,
-            )
+            settle = ledger.Settle(scope.run.id, self._call_id, step, charge.outcome, cut_short, ending.unseen)
+            settle.remember, settle.unheld = notes, unheld
+            status: ledger.RunStatus = yield settle
             took_over, refused_later = self._took_over, bool(ending.refused_later)
             if handover.writes_span(status, took_over=took_over, cut_short=cut_short, refused_later=refused_later):
                 self._plan.write_span(guard, self._request, scope, step, charge, reply)
@@ -514,17 +501,6 @@ class ModelCall:
         """For a background response. With no last word from the provider, it is taken to have used all it could."""
         self._reading, self._ending = last or self._reading, AttemptEnd(status=200)
         return self._settle()
-
-    def _sent(self) -> Sent:
-        cost, request = self._plan.admit.cost, self._request
-        limit = self._plan.limit or cost.output_limit
-        return Sent(
-            input_tokens=self._plan.input_tokens,
-            output_tokens=0 if not cost.output_most else None if limit is None else limit * cost.choices,
-            seconds=time.monotonic() - self._began,  # a wall clock that is set back would earn the run a refund
-            stream=request.streams and not request.shown.background,
-            held_output=self._held_output,
-        )
 
     def _error_reply(self, refusal: Refusal) -> ErrorReply:
         return handover.error_reply(refusal, self._request.route.family, self._request.wire)

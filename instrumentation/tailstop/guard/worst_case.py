@@ -151,3 +151,12 @@ def _may_carry(request: Request, kind: str) -> bool:
 
 def _note_key(key: tuple[str, str]) -> int:
     return key_of("served", *key)
+
+
+def allow_for_one_attempt(cost: ledger.CallCost, request: Request, quirks: Quirks) -> None:
+    """A call that cannot be cut and made again is held as a stream is, with nearly all that is left."""
+    may_go_unlimited = quirks.takes_no_limit or quirks.largest_request or quirks.doubts_limit
+    if request.effects or may_go_unlimited:
+        cost.streams = True
+    if quirks.takes_no_limit and cost.output_limit is None:
+        cost.least_output = max(cost.least_output, input_bound.UNLIMITED_OUTPUT_TOKENS)
