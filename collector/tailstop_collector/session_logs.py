@@ -31,7 +31,7 @@ from tailstop_collector.otlp.spans import STATUS_ERROR, Attributes
 
 _COMPRESSIONS = {b"\x1f\x8b": "gzip", b"\x28\xb5": "zstd"}
 _TELLING_LINES = 50  # one of a log's first lines shows which CLI wrote it
-_DOCUMENT_START = re.compile(rb'\s*\{\s*"sessionId"')
+_DOCUMENT_START = re.compile(rb'\s*\{\s*"(sessionId|projectHash|startTime|lastUpdated|messages|kind|summary)"')
 _TIME = re.compile(rb'"(?:timestamp|startTime)": ?"([^"]{10,40})"')
 _encode = msgspec.json.Encoder().encode
 

@@ -116,9 +116,10 @@ def test_a_call_of_five_minutes_counts_once_beside_the_event_at_its_end(home, tm
 
 def test_geminis_earlier_document_and_the_lines_that_it_became_count_once(home, tmp_path):
     document, chats = logs.gemini_document("talk"), tmp_path / "tmp" / ("ab" * 32) / "chats"
+    document["messages"][1]["type"] = "a name from the future"
     header = {name: value for name, value in document.items() if name != "messages"}
     write(chats / "session-1.jsonl", [header, *document["messages"], {"$set": {"messages": document["messages"]}}])
-    (chats / "session-1.json").write_text(json.dumps(document, indent=2))
+    (chats / "session-1.json").write_text(json.dumps(document, indent=2, sort_keys=True))
     assert run_import(tmp_path / "tmp") == "Imported 2 session logs.\n"
     [run] = stored(home)
     assert (run.steps, run.tool_calls, run.errors, run.output_tokens) == (1, 1, 1, 80)

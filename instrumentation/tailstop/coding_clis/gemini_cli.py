@@ -133,7 +133,8 @@ class _Reader(LogReader):
         if _wrote(line):
             self._take_header(line)
         for message in line.get("$set", line).get("messages", [line]):
-            if message.get("type") in ("user", "gemini") and message["id"] not in self._closed:
+            is_known = message.get("type") in ("user", "gemini") or "tokens" in message
+            if is_known and message["id"] not in self._closed:
                 _tell(message, Thread([]), self._speaker)  # so that a wrong shape raises at its own line
                 self._open[message["id"]] = self._open.get(message["id"], {}) | _without_nulls(message)
                 self._close(len(self._open) - _OPEN_MESSAGES)
