@@ -10,9 +10,11 @@ import pytest
 from click.testing import CliRunner
 
 from tailstop_cli.main import main
+from tailstop_collector.store.duckdb import store as duckdb_store
 from tests.coding_clis import written_logs as logs
 from tests.coding_clis.written_logs import at, claude_line, claude_session, claude_step, codex_session, write
-from tests.collector.normalize.building import JSON, as_json, log
+from tests.collector.normalize.building import BEGAN_NS, JSON, as_json, chat, guarded, log, new_trace
+from tests.collector.normalize.conftest import Receiver
 from tests.collector.normalize.test_import import stored
 from tests.support.pipeline import Pipeline
 
@@ -112,6 +114,18 @@ def test_a_call_of_five_minutes_counts_once_beside_the_event_at_its_end(home, tm
     for send in sends if telemetry_first else sends[::-1]:
         send()
     assert (collector.get("runs/talk")["steps"], collector.get("runs/talk")["spans"]) == (1, 2)
+
+
+def test_calls_that_the_gateway_saw_long_ago_are_not_counted_again(home, new_store, monkeypatch, tmp_path):
+    monkeypatch.setenv("TAILSTOP_STORE", new_store())
+    monkeypatch.setattr(duckdb_store, "RECENT_SPANS", 1)
+    began = logs.BEGAN - BEGAN_NS // 10**9
+    receiver = Receiver(home)
+    receiver.take(guarded("job", new_trace(), began + 0.3, began + 2.2, (9210, 80)))
+    receiver.take(chat(new_trace(), 0, 1))
+    receiver.close()
+    run_import(write(tmp_path / "talk.jsonl", claude_session("talk", steps=1)))
+    assert sorted(run.input_tokens for run in stored(home)) == [100, 9210]
 
 
 def test_geminis_earlier_document_and_the_lines_that_it_became_count_once(home, tmp_path):

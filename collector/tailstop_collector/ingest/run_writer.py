@@ -129,6 +129,8 @@ class RunWriter:
         if self._router is None:
             self._router = Router(lambda session: [run[1:] for run in self._store.runs_of_session(session)])
             self._router.remember(self._store.recent_records())
+        if imported := [one for one in records if one.naming == "session" and one.from_session_log and one.metered]:
+            self._router.remember(self._store.guarded_steps_like(imported))
         traces, session_runs = self._store.routed_elsewhere(records)
         self._router.learn_traces(traces)
         for session_run in session_runs:

@@ -213,6 +213,13 @@ class Store(ABC):
         found = self.query("SELECT span_id FROM spans WHERE span_id IN (SELECT unnest($ids))", {"ids": list(ids)})
         return set(found["span_id"].to_pylist())
 
+    def guarded_steps_like(self, steps: Sequence[Record]) -> list[Record]:
+        """The guards' steps that may be the same calls as these, however long ago they were stored."""
+        sql = """SELECT run_id, record FROM spans WHERE guard <> '' AND kind = 'step'
+            AND end_ns >= $first_ns AND start_ns <= $last_ns AND input_tokens IN (SELECT unnest($counts))"""
+        times = {"first_ns": min(step.start_ns for step in steps), "last_ns": max(step.end_ns for step in steps)}
+        return records_in(self.query(sql, times | {"counts": [step.input_tokens for step in steps]}))
+
     def count(self, where: str = "true", params: Parameters = None) -> int:
         return self.value(f"SELECT count(*) FROM runs WHERE {where}", params)
 
