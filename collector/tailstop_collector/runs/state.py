@@ -11,6 +11,7 @@ from tailstop.core.budgets import LARGEST, NO_CEILINGS, Amount, Ceilings
 from tailstop.core.config import Config
 from tailstop.core.events import NANOS_PER_USD, NS_PER_SECOND, Mark, Step
 from tailstop.core.identity import SILENCE_SECONDS
+from tailstop.core.profile import Profile
 from tailstop.core.runs import Flag, KillRecord, Outcome, RunSummary, Status
 from tailstop.core.story import story
 from tailstop.ledger import Kill, Refusal, RunInfo, RunState
@@ -78,8 +79,14 @@ _encode_memo = msgspec.msgpack.Encoder().encode
 _decode_memo = msgspec.msgpack.Decoder(Memo).decode
 
 
-def pack_memo(memo: Memo) -> bytes:
-    return _MEMO_PREFIX + _encode_memo(memo)
+def pack_memo(memo: Memo, *, ended: bool) -> bytes:
+    """The profile is most of a memo. An ended run seldom goes on, so `Tracked.restore` then works it out again."""
+    facts = memo.fold.now.facts
+    profile, facts.profile = facts.profile, None if ended else facts.profile
+    try:
+        return _MEMO_PREFIX + _encode_memo(memo)
+    finally:
+        facts.profile = profile
 
 
 def unpack_memo(packed: bytes) -> Memo:
@@ -160,6 +167,12 @@ class Tracked:
     def restore(self, records: list[Record]) -> None:
         """`records` are those that the memo's fold has seen."""
         self._assemble(records)
+        now = self.memo.fold.now
+        if now.facts.profile is None:
+            now.facts.profile = Profile()
+            for event in self.assembly.events[: now.events]:
+                if not isinstance(event, Mark):
+                    now.facts.profile.add(event)
         if self.memo.outdated:  # they are folded again, and what the rules say of them has been dealt with
             self.memo.fold.restarts.append(Restart(len(self.assembly.events)))
             self.memo.outdated = False
@@ -267,7 +280,7 @@ class Tracked:
             by_session=summary.by_session,
             cost_nanos=min(summary.cost_nanos, MOST),
             tokens=summary.input_tokens + summary.output_tokens,
-            memo=pack_memo(memo),
+            memo=pack_memo(memo, ended=summary.ended),
         )
         return RunRow(run, now.facts.peaks(), _uses(self._models), _uses(now.tools), bookkeeping, spending)
 

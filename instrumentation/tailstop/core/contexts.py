@@ -7,6 +7,7 @@ from the cache.
 """
 
 from collections.abc import Iterable
+from copy import copy
 from typing import Literal
 
 from msgspec import Struct
@@ -97,21 +98,27 @@ class Context(Struct, array_like=True, gc=False):
                 segment.nanos += segment.tokens * (unread_rate - read_rate)
                 unread_tokens -= segment.tokens
         if len(self.segments) > self.merge_at:
-            self.segments[:-ORDERED_SEGMENTS] = merged(self.segments[:-ORDERED_SEGMENTS])
+            self.segments[:-ORDERED_SEGMENTS] = _merged(self.segments[:-ORDERED_SEGMENTS])
             self.merge_at = len(self.segments) + ORDERED_SEGMENTS
 
-    def settled(self) -> list[Segment]:
-        """Its segments with their whole figures, as if it were carried no further."""
-        calls, price = self.calls, self.price
-        return [
-            Segment(
-                one.source, one.tool, one.added, 0, one.carried + one.tokens * calls, one.nanos + one.tokens * price
-            )
-            for one in self.segments
-        ]
+
+def totals(contexts: Iterable[Context], earlier: Iterable[Segment]) -> list[Segment]:
+    """The whole figures for each source and tool, as if no token were carried further. `earlier` are such totals."""
+    found = {(one.source, one.tool): copy(one) for one in earlier}
+    for context in contexts:
+        calls, price = context.calls, context.price
+        for one in context.segments:
+            carried, nanos = one.carried + one.tokens * calls, one.nanos + one.tokens * price
+            if (total := found.get(key := (one.source, one.tool))) is None:
+                found[key] = Segment(one.source, one.tool, one.added, 0, carried, nanos)
+            else:
+                total.added += one.added
+                total.carried += carried
+                total.nanos += nanos
+    return list(found.values())
 
 
-def merged(segments: Iterable[Segment]) -> list[Segment]:
+def _merged(segments: Iterable[Segment]) -> list[Segment]:
     """One for each source and tool. The first of each takes in the others."""
     firsts: dict[tuple[str, str], Segment] = {}
     for one in segments:

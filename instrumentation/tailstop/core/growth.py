@@ -37,7 +37,7 @@ def context_asking(contexts: Sequence[Context], call: ToolCall) -> Context:
     def distance(context: Context) -> tuple[bool, int]:
         return (context.agent, context.worker) != (call.agent, call.worker), abs(call.start_ns - context.end_ns)
 
-    return contexts[0] if len(contexts) == 1 else min(reversed(contexts), key=distance)
+    return min(reversed(contexts), key=distance)
 
 
 def is_replaced(context: Context, step: Step, prompt: Prompt | None) -> bool:
@@ -72,11 +72,13 @@ def grow(context: Context, step: Step, prompt: Prompt | None) -> tuple[int, int]
     else:
         reply, results = _share_guessed(context, step, growth)
     context.add("replies", "", reply)
-    if results:
+    if len(context.results) == 1:
+        _add_result(context, context.results[0], results)
+    elif results:
         _add_results(context, results)
     if messages := growth - reply - results:
         context.add("messages", "", messages)
-    return min(kept, context.tokens), results
+    return kept if kept < context.tokens else context.tokens, results
 
 
 def _relation(context: Context, step: Step, prompt: Prompt | None) -> int:
@@ -140,7 +142,7 @@ def _share_measured(context: Context, prompt: Prompt, growth: int) -> tuple[int,
 
 
 def _share_guessed(context: Context, step: Step, growth: int) -> tuple[int, int]:
-    reply, sized = min(context.reply_tokens, growth), _result_tokens(context.results)
+    reply, sized = context.reply_tokens if context.reply_tokens < growth else growth, _result_tokens(context.results)
     if context.reasoning_tokens and growth - reply - context.reasoning_tokens >= 0.75 * sized:  # it was kept
         reply += context.reasoning_tokens
     elif growth - reply < 0.75 * sized <= growth:  # some of the output was reasoning that was not counted apart
@@ -154,9 +156,7 @@ def _share_guessed(context: Context, step: Step, growth: int) -> tuple[int, int]
 
 def _add_results(context: Context, tokens: int) -> None:
     results = context.results
-    if len(results) == 1:
-        _add_result(context, results[0], tokens)
-    elif not results or any(result.chars is None for result in results):
+    if not results or any(result.chars is None for result in results):
         tool = results[0].tool if len({result.tool for result in results}) == 1 else ""
         context.add("failed_result" if results and all(one.failed for one in results) else "result", tool, tokens)
     else:

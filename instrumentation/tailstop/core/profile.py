@@ -5,13 +5,14 @@ Each step goes on with a context or opens one (`growth.py`). Its input is paid b
 segments up. Whatever cannot be placed, such as fees and steps whose usage is a guess, is the part `other`.
 """
 
-from copy import copy
+from functools import partial
+from operator import is_
 from typing import Literal
 
 from msgspec import Struct
 
 from tailstop.core.cache_misses import SLACK_TOKENS, Miss, find_miss
-from tailstop.core.contexts import RESULTS, Context, Result, Segment, merged
+from tailstop.core.contexts import RESULTS, Context, Result, Segment, totals
 from tailstop.core.events import Billed, Step, ToolCall
 from tailstop.core.growth import TOKENS_PER_CHAR, context_asking, context_of, grow, is_replaced
 
@@ -48,7 +49,6 @@ class Profile(Struct, array_like=True, gc=False):
     lost: dict[tuple[str, str], tuple[int, int]] = {}  # steps and nanodollars, by kind of waste and its subject
     reports_cache: bool = False
     largest_result_tokens: int | None = None
-    largest_context_tokens: int = 0
 
     @property
     def cache_rate(self) -> float | None:
@@ -71,8 +71,7 @@ class Profile(Struct, array_like=True, gc=False):
 
     def segments(self) -> list[Segment]:
         """The run's totals, one for each source and tool."""
-        settled = [segment for context in self.contexts for segment in context.settled()]
-        return merged(settled + [copy(segment) for segment in self.closed] if self.closed else settled)
+        return totals(self.contexts, self.closed)
 
     def parts(self, segments: list[Segment], cost_nanos: int) -> list[Part]:
         """They add up to `cost_nanos`."""
@@ -110,9 +109,9 @@ class Profile(Struct, array_like=True, gc=False):
         return [(*key, *figures) for key, figures in lost.items()]
 
     def _add_result(self, call: ToolCall) -> None:
-        if call.result_chars is not None:
-            self._note_result_size(int(call.result_chars * TOKENS_PER_CHAR))
-        if not self.contexts:
+        if (chars := call.result_chars) is not None and chars * TOKENS_PER_CHAR > (self.largest_result_tokens or -1):
+            self.largest_result_tokens = int(chars * TOKENS_PER_CHAR)
+        if not (contexts := self.contexts):
             return
         tool = call.tool
         if tool not in self.tools:
@@ -120,13 +119,9 @@ class Profile(Struct, array_like=True, gc=False):
                 self.tools.append(tool)
             else:
                 tool = OTHER_NAMES
-        results = context_asking(self.contexts, call).results
+        results = (contexts[0] if len(contexts) == 1 else context_asking(contexts, call)).results
         if len(results) < MAX_RESULTS:
             results.append(Result(tool, call.result_chars, call.failed))
-
-    def _note_result_size(self, tokens: int) -> None:
-        if self.largest_result_tokens is None or tokens > self.largest_result_tokens:
-            self.largest_result_tokens = tokens
 
     def _add_step(self, step: Step, billed: Billed) -> Miss | None:
         fresh_nanos, read_nanos, write_nanos, output_nanos, _ = billed.cost_parts
@@ -148,8 +143,6 @@ class Profile(Struct, array_like=True, gc=False):
         tokens = step.context_tokens
         if not 0 < tokens <= billed.input_tokens:
             return None
-        if tokens > self.largest_context_tokens:
-            self.largest_context_tokens = tokens
         context, kept = self._context_for(step, billed)
         miss = find_miss(context, step, billed, kept, unread_rate) if kept - read > SLACK_TOKENS else None
         if miss:
@@ -174,26 +167,31 @@ class Profile(Struct, array_like=True, gc=False):
             context.add("messages", "", tokens - fixed)
             return context, 0
         if context is not contexts[-1]:
-            contexts.sort(key=lambda other: other is context)
+            contexts.sort(key=partial(is_, context))
         kept, result_tokens = grow(context, step, prompt)
         if results:
             if len(results) == 1 and results[0].chars is None:
-                self._note_result_size(result_tokens)
+                self.largest_result_tokens = max(self.largest_result_tokens or 0, result_tokens)
             results.clear()
         return context, kept
 
     def _open(self, step: Step, prompt_tokens: int, added: int) -> Context:
         contexts = self.contexts
         if len(contexts) >= MAX_CONTEXTS_OF_AGENT:
-            own = [other for other in contexts if (other.agent, other.worker) == (step.agent, step.worker)]
-            if len(own) >= MAX_CONTEXTS_OF_AGENT or len(contexts) >= MAX_CONTEXTS:
-                full = own if len(own) >= MAX_CONTEXTS_OF_AGENT else contexts
-                idle = min(full, key=lambda other: bool(other.results or other.tools_asked))
-                contexts[:] = [other for other in contexts if other is not idle]
-                self.closed = merged(self.closed + idle.settled())
+            self._make_room(step)
         prompt = Segment("prompt", "", added, prompt_tokens, 0, 0.0)
         contexts.append(context := Context(step.agent, step.worker, step.depth, [prompt]))
         return context
+
+    def _make_room(self, step: Step) -> None:
+        """Closes the oldest context that waits for no tool, or else the oldest."""
+        contexts = self.contexts
+        own = [other for other in contexts if other.worker == step.worker and other.agent == step.agent]
+        if len(own) >= MAX_CONTEXTS_OF_AGENT or len(contexts) >= MAX_CONTEXTS:
+            full = own if len(own) >= MAX_CONTEXTS_OF_AGENT else contexts
+            idle = next((other for other in full if not (other.results or other.tools_asked)), full[0])
+            contexts[:] = [other for other in contexts if other is not idle]
+            self.closed = totals([idle], self.closed)
 
     def _new_model(self, name: str) -> ModelSpend:
         return self.models.setdefault(name if len(self.models) < MAX_NAMES else OTHER_NAMES, ModelSpend())

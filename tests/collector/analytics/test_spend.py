@@ -197,6 +197,10 @@ def test_a_story_says_what_set_the_run_apart(pipeline):
         "$1.04, 112 times the median: 20 steps (usually 3) at up to 156k tokens of context (usually 2.4k)."
         " Carrying `read` results cost $0.99."
     )
+    before = parts_of(spent(pipeline))
+    pipeline.restart()
+    pipeline.writer.set_outcome("large", "success")  # which writes its row again
+    assert {part.tool or part.kind: part.usd for part in spent(pipeline).parts} == before
     assert other.story == "$0.0093, about the median: 3 steps at up to 2.4k tokens of context."
 
 

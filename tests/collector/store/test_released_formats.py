@@ -5,6 +5,9 @@ acknowledged the run "last". The agent of "held" was then ended the same way, du
 archive also has a dump of PostgreSQL, and ClickHouse's tables as statements.
 """
 
+import signal
+import subprocess
+import sys
 import tarfile
 import time
 from contextlib import closing
@@ -15,6 +18,7 @@ import pytest
 
 from tailstop.export import deliver_spooled
 from tailstop.ledger import BudgetUse, GetRuns, Resume, Tick
+from tailstop_collector.analytics.spend import of_run, spend
 from tailstop_collector.ingest.upgrade import OUTDATED, Upgrade
 from tailstop_collector.otlp.decoding import decode
 from tests.support.agent_spans import STEP_USD, run_spans
@@ -54,6 +58,45 @@ def test_a_home_that_kill_9_left_opens_whole(home):
     check_after_crash(home)
 
 
+# Opens the store and upgrades its runs, and is killed just after the statement or the commit that holds a given text.
+DYING = """
+import os, pathlib, signal, sys
+import duckdb
+from tailstop_collector.ingest import upgrade
+from tailstop_collector.store.clickhouse.database import ClickHouse
+from tests.support.pipeline import Pipeline
+
+def die_after(owner, name):
+    method = getattr(owner, name)
+    def dying(self, first, *more):
+        result = method(self, first, *more)
+        if sys.argv[1] in str(first):
+            os.kill(os.getpid(), signal.SIGKILL)
+        return result
+    setattr(owner, name, dying)
+
+die_after(duckdb.DuckDBPyConnection, "execute")
+die_after(ClickHouse, "execute")
+die_after(upgrade.RunWriter, "upgrade")
+upgrade.SPANS_AT_ONCE = 1
+home = pathlib.Path(os.environ["TAILSTOP_HOME"])
+pipeline = Pipeline(home, (home / "tailstop.yaml").read_text())
+upgrade.Upgrade(pipeline.store, pipeline.writer).work(seconds=60)
+"""
+
+
+def die_while_migrating(*places):
+    for place in places:
+        ended = subprocess.run([sys.executable, "-c", DYING, place], cwd=Path(__file__).parents[3], check=False)
+        assert ended.returncode == -signal.SIGKILL, place
+
+
+def test_a_migration_that_is_killed_halfway_goes_on(home):
+    unpack("crashed-home-format-1.tar.xz", home)
+    die_while_migrating("SET staged", "DROP TABLE runs", "['open']")
+    check_after_crash(home)
+
+
 def test_a_fleet_that_kill_9_left_opens_whole(home, postgres, clickhouse, monkeypatch):
     unpack("fleet-format-1.tar.xz", home)
     ledger, store = postgres.new_database(), clickhouse.new_database()
@@ -63,6 +106,7 @@ def test_a_fleet_that_kill_9_left_opens_whole(home, postgres, clickhouse, monkey
         clickhouse.execute(statement.read_bytes(), store)
     monkeypatch.setenv("TAILSTOP_LEDGER", ledger)
     monkeypatch.setenv("TAILSTOP_STORE", store)
+    die_while_migrating("REPLACE VIEW runs ", "['open']")
     check_after_crash(home)
 
 
@@ -75,6 +119,9 @@ def upgrade(pipeline):
     assert pipeline.store.count(OUTDATED)
     Upgrade(pipeline.store, pipeline.writer).work(seconds=60)
     assert (pipeline.store.count(OUTDATED), pipeline.rows(known)) == (0, before)
+    sound = spend(pipeline.store, *of_run("sound"))
+    assert {part.kind: part.usd for part in sound.parts} == pytest.approx({"prompt": 3 * 2e-3, "output": 3 * 8e-4})
+    assert [waste.kind for waste in spend(pipeline.store, *of_run("stuck")).waste] == ["loops", "after_kill"]
 
 
 def check_after_crash(home):
