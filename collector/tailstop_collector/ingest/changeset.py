@@ -11,7 +11,7 @@ from tailstop_collector.ingest.write_queue import QueuedRequest
 from tailstop_collector.normalize.record import Record
 from tailstop_collector.runs.assign import Reassignment
 from tailstop_collector.runs.judging import Judging
-from tailstop_collector.runs.state import RunRow, Tracked
+from tailstop_collector.runs.state import FORMAT_VERSION, RunRow, Tracked
 from tailstop_collector.store import Store
 from tailstop_collector.store.base import Commit, MovedSpans, StoredRun
 from tailstop_collector.store.tables import frames_of
@@ -140,12 +140,16 @@ class Changeset:
         self._refold(run)
 
     def upgrade(self, ids: list[str]) -> None:
-        """Writes these runs' rows in the present format. Their verdicts stand, and they are not charged again."""
-        for run in self.stored(ids):
+        """Writes these runs' outdated rows again. Their verdicts stand, and they are not charged again."""
+        rows = self._store.rows_of(ids, "id, format, status").to_pylist()
+        statuses = {row["id"]: row["status"] for row in rows if row["format"] < FORMAT_VERSION}
+        for run in self.stored(statuses):
             if run.revision and run.summary.is_run:
                 self.judging.catch_up(run)
-                last_seq = run.revision
-                self._add_row(run).bookkeeping.last_seq = last_seq
+                last_seq, row = run.revision, self._add_row(run)
+                row.bookkeeping.last_seq = last_seq
+                if not (run.summary.ended or run.memo.kill or run.memo.was_killed):  # only upkeep ends a silent run
+                    row.run.status = statuses[run.id]
 
     def finish(self) -> None:
         commit, runs = self.commit, self._changed.values()

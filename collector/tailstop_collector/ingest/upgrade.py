@@ -29,9 +29,7 @@ class Upgrade:
         if not self._portions and now >= self._check_due:
             self._portions, self._check_due = self._find(), now + RECHECK_SECONDS
         while self._portions and time.monotonic() < now + seconds:
-            rows = self._store.rows_of(self._portions.pop(), "id, format").to_pylist()
-            if ids := [row["id"] for row in rows if row["format"] < FORMAT_VERSION]:
-                self._writer.upgrade(ids)
+            self._writer.upgrade(self._portions.pop())
 
     def _find(self) -> list[list[str]]:
         """The last is done first. Those are the running runs, whose time limits need their facts."""
