@@ -48,7 +48,7 @@ def import_paths(paths: Iterable[Path], *, with_content: bool, progress: Callabl
 class _Import:
     def __init__(self, take: Take, with_content: bool, progress: Callable[[float], None]) -> None:
         self._take, self._progress = take, progress
-        self._requests = Requests(with_content=with_content)
+        self._requests = Requests(ConfigFile().current(), with_content=with_content)
         self._outcome = Outcome()
         self._done = self._total = 0  # bytes
 

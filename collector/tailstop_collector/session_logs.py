@@ -23,6 +23,7 @@ from tailstop.coding_clis.session_log import FAULTS, Call, Line, Reply, ToolUse,
 from tailstop.coding_clis.types import SUBAGENT, CodingCli
 from tailstop.core import attributes as own
 from tailstop.core import fingerprints
+from tailstop.core.config import Config
 from tailstop_collector.normalize.conventions.coding_clis import SCOPE
 from tailstop_collector.normalize.details import MAX_VALUE_CHARS
 from tailstop_collector.otlp.decoding import JSON
@@ -124,14 +125,14 @@ def _parsed(text: bytes) -> Line | None:
 class Requests:
     """Gathers the calls of any number of logs into requests of a size that ingest likes."""
 
-    def __init__(self, *, with_content: bool) -> None:
-        self._with_content = with_content
+    def __init__(self, config: Config, *, with_content: bool) -> None:
+        self._config, self._with_content = config, with_content
         self._spans: dict[str, list[msgspec.Raw]] = {}  # by task
         self._count = self._bytes = 0
 
     def add(self, call: Call) -> bool:
         """Whether the request is now full."""
-        span = _encode(_span(call, self._with_content))
+        span = _encode(_span(call, self._config, self._with_content))
         self._spans.setdefault(call.speaker.task, []).append(msgspec.Raw(span))
         self._count, self._bytes = self._count + 1, self._bytes + len(span)
         return self._count >= PIECE_ITEMS or self._bytes >= PIECE_BYTES
@@ -149,7 +150,7 @@ class Requests:
         return piece
 
 
-def _span(call: Call, with_content: bool) -> dict[str, Any]:
+def _span(call: Call, config: Config, with_content: bool) -> dict[str, Any]:
     speaker = call.speaker
     attributes = {
         "gen_ai.conversation.id": speaker.session,
@@ -163,7 +164,7 @@ def _span(call: Call, with_content: bool) -> dict[str, Any]:
         attributes |= _of_reply(call, with_content)
     else:
         operation, subject, failed = "execute_tool", call.tool, call.failed
-        attributes |= _of_tool_use(call, with_content)
+        attributes |= _of_tool_use(call, config, with_content)
     return {
         "traceId": xxh3_128_hexdigest(speaker.session.encode(errors="replace")),
         "spanId": xxh3_64_hexdigest(f"{operation} {call.key}".encode()),
@@ -191,11 +192,12 @@ def _of_reply(reply: Reply, with_content: bool) -> Attributes:
     return attributes
 
 
-def _of_tool_use(use: ToolUse, with_content: bool) -> Attributes:
+def _of_tool_use(use: ToolUse, config: Config, with_content: bool) -> Attributes:
+    exempt = config.loops.exempt_flag(use.speaker.task, use.tool, use.arguments)
     attributes = {
         "gen_ai.tool.name": use.tool,
         "gen_ai.tool.call.id": use.call_id,
-        own.ARGUMENTS: fingerprints.of_arguments(use.arguments),
+        own.ARGUMENTS: fingerprints.of_arguments(use.arguments) | exempt,
         own.RESULT: fingerprints.of_result(use.result, use.failed, use.arguments),
         own.RESULT_CHARS: len(text_of(use.result)),
     }

@@ -91,6 +91,14 @@ def test_a_loop_in_a_log_is_flagged_and_not_killed(home, tmp_path):
     assert (run.looped, run.kill, run.errors) == (True, None, 25)
 
 
+def test_a_command_that_is_exempt_by_its_arguments_is_no_loop(home, tmp_path):
+    (home / "tailstop.yaml").write_text("loops: {exempt: [{tool: Bash, arguments: {command: 'gh pr checks*'}}]}")
+    for session, command in {"exempt": "gh pr checks 7", "other": "make"}.items():
+        lines = claude_session(session, 25, command=command, result="Exit code 8\npending", failed=True)
+        run_import(write(tmp_path / f"{session}.jsonl", lines))
+    assert {run.id: run.looped for run in stored(home)} == {"exempt": False, "other": True}
+
+
 @pytest.mark.parametrize("count_first", [True, False])
 def test_codexs_repeated_counts_and_a_forks_copies_are_no_calls(home, tmp_path, count_first):
     parent = codex_session("parent", 3, count_first=count_first)

@@ -276,6 +276,7 @@ def _read_imported(record: Record, attributes: Attributes) -> None:
     if record.kind == "tool":
         record.arguments, record.result = _number(get(own.ARGUMENTS)), _number(get(own.RESULT))
         record.result_chars = count_of(get(own.RESULT_CHARS)) if record.result else None
+        record.failed |= fingerprints.is_failure(record.result)
     else:
         record.user_message, record.reply = _number(get(own.USER_MESSAGE)), _number(get(own.REPLY))
         record.tools_asked, record.new_turn = count_of(get(own.TOOLS_ASKED)), bool(get(own.NEW_TURN))
