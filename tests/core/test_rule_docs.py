@@ -7,7 +7,7 @@ PAGE = (Path(__file__).parents[2] / "docs" / "rules.md").read_text(encoding="utf
 
 
 def test_every_fact_and_setting_is_documented():
-    for name, meaning in (RUN_FACTS | WINDOW_FACTS).items():
+    for name, meaning in [*RUN_FACTS.items(), *WINDOW_FACTS.items()]:
         assert f"| `{name}` | {meaning} |" in PAGE
     for name, sign in SIGNS.items():
         assert f"| `{name}` | {sign.meaning} |" in PAGE

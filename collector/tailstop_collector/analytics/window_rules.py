@@ -9,11 +9,15 @@ from typing import Any
 
 from tailstop.core.config import Config
 from tailstop.core.events import NANOS_PER_USD, NS_PER_SECOND
-from tailstop.core.expressions import compiled, explained
+from tailstop.core.expressions import BEFORE, Fact, Statistic, compiled, explained, leaves
 from tailstop.core.rules import Rule, window_seconds
+from tailstop.core.selectors import matches_any
 from tailstop.ledger import Alerts, Ledger, SetAlerts
 from tailstop_collector.analytics.baselines import aggregate
 from tailstop_collector.store import Store
+
+Leaf = Fact | Statistic
+Figures = dict[str, float]
 
 _FIGURES = {
     "runs": "count(*)",
@@ -23,11 +27,20 @@ _FIGURES = {
     "kill_rate": "avg(CAST(status = 'killed' AS INTEGER))",
     "cost_variance": "coalesce(var_samp(cost_usd), 0)",
     "spend_usd": f"coalesce(sum(window_nanos), 0) / {NANOS_PER_USD}",
+    "cache_rate": "sum(runs.cache_rate * input_tokens) / nullif(sum(input_tokens) FILTER (runs.cache_rate >= 0), 0)",
+    "wasted_usd": "sum(runs.wasted_usd)",
 }
+# The list in a run's row, the tool of one of its entries, and the figure.
+_TOOL_FIGURES = {
+    "tool_uses": ("tool_use", "one.name", "sum(one.uses)"),
+    "tool_error_rate": ("tool_use", "one.name", "sum(one.errors) / sum(one.uses)"),
+    "tool_results_usd": ("parts", "one.tool", f"sum(one.nanos) FILTER (one.kind = 'tool_results') / {NANOS_PER_USD}"),
+}
+_SUMS = {"runs", "cost_variance", "spend_usd", "wasted_usd", "tool_uses", "tool_results_usd"}  # 0 over no runs
 _WITH_SPEND = """
     runs LEFT JOIN (
         SELECT run_id, sum(cost_nanos) AS window_nanos FROM spans
-        WHERE counted AND end_ns >= {since_ns:d} GROUP BY run_id
+        WHERE counted AND end_ns >= {since_ns:d} {until} GROUP BY run_id
     ) AS spent ON run_id = id
 """
 
@@ -54,27 +67,60 @@ def firing(store: Store, rule: Rule, now_ns: int) -> dict[str, str]:
     }
 
 
-def _groups(store: Store, rule: Rule, now_ns: int) -> Iterator[tuple[str, dict[str, float]]]:
-    since_ns = max(0, now_ns - window_seconds(rule.over or "") * NS_PER_SECOND)
-    where, parameters = _selected(store, rule, datetime.fromtimestamp(since_ns / NS_PER_SECOND, UTC))
+def _groups(store: Store, rule: Rule, now_ns: int) -> Iterator[tuple[str, Figures]]:
+    """A group that has runs in only one of the two windows has none in the other."""
+    length_ns = window_seconds(rule.over or "") * NS_PER_SECOND
+    since_ns, now, before = max(0, now_ns - length_ns), list[Leaf](), list[Leaf]()
+    for leaf in dict.fromkeys(leaves(rule.condition)):
+        if isinstance(leaf, Statistic) and not isinstance(leaf.fact, str):
+            before.append(leaf.fact)
+        else:
+            now.append(leaf)
+    present = _figures(store, rule, now, since_ns, None)
+    past = _figures(store, rule, before, max(0, since_ns - length_ns), since_ns) if before else {}
+    for group in present | past:
+        figures = _complete(present.get(group, {}), now)
+        yield group, figures | {f"{BEFORE}({name})": x for name, x in _complete(past.get(group, {}), before).items()}
+
+
+def _complete(found: Figures, wanted: list[Leaf]) -> Figures:
+    return {name: found.get(name, 0.0 if name in _SUMS else math.nan) for name in map(str, wanted)}
+
+
+def _figures(store: Store, rule: Rule, wanted: list[Leaf], since_ns: int, until_ns: int | None) -> dict[str, Figures]:
+    """By group. A figure that is not known is left out."""
+    where, parameters = _selected(store, rule, since_ns, until_ns)
     per = rule.per or "task"
     if per in ("task", "session"):
         group = per
     else:
         group, parameters = ("'all'", parameters) if per == "all" else ("labels[$per]", parameters | {"per": per})
-    columns = {name: f"CAST({_FIGURES[name]} AS DOUBLE)" for name in rule.facts}
-    columns |= {str(statistic): aggregate(statistic) for statistic in rule.statistics}
-    selected = [f"{group} AS group_name", *(f'{sql} AS "{name}"' for name, sql in columns.items())]
-    source = _WITH_SPEND.format(since_ns=since_ns) if "spend_usd" in columns else "runs"
-    sql = f"SELECT {', '.join(selected)} FROM {source} WHERE {where}"
-    for row in store.query(sql if per == "all" and columns else f"{sql} GROUP BY group_name", parameters).to_pylist():
-        if (name := row.pop("group_name")) is not None:
-            yield name, {figure: math.nan if value is None else value for figure, value in row.items()}
+    columns = {str(leaf): aggregate(leaf) for leaf in wanted if isinstance(leaf, Statistic)}
+    columns |= {name: _FIGURES[name] for name in ["runs", *map(str, wanted)] if name in _FIGURES}
+    until = "" if until_ns is None else f"AND end_ns < {until_ns:d}"
+    source = _WITH_SPEND.format(since_ns=since_ns, until=until) if "spend_usd" in columns else "runs"
+    queries = [f"SELECT {group} AS group_name, {_named(columns)} FROM {source} WHERE {where}"]
+    for name in filter(_TOOL_FIGURES.__contains__, map(str, wanted)):
+        listed, tool, figure = _TOOL_FIGURES[name]
+        chosen = f"list_contains($tools, {tool})" if "tools" in parameters else "true"
+        entries = f"SELECT {group} AS group_name, unnest({listed}) AS one FROM runs WHERE {where}"
+        queries.append(f"SELECT group_name, {_named({name: figure})} FROM ({entries}) AS listed WHERE {chosen}")
+    groups: dict[str, Figures] = {"all": {}} if per == "all" else {}
+    for sql in queries:
+        for row in store.query(f"{sql} GROUP BY group_name", parameters).to_pylist():
+            if (name := row.pop("group_name")) is not None:
+                groups.setdefault(name, {}).update((key, value) for key, value in row.items() if value is not None)
+    return groups
 
 
-def _selected(store: Store, rule: Rule, since: datetime) -> tuple[str, dict[str, Any]]:
+def _named(columns: dict[str, str]) -> str:
+    return ", ".join(f'CAST({sql} AS DOUBLE) AS "{name}"' for name, sql in columns.items())
+
+
+def _selected(store: Store, rule: Rule, since_ns: int, until_ns: int | None) -> tuple[str, dict[str, Any]]:
     """Patterns are matched here and not in SQL, so that they mean the same as in every other rule."""
-    clauses = ["updated_at >= $since"]
+    since = datetime.fromtimestamp(since_ns / NS_PER_SECOND, UTC)
+    clauses = ["updated_at >= $since", *([] if until_ns is None else [f"start_ns < {until_ns:d}"])]
     parameters: dict[str, Any] = {"since": since}
     patterns = [(None, rule.task)] if rule.task != "*" else []
     for index, (label, pattern) in enumerate([*patterns, *rule.labels.items()]):
@@ -84,4 +130,11 @@ def _selected(store: Store, rule: Rule, since: datetime) -> tuple[str, dict[str,
         matching = [value for value in seen if fnmatchcase(value, pattern)]
         clauses.append(f"list_contains($values_{index}, {column})" if matching else "false")
         parameters |= {f"values_{index}": matching, **named} if matching else {}
+    if rule.tool:
+        uses = "(SELECT id_key AS user_key, unnest(tool_use) AS one FROM runs WHERE updated_at >= $since) AS uses"
+        seen = store.query(f"SELECT DISTINCT one.name AS seen FROM {uses}", {"since": since})["seen"].to_pylist()
+        tools = [name for name in seen if matches_any(name, [rule.tool])]
+        users = f"id_key IN (SELECT user_key FROM {uses} WHERE list_contains($tools, one.name))"
+        clauses.append(users if tools else "false")
+        parameters |= {"tools": tools} if tools else {}
     return " AND ".join(clauses), parameters

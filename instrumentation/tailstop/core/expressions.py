@@ -17,6 +17,7 @@ MAX_DEPTH = 32
 MAX_NUMBER = 1e18
 
 STATISTIC = re.compile(r"p[1-9][0-9]?|mean|max")
+BEFORE = "before"  # the same figure, in the window before
 COMPARISONS = ("<", "<=", ">", ">=", "==", "!=")
 
 _TOKEN = re.compile(r"[0-9.][0-9A-Za-z_.]*%?|[A-Za-z_][A-Za-z0-9_]*|[<>=!]=|&&|\|\||\S")
@@ -38,10 +39,10 @@ class Fact(Struct, frozen=True):
 
 
 class Statistic(Struct, frozen=True):
-    """A figure over many runs, such as p99(steps)."""
+    """A figure over many runs, such as p99(steps) or before(spend_usd)."""
 
     function: str
-    fact: str
+    fact: "str | Fact | Statistic"  # a name, except in `before`
 
     def __str__(self) -> str:
         return f"{self.function}({self.fact})"
@@ -136,7 +137,17 @@ class _Parser:
         if not self.token.isidentifier() or self.token in _BINDING:
             raise self.unexpected("a fact or a number")
         name = self.advance()
+        if name == BEFORE and self.token == "(":
+            return self.before(depth)
         return self.statistic(name) if self.token == "(" else Fact(_known(name, self.facts))
+
+    def before(self, depth: int) -> Statistic:
+        self.advance()
+        figure = self.expression(0, depth + 1)
+        if not isinstance(figure, Fact | Statistic) or (isinstance(figure, Statistic) and figure.function == BEFORE):
+            raise ValueError('"before" takes one figure, as in "before(spend_usd)" or "before(p95(steps))"')
+        self.expect(")")
+        return Statistic(BEFORE, figure)
 
     def statistic(self, function: str) -> Statistic:
         if not STATISTIC.fullmatch(function):
@@ -144,6 +155,8 @@ class _Parser:
         self.advance()
         if not self.token.isidentifier():
             raise self.unexpected("a fact")
+        if self.token in self.facts and self.token not in self.measurable:
+            raise ValueError(f'"{self.token}" is a figure of many runs; compare it with "before({self.token})"')
         fact = _known(self.advance(), self.measurable)
         self.expect(")")
         return Statistic(function, fact)

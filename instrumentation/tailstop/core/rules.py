@@ -7,7 +7,7 @@ from typing import Annotated, Literal
 
 from msgspec import Meta, Struct
 
-from tailstop.core.expressions import Compound, Fact, Statistic, leaves, parse
+from tailstop.core.expressions import BEFORE, Compound, Fact, Statistic, leaves, parse
 from tailstop.core.loop_signs import SIGNS
 from tailstop.core.selectors import check_per, selects
 
@@ -41,6 +41,11 @@ WINDOW_FACTS = {
     "kill_rate": "The share that was killed.",
     "cost_variance": "The sample variance of their cost in dollars.",
     "spend_usd": "Dollars spent within the window.",
+    "cache_rate": "The share of their input tokens that were read from the cache.",
+    "wasted_usd": "Dollars that they lost to cache misses, loops, failing tools and large results.",
+    "tool_uses": "Their calls of the rule's `tool`, or of any tool.",
+    "tool_error_rate": "The share of those calls that failed.",
+    "tool_results_usd": "Dollars that they spent on carrying the results of those calls.",
 }
 FACTS = RUN_FACTS | LOOP_FACTS
 
@@ -59,6 +64,7 @@ class Rule(Struct, kw_only=True, forbid_unknown_fields=True, omit_defaults=True)
     shadow: bool = False
     enabled: bool = True
     notify: list[str] | None = None
+    tool: Annotated[str, Meta(min_length=1)] | None = None  # a pattern; a window rule then sees the runs that used it
 
     def __post_init__(self) -> None:
         if self.over is not None:
@@ -68,6 +74,8 @@ class Rule(Struct, kw_only=True, forbid_unknown_fields=True, omit_defaults=True)
                 raise ValueError(f'a rule with "over" watches many runs, so it can only alert, not {self.then}')
         elif self.per is not None:
             raise ValueError('"per" groups the runs of a window, so it needs "over"')
+        elif self.tool is not None:
+            raise ValueError('"tool" chooses the runs of a window, so it needs "over"')
         if self.message and self.then != "nudge":
             raise ValueError('"message" is the text of a nudge, so it needs "then: nudge"')
         parse_condition(self.when, windowed=self.over is not None)
@@ -89,7 +97,11 @@ class Rule(Struct, kw_only=True, forbid_unknown_fields=True, omit_defaults=True)
 def parse_condition(text: str, *, windowed: bool = False) -> Compound:
     condition = parse(text, FACTS | WINDOW_FACTS, FACTS)
     for leaf in leaves(condition):
-        if isinstance(leaf, Fact) and (leaf.name in WINDOW_FACTS) != windowed:
+        if isinstance(leaf, Statistic) and leaf.function == BEFORE:
+            if not windowed:
+                raise ValueError(f'"{leaf}" compares two windows, so it needs one such as "over: 1d"')
+            leaf = leaf.fact if isinstance(leaf.fact, Fact) else leaf
+        if isinstance(leaf, Fact) and leaf.name not in (WINDOW_FACTS if windowed else FACTS):
             if windowed:
                 raise ValueError(f'"{leaf.name}" is a fact of one run; over a window, write "p95({leaf.name})"')
             raise ValueError(f'"{leaf.name}" is a fact of many runs, so it needs a window such as "over: 15m"')

@@ -8,10 +8,12 @@ import time
 import pytest
 
 from tailstop.config.file import parse
+from tailstop.core.rules import Rule
 from tailstop_collector.analytics.backtest import backtest
 from tailstop_collector.analytics.selection import Selection
 from tailstop_collector.analytics.spend import run_context, spend
 from tailstop_collector.analytics.usual import UsualRuns
+from tailstop_collector.analytics.window_rules import firing
 from tests.support.agent_spans import STEP_USD, run_spans
 
 FRESH, READ, OUTPUT = 2e-6, 0.5e-6, 8e-6  # gpt-4.1's prices
@@ -223,3 +225,24 @@ def test_a_backtest_prices_what_a_policy_would_save(pipeline):
     stale = "context: {keep_steps: 2, block_steps: 1, payback_steps: null}"
     assert what_ifs("uncached", stale) == {"keep_steps": pytest.approx(sum(range(11)) * (1000 - 22) * FRESH)}
     assert what_ifs("capped", stale.replace("2", "8"))["keep_steps"] < 0  # it loses more cache than it saves
+
+
+def test_a_window_rule_compares_with_the_window_before_and_names_a_tool(pipeline):
+    def fires(when, **more):
+        return sorted(
+            firing(pipeline.store, Rule(name="r", over="1h", when=when, then="alert", **more), time.time_ns())
+        )
+
+    earlier = [growing(Trace(f"{task}-0", task, age_seconds=5400), 4) for task in ("rose", "same", "gone")]
+    rose = growing(Trace("rose-1", "rose", 600), 8, tool="fetch", cached=False, **{"error.type": "down"})
+    spent(pipeline, *earlier, rose, growing(Trace("same-1", "same", 600), 4))
+    assert fires("spend_usd > 2 * before(spend_usd)") == ["rose"]
+    assert fires("runs < before(runs)") == ["gone"]
+    assert fires("max(steps) == before(max(steps))") == ["same"]
+    assert fires("cache_rate < before(cache_rate) / 2 and wasted_usd > before(wasted_usd)") == ["rose"]
+    assert fires("tool_error_rate == 1 and tool_uses == 8 and tool_results_usd > 0.07", tool="fet*") == ["rose"]
+    assert fires("runs == 1 and before(tool_uses) == 12 and tool_error_rate == 0", tool="read", per="all") == ["all"]
+    assert fires("runs > 0", tool="unused") == []
+    for when, fault in [("steps > before(steps)", "compares two windows"), ("before(1) > 0", "takes one figure")]:
+        with pytest.raises(ValueError, match=fault):
+            Rule(name="r", when=when, then="alert")
