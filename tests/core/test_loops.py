@@ -1,11 +1,13 @@
 """The built-in rules. A shape is one round of a run that would go on for ever."""
 
+import base64
 import random
 import uuid
 
 import pytest
 from msgspec import msgpack
 
+from tailstop.core.facts import Facts
 from tailstop.core.story import story
 from tests.core.play import Play
 
@@ -89,7 +91,12 @@ def cycle_with_slow_calls_in_it(run, n):
 
 
 def numbered_orders_with_one_reply(run, n):
-    run.step("All is done.", user=f"Runde {n}. Mach weiter, bis alle Rezepte umgerechnet sind.", context=1000 + 50 * n)
+    nudge_tokens = 200 * bool(run.nudges and run.nudges[-1].step == run.facts.steps)
+    run.step(
+        "All is done.",
+        user=f"Runde {n}. Mach weiter, bis alle Rezepte umgerechnet sind.",
+        context=1000 + 50 * n + nudge_tokens,
+    )
 
 
 def same_call_beside_a_note_that_counts(run, n):
@@ -653,3 +660,23 @@ def test_the_story_of_a_good_run_has_its_totals_and_states():
         "Made 7 steps and 7 tool calls for $0.07. 1 call failed, most recently `work`."
         " Entered billing at step 4 and returned to lookup three times."
     )
+
+
+# As format 1 stored them after four failed calls to `read`.
+FORMAT_1_FACTS = (
+    "3AAXBATNAZDOAmJaAAAAAAAEzjuaygDPAAAAAhhxGgDOAcnDgKRyZWFkoMCBoJ4AzwAAAAIYcRoAAAAAAcRY7tQ+i6WW0mBh7ZTAAQAAAAAAAAAB"
+    "AO7UPoulltJgYe2UwAIAAACAlhhLAgDu1D6LpZbSYGHtlMADAAAAgJaYSwMA7tQ+i6WW0mBh7ZTABAAAAMDh5EsEAAQEDwMDkaRyZWFkzwAAAAHc"
+    "1lAAl8QEF78BxsQAgKDPAAAAAdzWUAAAAIencmVwZWF0cwSsc3R1Y2tfY2hlY2tzBKtzYW1lX2Vycm9ycwSrZXJyb3JzX2luXzgErGVycm9yc19p"
+    "bl8yNASrc3RhbGVfY2FsbHMDrXN0YWxlX3Jlc3VsdHMDh6tlcnJvcnNfaW5fOASsZXJyb3JzX2luXzI0BKdyZXBlYXRzBKxzdHVja19jaGVja3ME"
+    "q3NhbWVfZXJyb3JzBKtzdGFsZV9jYWxscwOtc3RhbGVfcmVzdWx0cwOYp3JlcGVhdHMEkaRyZWFkAQQAzgJiWgDCmKdyZXBlYXRzBJGkcmVhZAEE"
+    "AM4CYloAwpDA"
+)
+
+
+def test_facts_of_format_1_keep_their_totals_and_story_and_go_on():
+    run = Play()
+    run.facts = msgpack.decode(base64.b64decode(FORMAT_1_FACTS), type=Facts)
+
+    assert (run.facts.steps, run.facts.errors, run.facts.peak_signs["repeats"]) == (4, 4, 4)
+    assert story(run.facts).endswith("4 times in steps 1 to 4, which cost $0.04 of $0.04.")
+    assert until_killed(same_call, run).kill.step == 10

@@ -155,8 +155,9 @@ class Facts(Struct, array_like=True, gc=False):
         self.errors += step.failed
         self.context_tokens = step.context_tokens
         talk, message = self.talk, step.user_message
-        is_another = message not in (0, lane.user_message)
-        news = is_another and talk.hears_news(message, by_gist=lane.takes_for_note(step))
+        news = False
+        if message and message != lane.user_message:
+            news = talk.hears_news(message, by_gist=lane.takes_for_note(step, idle="idle_replies" in talk.streaks))
         lane.expect_calls(step, self.steps)
         if news:  # a page beside a tool's result, or the next job of a worker
             for other in self.lanes.values():

@@ -69,11 +69,12 @@ class Wait(Struct, array_like=True, gc=False):
     calls: int = 0
     nanos: int = 0
     answers: bytes = b""  # four bytes for each different one
+    most_answers: int = 1 + LOOKS_PER_SHORT_WAIT
 
     def is_over(self, now_ns: int) -> bool:
         """An agent that waits looks at a few things. One that goes through many is in a cycle with slow calls in it."""
         is_long = self.calls >= MAX_WAIT_CALLS and now_ns - self.began_ns >= MAX_WAIT_NS
-        return is_long or self.nanos >= MAX_WAIT_NANOS or len(self.answers) > 4 * LOOKS_PER_LONG_WAIT
+        return is_long or self.nanos >= MAX_WAIT_NANOS or len(self.answers) > 4 * self.most_answers
 
 
 class Lane(Struct, array_like=True, gc=False):
@@ -118,16 +119,17 @@ class Lane(Struct, array_like=True, gc=False):
         elif idle_ns >= BLOCKS_NS:
             self.looks = max(self.looks, LOOKS_PER_SHORT_WAIT)
 
-    def takes_for_note(self, step: Step) -> bool:
+    def takes_for_note(self, step: Step, *, idle: bool) -> bool:
         """Whether the step's message may be a harness's note, in which a number that changes is no news.
 
         Beside a result it is, unless it is a page that shows what a brief result does not. Elsewhere it is one only if
         it opens with a count, in a conversation that goes on.
+        That shows in a context that holds the last reply, or in replies that are `idle` already.
         """
         if self.answered and self.recent:
             result = self.recent[-1].result
             return not (step.user_message & PAGE and result & _BRIEF and result < FAILED)
-        return bool(step.user_message & NUMBERED) and step.context_tokens >= self.step_tokens > 0
+        return bool(step.user_message & NUMBERED) and (idle or step.context_tokens >= self.step_tokens > 0)
 
     def expect_calls(self, step: Step, number: int) -> None:
         """Replies that came side by side, as those of threads do, are weighed as one."""
@@ -191,6 +193,8 @@ class Lane(Struct, array_like=True, gc=False):
         wait = self.wait = self.wait or Wait(event.start_ns)
         wait.calls += 1
         wait.nanos += call.nanos
+        if self.looks > LOOKS_PER_SHORT_WAIT:
+            wait.most_answers = LOOKS_PER_LONG_WAIT
         if answer not in wait.answers:
             wait.answers = wait.answers[-4 * LOOKS_PER_LONG_WAIT :] + answer
         return not wait.is_over(event.end_ns)
