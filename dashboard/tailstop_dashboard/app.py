@@ -1,30 +1,65 @@
 """What every page shares: the navigation, the look, and the question for the token."""
 
+import json
+from collections.abc import Callable
+from typing import NamedTuple
+
 import streamlit as st
+from streamlit.navigation.page import StreamlitPage
 
 from tailstop.access import Access, Denied
-from tailstop_dashboard import api, widgets
+from tailstop_dashboard import api, filters, widgets
 from tailstop_dashboard.pages import alerts, rules, run, runs, tail
+
+
+class Page(NamedTuple):
+    show: Callable[[], None]
+    title: str
+    icon: str = ""  # a page without one is not in the navigation
+    filtered: bool = False  # it shows `filters.bar`
+
+
+# By path, in the navigation's order.
+PAGES = {
+    ".": Page(tail.show, "Tail", ":material/bar_chart:", filtered=True),
+    "runs": Page(runs.show, "Runs", ":material/list:", filtered=True),
+    "run": Page(run.show, "Run"),
+    "rules": Page(rules.show, "Rules", ":material/rule:"),
+    "alerts": Page(alerts.show, "Alerts", ":material/notifications:"),
+}
 
 
 def main(access: Access) -> None:
     st.set_page_config(page_icon=widgets.asset("icon.svg"), layout="wide")
     st.logo(widgets.asset("logo.svg"))
     st.html(f"<style>{widgets.asset('page.css')}</style>")
-    pages = st.session_state["pages"] = {
-        ".": st.Page(tail.show, title="Tail", icon=":material/bar_chart:", default=True),
-        "runs": st.Page(runs.show, title="Runs", icon=":material/list:", url_path="runs"),
-        "run": st.Page(run.show, title="Run", url_path="run", visibility="hidden"),
-        "rules": st.Page(rules.show, title="Rules", icon=":material/rule:", url_path="rules"),
-        "alerts": st.Page(alerts.show, title="Alerts", icon=":material/notifications:", url_path="alerts"),
-    }
-    page = st.navigation(list(pages.values()), position="top")
+    page = _navigation()
     st.set_page_config(page_title=f"{page.title} · Tailstop")
     if _is_admin(access) and not st.session_state.get("turned_away"):
         with api.errors_shown():
             page.run()
     else:
         _sign_in()
+
+
+def _navigation() -> StreamlitPage:
+    pages = st.session_state["pages"] = {
+        path: st.Page(
+            page.show,
+            title=page.title,
+            icon=page.icon or None,
+            url_path=None if path == "." else path,
+            default=path == ".",
+            visibility="visible" if page.icon else "hidden",
+        )
+        for path, page in PAGES.items()
+    }
+    chosen = st.navigation(list(pages.values()), position="top")
+    st.session_state["page"] = chosen.url_path or "."
+    filtered = [path for path, page in PAGES.items() if page.filtered]
+    script = f"{widgets.asset('navigation.js')} carryFilters({json.dumps(filtered)}, {json.dumps(filters.CARRIED)});"
+    st.html(f"<script>{script}</script>", unsafe_allow_javascript=True)
+    return chosen
 
 
 def _is_admin(access: Access) -> bool:

@@ -1,25 +1,21 @@
-"""The filters that pages share. Their names in the URL are the API's own."""
+"""The one filter bar. Their names in the URL are the API's own."""
 
 import shlex
 import time
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from datetime import UTC, datetime, timedelta
 
 import streamlit as st
 
 from tailstop.coding_clis import CLIS
-from tailstop_dashboard import api, clock, links, widgets
+from tailstop.errors import TailstopError
+from tailstop_dashboard import api, links, live, period, widgets
 from tailstop_dashboard.links import Query
+from tailstop_dashboard.period import ALL_TIME
 
-ALL_TIME = "all"
-PERIODS = {
-    "15m": "Last 15 minutes",
-    "1h": "Last hour",
-    "6h": "Last 6 hours",
-    "24h": "Last 24 hours",
-    "7d": "Last 7 days",
-    "30d": "Last 30 days",
-    ALL_TIME: "All time",
-}
+CARRIED = ("since", "until", "task", "model", "label")  # these follow the viewer from page to page
+RESETS = ("page", "pick", "breakdown_page")
 CHOICES_KEPT_SECONDS = 20
 
 FIRST_TRACE = """\
@@ -48,7 +44,7 @@ def store_is_empty() -> bool:
     widgets.heading("No runs yet", "This page fills as soon as the first one arrives.")
     _offer_session_logs()
     st.code(FIRST_TRACE.format(url=api.client().url), language="bash")
-    _await_first_run()
+    live.redraw_when(lambda: choices()["newest"])
     return True
 
 
@@ -64,69 +60,69 @@ def recent_period() -> str:
     return "24h" if newest and datetime.now(UTC) - datetime.fromisoformat(newest) < timedelta(hours=12) else ALL_TIME
 
 
-def show(default_period: str) -> Query:
-    """Adds the filters for time, task, model and label to a horizontal container, and gives the API's query."""
-    since = st.query_params.get("since", default_period)
-    options = dict.fromkeys([*PERIODS, since])
-    st.selectbox(
-        "Period",
-        options,
-        format_func=_period,
-        accept_new_options=True,
-        width=190,
-        **links.bound("since", since, resets=("page", "until", "pick")),
-    )
-    task, model = one_of("task", "Task", choices()["tasks"]), one_of("model", "Model", choices()["models"])
-    labels = st.query_params.get_all("label")
-    st.multiselect(
-        "Label",
-        dict.fromkeys([*choices()["labels"], *labels]),
-        placeholder="Any label",
-        accept_new_options=True,
-        select_all=False,
-        **links.bound("label", labels),
-    )
-    until = st.query_params.get("until")
-    return {
-        "since": None if since == ALL_TIME else since,
-        "until": until,
-        "task": task,
-        "model": model,
-        "label": labels,
-    }
+@contextmanager
+def bar(default_period: str | None = None) -> Iterator[Query]:
+    """Shows the filters for time, task, model and label, and gives the API's query. A page adds its own in the block.
+
+    With no period chosen or given, it is the `recent_period`.
+    """
+    with st.container(horizontal=True, vertical_alignment="bottom", key="filters"):
+        query = period.show(default_period or recent_period())
+        query["task"] = one_of("task", "Task", choices()["tasks"], typed="task")
+        query["model"] = one_of("model", "Model", choices()["models"], typed="model")
+        query["label"] = labels = st.query_params.get_all("label")
+        known = choices()["labels"]
+        st.multiselect(
+            "Label",
+            dict.fromkeys([*known, *labels]),
+            placeholder="Any label",
+            accept_new_options=True,
+            select_all=False,
+            **links.bound("label", labels, RESETS, written=lambda new: [_meant("label", one, known) for one in new]),
+        )
+        yield query
 
 
-def one_of(name: str, label: str, options: list[str], placeholder: str = "", *, typed: bool = True) -> str | None:
+def one_of(name: str, label: str, options: list[str], placeholder: str = "", *, typed: str = "") -> str | None:
+    """With `typed`, which names one of the API's filters, it also takes a value that is not among the options."""
     value = st.query_params.get(name) or None
     st.selectbox(
         label,
         dict.fromkeys([*options, value] if value else options),
         index=None,
         placeholder=placeholder or f"Any {label.lower()}",
-        accept_new_options=typed,
-        **links.bound(name, value),
+        accept_new_options=bool(typed),
+        **links.bound(name, value, RESETS, written=lambda new: _meant(typed, new, options)),
     )
     return value
+
+
+def _meant(name: str, typed: str | None, options: list[str]) -> str | None:
+    """What was typed if any run has it, and else the first option that it is a part of."""
+    if not typed or typed in options:
+        return typed
+    with suppress(TailstopError):
+        if api.runs(**{name: typed}, limit=0)[0]:
+            return typed
+    return next((option for option in options if typed.lower() in option.lower()), typed)
+
+
+def from_links(**labels: str) -> Query:
+    """The filters that only links set, each shown under its label as a button that removes it."""
+    given = {name: value for name in labels if (value := st.query_params.get(name))}
+    if given:
+        with st.container(horizontal=True):
+            for name, value in given.items():
+                label = f"{labels[name]} {widgets.literal(value)}"
+                st.button(label, icon=":material/close:", on_click=links.change, kwargs={name: None, "page": None})
+    return given
+
+
+def nothing_matches() -> None:
+    widgets.heading("No run matches these filters")
+    links.button("Show all runs", links.link(st.session_state["page"], since=ALL_TIME))
 
 
 def shared(query: Query) -> Query:
     """The query as another page's URL needs it, where no `since` would mean that page's default."""
     return query | {"since": query.get("since") or ALL_TIME}
-
-
-def _period(since: str) -> str:
-    if since in PERIODS:
-        return PERIODS[since]
-    try:
-        start = clock.moment(datetime.fromisoformat(since))
-        until = st.query_params.get("until")
-        return f"{start} to {clock.moment(datetime.fromisoformat(until))}" if until else f"Since {start}"
-    except (ValueError, OverflowError):
-        return f"Last {since}"
-
-
-@st.fragment(run_every=2)
-@api.errors_shown()
-def _await_first_run() -> None:
-    if choices()["newest"]:
-        st.rerun()

@@ -15,8 +15,7 @@ def here() -> Query:
 
 def link(page: str, query: Query | None = None, /, **changes: Any) -> str:
     """A relative URL. A value that is None or empty leaves its parameter out."""
-    values = {name: value for name, value in {**(query or {}), **changes}.items() if value not in (None, "", [])}
-    return f"{page}?{urlencode(values, doseq=True)}".removesuffix("?")
+    return f"{page}?{urlencode(_given((query or {}) | changes), doseq=True)}".removesuffix("?")
 
 
 def button(label: str, url: str, icon: str | None = None, *, disabled: bool = False) -> None:
@@ -33,11 +32,12 @@ def follow(url: str) -> None:
 
 
 def change(**values: Any) -> None:
-    for name, value in values.items():
-        if value in (None, "", []):
-            st.query_params.pop(name, None)
-        else:
-            st.query_params[name] = value
+    """Sets or removes parameters in one move, which one Back undoes."""
+    st.query_params.from_dict(_given(here() | values))
+
+
+def _given(query: Query) -> Query:
+    return {name: value for name, value in query.items() if value not in (None, "", [])}
 
 
 def number(name: str, default: int = 1, least: int = 1) -> int:
@@ -64,11 +64,18 @@ def switch(
     st.segmented_control(name, options, format_func=shown, required=True, label_visibility="collapsed", **binding)
 
 
-def bound(name: str, value: Any, resets: Sequence[str] = ("page",)) -> dict[str, Any]:
-    """Arguments for a widget that shows `value` and writes changes to the parameter `name`.
+def bound(
+    name: str,
+    value: Any,
+    resets: Sequence[str] = ("page",),
+    *,
+    written: Callable[[Any], Any] = lambda value: value,
+    key: str = "",
+) -> dict[str, Any]:
+    """Arguments for a widget that shows `value` and writes changes to the parameter `name`, as `written` has them.
 
     Streamlit's own binding drops a value that is not among the options, and forbids links to set it.
     """
-    key = f"url-{name}"
+    key = f"url-{key or name}"
     st.session_state[key] = value  # on every run, or a widget that the browser draws late falls back to its default
-    return {"key": key, "on_change": lambda: change(**{**dict.fromkeys(resets), name: st.session_state[key]})}
+    return {"key": key, "on_change": lambda: change(**{**dict.fromkeys(resets), name: written(st.session_state[key])})}

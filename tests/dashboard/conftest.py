@@ -1,11 +1,15 @@
 """A collector with known runs, which the tests of a module share."""
 
 import json
+from urllib.parse import urlsplit
 
 import pytest
+from playwright.sync_api import expect, sync_playwright
 
+from tests.support import needs
 from tests.support.agent_spans import run_spans, send
 from tests.support.collector import Collector
+from tests.support.dashboard import LAPTOP, Dashboard
 
 STEPS = [1 + number % 7 for number in range(117)] + [12, 30]
 CONFIG = """\
@@ -49,3 +53,31 @@ def filled(tmp_path_factory):
     with Collector(tmp_path_factory.mktemp("filled"), CONFIG) as collector:
         fill(collector)
         yield collector
+
+
+@pytest.fixture(scope="module")
+def dashboard(filled):
+    with Dashboard(filled.url) as started:
+        yield started
+
+
+@pytest.fixture(scope="module")
+def context():
+    chromium = needs.program("chromium")
+    expect.set_options(timeout=60_000)
+    with sync_playwright() as playwright:
+        browser = playwright.chromium.launch(executable_path=chromium)
+        yield browser.new_context(viewport=LAPTOP, timezone_id="Asia/Tokyo")
+
+
+@pytest.fixture
+def page(context, dashboard):
+    """Fails the test if the page so much as tried to load anything from elsewhere."""
+    page = context.new_page()
+    page.set_default_timeout(60_000)
+    strays = []
+    page.on("request", lambda request: urlsplit(request.url).port == dashboard.port or strays.append(request.url))
+    page.on("console", lambda message: "Content Security Policy" in message.text and strays.append(message.text))
+    yield page
+    page.close()
+    assert not [stray for stray in strays if not stray.startswith(("data:", "blob:"))]

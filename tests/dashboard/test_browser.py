@@ -4,16 +4,15 @@ import os
 import re
 import subprocess
 import sys
-from urllib.parse import quote, urlsplit
+from urllib.parse import quote
 
 import pytest
 import urllib3
-from playwright.sync_api import expect, sync_playwright
+from playwright.sync_api import expect
 
 from tests.dashboard.conftest import CONFIG, scripted
-from tests.support import needs
 from tests.support.agent_spans import run_spans, send
-from tests.support.dashboard import LAPTOP, Dashboard, drawn
+from tests.support.dashboard import click, drawn
 from tests.support.provider import Provider
 from tests.support.waiting import eventually
 
@@ -33,34 +32,6 @@ for line in sys.stdin:
 """
 
 
-@pytest.fixture(scope="module")
-def dashboard(filled):
-    with Dashboard(filled.url) as started:
-        yield started
-
-
-@pytest.fixture(scope="module")
-def context():
-    chromium = needs.program("chromium")
-    expect.set_options(timeout=60_000)
-    with sync_playwright() as playwright:
-        browser = playwright.chromium.launch(executable_path=chromium)
-        yield browser.new_context(viewport=LAPTOP, timezone_id="Asia/Tokyo")
-
-
-@pytest.fixture
-def page(context, dashboard):
-    """Fails the test if the page so much as tried to load anything from elsewhere."""
-    page = context.new_page()
-    page.set_default_timeout(60_000)
-    strays = []
-    page.on("request", lambda request: urlsplit(request.url).port == dashboard.port or strays.append(request.url))
-    page.on("console", lambda message: "Content Security Policy" in message.text and strays.append(message.text))
-    yield page
-    page.close()
-    assert not [stray for stray in strays if not stray.startswith(("data:", "blob:"))]
-
-
 @pytest.fixture
 def agent(filled):
     with Provider() as provider:
@@ -73,11 +44,6 @@ def agent(filled):
                 return process.stdout.readline().strip(), provider.calls
 
             yield call
-
-
-def click(page, name):
-    name = re.compile(f"{name}$")
-    page.get_by_role("button", name=name).or_(page.get_by_role("link", name=name)).filter(visible=True).click()
 
 
 def test_from_the_worst_run_to_a_rule_that_kills_a_live_run_which_is_then_resumed(agent, page, dashboard, filled):

@@ -1,6 +1,7 @@
 """A real dashboard process, and how to tell that a browser has finished drawing one of its pages."""
 
 import os
+import re
 import subprocess
 import sys
 import time
@@ -63,3 +64,8 @@ def demo(seconds_of_work=20):
             yield Client(url), f"http://127.0.0.1:{dashboard_port}"
         finally:
             process.terminate()
+
+
+def click(page, name):
+    name = re.compile(f"{name}$")
+    page.get_by_role("button", name=name).or_(page.get_by_role("link", name=name)).filter(visible=True).click()

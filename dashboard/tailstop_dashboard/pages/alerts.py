@@ -7,7 +7,7 @@ import streamlit as st
 
 from tailstop.core.format import count, percent
 from tailstop.core.runs import RunSummary
-from tailstop_dashboard import api, ceilings, clock, controls, links, widgets
+from tailstop_dashboard import api, ceilings, clock, controls, links, live, widgets
 from tailstop_dashboard import run_columns as columns
 from tailstop_dashboard.table import Cell, Column, paged, table
 from tailstop_dashboard.widgets import Tone
@@ -25,8 +25,7 @@ def show() -> None:
     _live()
 
 
-@st.fragment(run_every=REFRESH_SECONDS)
-@api.errors_shown()
+@live.every(REFRESH_SECONDS)
 def _live() -> None:
     with st.container():
         controls.approvals()

@@ -8,7 +8,7 @@ import streamlit as st
 
 from tailstop.core.format import count, money, plural
 from tailstop.core.runs import RunSummary, Status
-from tailstop_dashboard import api, ceilings, clock, controls, filters, links, widgets
+from tailstop_dashboard import api, ceilings, clock, controls, filters, links, live, period, widgets
 from tailstop_dashboard import run_columns as columns
 from tailstop_dashboard.links import Query
 from tailstop_dashboard.table import Cell, Column, pager, table
@@ -29,9 +29,8 @@ SESSION_ORDERS = {"Runs": "runs", "Killed": "killed", "Steps": "steps", "Cost": 
 def show() -> None:
     if filters.store_is_empty():
         return
-    with st.container(horizontal=True):
-        query = filters.show(filters.ALL_TIME)
-        query["status"] = filters.one_of("status", "Status", list(get_args(Status)), typed=False)
+    with filters.bar(period.ALL_TIME) as query:
+        query["status"] = filters.one_of("status", "Status", list(get_args(Status)))
     with st.container(horizontal=True, vertical_alignment="bottom"):
         query["search"] = _typed("search", "Search", "Id, task, session or story", ":material/search:", width=290)
         query["where"] = _typed(
@@ -41,11 +40,7 @@ def show() -> None:
         links.button("Make it a rule", as_rule, ":material/rule:", disabled=not query["where"])
         by_session = st.query_params.get("sessions") == "True"
         st.toggle("By session", **links.bound("sessions", by_session, resets=("page", "order")))
-    for name in ("session", "rule"):  # set by links from other views
-        if value := st.query_params.get(name):
-            query[name] = value
-            label = f"{name.capitalize()} {widgets.literal(value)}"
-            st.button(label, icon=":material/close:", on_click=links.change, kwargs={name: None, "page": None})
+    query |= filters.from_links(session="Session", rule="Rule", waste="Waste")
     if run_id := st.session_state.pop("to_kill", None):
         controls.kill(api.run(run_id))
     (_sessions if by_session else _runs)(query)
@@ -57,16 +52,15 @@ def _typed(name: str, label: str, example: str, icon: str, **layout: Any) -> str
     return value.strip() or None
 
 
-@st.fragment(run_every=REFRESH_SECONDS)
-@api.errors_shown()
+@live.every(REFRESH_SECONDS)
 def _runs(query: Query) -> None:
     order = st.query_params.get("order", "-started_at")
     listed = query | {"order": order}
     offset = (links.number("page") - 1) * PAGE_SIZE
     total, runs = api.runs(**listed, limit=PAGE_SIZE, offset=offset)
     shown = [columns.RUN, columns.STATUS, columns.STORY, columns.STEPS, columns.COST, columns.TIME, columns.STARTED]
-    if live := [run for run in runs if run.status == "running"]:
-        used = ceilings.uses_of(*live)
+    if running := [run for run in runs if run.status == "running"]:
+        used = ceilings.uses_of(*running)
         shown += [
             Column("Budget gone", lambda run: _budget(run, used.get(run.id, [])), 150),
             Column("", _kill_button, 65),
@@ -85,7 +79,7 @@ def _runs(query: Query) -> None:
     pager(total, PAGE_SIZE, links.number("page"))
 
 
-@api.errors_shown()
+@live.every(REFRESH_SECONDS)
 def _sessions(query: Query) -> None:
     order = st.query_params.get("order", "-updated_at")
     answer = api.get("sessions", **query, order=order, limit=PAGE_SIZE, offset=(links.number("page") - 1) * PAGE_SIZE)

@@ -6,7 +6,7 @@ from typing import Any
 import streamlit as st
 
 from tailstop.core.format import NOTHING, count, duration, money, percent, plural, short
-from tailstop_dashboard import api, filters, links, widgets
+from tailstop_dashboard import api, filters, links, live, widgets
 from tailstop_dashboard.links import Query
 from tailstop_dashboard.pages import tail_charts
 from tailstop_dashboard.table import Cell, Column, paged
@@ -28,19 +28,25 @@ WORDS: dict[str, Callable[[Any], str]] = {
     "Rates": percent,
 }
 PAGE_SIZE = 10
+REFRESH_SECONDS = 5
 Columns = list[Column[api.Json]]
 
 
 def show() -> None:
     if filters.store_is_empty():
         return
-    with st.container(horizontal=True):
-        query = filters.show(filters.recent_period())
-        versus = filters.one_of("versus", "Compare with", filters.choices()["labels"], "The period before")
+    with filters.bar() as query:
+        versus = filters.one_of(
+            "versus", "Compare with", filters.choices()["labels"], "The period before", typed="label"
+        )
+    _figures(query, versus)
+
+
+@live.every(REFRESH_SECONDS)
+def _figures(query: Query, versus: str | None) -> None:
     tail = api.get("tail", **query)
     if not tail["runs"]:
-        widgets.heading("No run matches these filters")
-        st.button("Show all runs", on_click=st.query_params.from_dict, args=[{"since": filters.ALL_TIME}])
+        filters.nothing_matches()
         return
     shares = api.get("charts/spend", **query)["shares"]
     other, other_name = _compared(query, versus)

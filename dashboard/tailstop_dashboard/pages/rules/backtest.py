@@ -6,6 +6,7 @@ import streamlit as st
 
 from tailstop.core.format import count, money, percent, plural, short
 from tailstop_dashboard import api, filters, run_columns, widgets
+from tailstop_dashboard.period import ALL_TIME, NAMES
 from tailstop_dashboard.table import Cell, Column, paged
 from tailstop_dashboard.widgets import Figure
 
@@ -16,12 +17,10 @@ Columns = list[Column[api.Json]]
 
 def period() -> str | None:
     """Which runs to replay, as the API's `since`."""
-    options = ["24h", "7d", "30d", filters.ALL_TIME]
-    default = options.index("7d" if filters.recent_period() != filters.ALL_TIME else filters.ALL_TIME)
-    since = st.selectbox(
-        "Runs to replay", options, default, filters.PERIODS.__getitem__, width=150, label_visibility="collapsed"
-    )
-    return None if since == filters.ALL_TIME else since
+    options = ["24h", "7d", "30d", ALL_TIME]
+    default = options.index("7d" if filters.recent_period() != ALL_TIME else ALL_TIME)
+    since = st.selectbox("Runs to replay", options, default, NAMES.__getitem__, width=150, label_visibility="collapsed")
+    return None if since == ALL_TIME else since
 
 
 def button(text: str | None, name: str | None = None, task: str = "*") -> api.Json | None:
