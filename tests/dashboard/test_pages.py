@@ -55,7 +55,7 @@ class Page:
 
     @property
     def text(self):
-        markup = " ".join(element.proto.body for element in self.app.main.get("html"))
+        markup = " ".join(each.proto.body for each in self.app.main.get("html") if "<script>" not in each.proto.body)
         return " ".join(html.unescape(re.sub("<[^>]*>", " ", markup)).split())
 
     def rows(self, key):
