@@ -139,7 +139,7 @@ def _not_known(totals: dict[str, Any], parts: list[Part]) -> list[str]:
     if any(part.kind == "tool_results" and part.tool is None for part in parts):
         notes.append("The tool is not known for some results, since the spans do not give each result's size.")
     if any(part.kind == "other" for part in parts):
-        notes.append("`other` holds fees, and what is not known: calls whose usage was not reported.")
+        notes.append("`other` holds fees, and what is not known: usage or messages that the spans do not report.")
     if runs := totals["outdated"]:
         notes.append(f"The parts of {plural(runs, 'run')} from before the upgrade are still being worked out.")
     return notes

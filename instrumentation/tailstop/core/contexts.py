@@ -15,7 +15,7 @@ from msgspec import Struct
 from tailstop.core.events import Prompt
 
 # `excess` is the part of a result beyond the size at which it counts as large.
-Source = Literal["prompt", "replies", "messages", "result", "failed_result", "excess"]
+Source = Literal["prompt", "replies", "messages", "other", "result", "failed_result", "excess"]
 RESULTS = ("result", "failed_result", "excess")
 
 ORDERED_SEGMENTS = 16  # the newest keep their order, and older ones of one source are merged

@@ -53,8 +53,11 @@ def is_replaced(context: Context, step: Step, prompt: Prompt | None) -> bool:
     )
 
 
-def grow(context: Context, step: Step, prompt: Prompt | None) -> tuple[int, int]:
-    """Brings the segments up to the call's prompt. Gives the tokens that were kept, and those of the new results."""
+def grow(context: Context, step: Step, prompt: Prompt | None, sees_tools: bool) -> tuple[int, int]:
+    """Brings the segments up to the call's prompt. Gives the tokens that were kept, and those of the new results.
+
+    A source that shows neither tool calls nor messages leaves it open which of the two the growth was.
+    """
     kept = context.tokens
     if prompt and context.prompt and prompt.fixed_chars != context.prompt.fixed_chars:
         first = context.segments[0]
@@ -77,7 +80,7 @@ def grow(context: Context, step: Step, prompt: Prompt | None) -> tuple[int, int]
     elif results:
         _add_results(context, results)
     if messages := growth - reply - results:
-        context.add("messages", "", messages)
+        context.add("messages" if prompt or sees_tools or step.user_message else "other", "", messages)
     return kept if kept < context.tokens else context.tokens, results
 
 

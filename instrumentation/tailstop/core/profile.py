@@ -79,6 +79,8 @@ class Profile(Struct, array_like=True, gc=False):
         places: dict[str, int] = {}
         for one in segments:
             source, nanos = one.source, round(one.nanos)
+            if source == "other":
+                continue
             if source == "prompt" or source == "replies" or source == "messages":
                 parts.append((source, "", one.added, one.carried, nanos))
             elif (place := places.setdefault(one.tool, len(parts))) == len(parts):
@@ -168,7 +170,7 @@ class Profile(Struct, array_like=True, gc=False):
             return context, 0
         if context is not contexts[-1]:
             contexts.sort(key=partial(is_, context))
-        kept, result_tokens = grow(context, step, prompt)
+        kept, result_tokens = grow(context, step, prompt, len(self.tools) > 0)
         if results:
             if len(results) == 1 and results[0].chars is None:
                 self.largest_result_tokens = max(self.largest_result_tokens or 0, result_tokens)

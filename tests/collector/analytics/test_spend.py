@@ -115,6 +115,8 @@ def test_what_a_source_does_not_report_is_not_known(pipeline):
     }
     assert (found.waste, found.cache_rate, pipeline.run("a").cache_rate, len(found.not_known)) == ([], None, None, 3)
     assert spent(pipeline, condition="cache_rate < 50% or cache_rate >= 50%").runs == 0
+    bare = spent(pipeline, Trace("b", "bare").step(2000).step(5100), task="bare")
+    assert (parts_of(bare)["other"], "messages" in parts_of(bare)) == (3000 * FRESH, False)
 
 
 def growing(trace, steps, *, tool="read", result=1000, cached=True, first=2000, model="gpt-4.1", **more):
