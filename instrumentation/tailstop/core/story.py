@@ -5,6 +5,7 @@ from tailstop.core.facts import Facts
 from tailstop.core.format import money, plural
 from tailstop.core.loop_signs import SIGNS, TOOLS_NAMED, Loop
 
+_AGENT_NODES = {"agent", "model", "tools"}
 _TIMES = {1: "once", 2: "twice", 3: "three times"}
 
 
@@ -12,7 +13,7 @@ def story(facts: Facts, loop: Loop | None = None) -> str:
     """Tells of the given loop, else of the run's costliest."""
     loop = loop or facts.worst_loop
     text = _of_loop(loop, facts) if loop else _of_totals(facts)
-    return f"{text} {_of_states(facts)}" if facts.states else text
+    return f"{text} {_of_states(facts)}" if _states_tell(facts) else text
 
 
 def what_repeats(loop: Loop) -> str:
@@ -48,6 +49,14 @@ def _of_totals(facts: Facts) -> str:
         text += f" {plural(facts.errors, 'call')} failed"
         text += f", most recently `{facts.last_failed_tool}`." if facts.last_failed_tool else "."
     return text
+
+
+def _states_tell(facts: Facts) -> bool:
+    """Any agent with tools goes between two nodes from its first steps on, which says nothing of this run."""
+    states = facts.states or {}
+    if any(visits.first_step > 2 for visits in states.values()):
+        return True
+    return not (states.keys() <= _AGENT_NODES or any(visits.returns for visits in states.values()))
 
 
 def _of_states(facts: Facts) -> str:
