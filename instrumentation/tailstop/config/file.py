@@ -42,11 +42,10 @@ def parse(text: str, name: str = FILE_NAME) -> Config:
 
 
 def merged(text: str, section: str, entries: list[object], remove: list[str] | None = None) -> str:
-    """The text with these entries added or replaced by name, and its comments kept."""
-    from tailstop.config.yaml import merge_entries
+    """The text with these entries added, replaced or removed by name, and every other line as it was."""
+    from tailstop.config.edits import edited
 
-    parse(text)
-    return merge_entries(text, section, entries, remove or [])
+    return edited(text, parse(text), section, entries, remove or [])
 
 
 def _refuse_misnamed(places: list[Path]) -> None:

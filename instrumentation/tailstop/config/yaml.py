@@ -1,10 +1,9 @@
-"""Between YAML text and a Config.
+"""From YAML text to a Config.
 
 A value is read as the type of its setting, not as YAML guesses it, so that `release: 1.10` stays "1.10".
 """
 
 import difflib
-import io
 import math
 import re
 from collections.abc import Iterable
@@ -43,32 +42,6 @@ def read_config(text: str) -> tuple[Config, list[Fault]]:
     config = reader.value(root, Config, "")
     reader.check_names()
     return config, sorted(reader.faults)
-
-
-def merge_entries(text: str, section: str, entries: list[object], remove: list[str]) -> str:
-    yaml = YAML()
-    yaml.preserve_quotes, yaml.width = True, 4096
-    yaml.indent(mapping=2, sequence=4, offset=2)
-    document = yaml.load(_as_typed(text))
-    output = io.StringIO()
-    if not document:
-        document = {}
-        output.writelines(line + "\n" for line in text.splitlines() if line.lstrip().startswith("#"))
-    listed = document[section] = document.get(section) or []
-    for index in reversed([index for index, old in enumerate(listed) if str(old.get("name")) in remove]):
-        del listed[index]
-    by_name = {str(old.get("name")): old for old in listed}
-    for entry in msgspec.to_builtins(entries):
-        if section == "budgets" and "every" in entry:
-            entry.setdefault("per", "run")
-        if (old := by_name.get(entry["name"])) is None:
-            listed.append(entry)
-            continue
-        for key in [key for key in old if key not in entry]:
-            del old[key]
-        old.update({key: value for key, value in entry.items() if old.get(key) != value})
-    yaml.dump(document, output)
-    return output.getvalue()
 
 
 def _as_typed(text: str) -> str:
