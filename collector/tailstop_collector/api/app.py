@@ -14,7 +14,20 @@ from tailstop.access import Access, Denied
 from tailstop.config.file import ConfigError, EditConflict
 from tailstop.errors import TailstopError
 from tailstop.ledger import LedgerUnreachable, NotAllowed, UnknownRun
-from tailstop_collector.api import charts, compare, config, control, data, health, ledger, limits, rules, runs, spend
+from tailstop_collector.api import (
+    charts,
+    compare,
+    config,
+    control,
+    data,
+    health,
+    ledger,
+    limits,
+    metrics,
+    rules,
+    runs,
+    spend,
+)
 from tailstop_collector.api import otlp as otlp
 from tailstop_collector.api.plumbing import SCHEMAS, BodyTooLarge, NotFound, answer
 from tailstop_collector.collector import Collector
@@ -39,6 +52,7 @@ def build_app(collector: Collector, access: Access) -> FastAPI:
     app.state.collector = collector
     app.include_router(otlp.router)
     app.include_router(health.router)
+    app.include_router(metrics.router)
     # A run's id may hold slashes, so `runs` goes last: its route for one run would swallow any after it.
     for module in (charts, compare, config, control, data, ledger, limits, rules, spend, runs):
         app.include_router(module.router, prefix="/api/v1")

@@ -1,5 +1,6 @@
 """Runs, their steps and spans, and their tail figures."""
 
+import re
 from typing import Annotated
 
 from fastapi import APIRouter, Query, Response
@@ -13,6 +14,7 @@ from tailstop_collector.collector import Collector
 
 router = APIRouter(tags=["runs"])
 
+TRACE_ID = re.compile("[0-9a-fA-F]{32}")
 Limit = Annotated[int, Query(ge=0, le=1000)]
 Offset = Annotated[int, Query(ge=0, le=10**12)]
 ORDERS = [name for name in RunSummary.__struct_fields__ if name not in ("labels", "models", "kill", "flags")] + [
@@ -36,7 +38,11 @@ class NewOutcome(Struct, forbid_unknown_fields=True):
 
 
 def find(parts: Collector, run_id: str) -> RunSummary:
-    if (run := parts.store.run(run_id)) is None:
+    """A run by its id or, failing that, the first run of the trace that has this id."""
+    run = parts.store.run(run_id)
+    if run is None and TRACE_ID.fullmatch(run_id):
+        run = next(filter(None, map(parts.store.run, parts.store.runs_of_trace(run_id.lower()))), None)
+    if run is None:
         raise NotFound(f'there is no run "{run_id}"')
     return run
 
@@ -78,7 +84,8 @@ def list_sessions(
 @router.get("/runs/{run_id:path}/steps", openapi_extra=returns(StepPage))
 def list_steps(parts: Parts, run_id: str, limit: Limit = 100, offset: Offset = 0) -> Response:
     """The run's trajectory in start order: steps, tool calls, agents and ordinary spans."""
-    return answer(StepPage(find(parts, run_id).spans, parts.store.trajectory(run_id, limit, offset)))
+    run = find(parts, run_id)
+    return answer(StepPage(run.spans, parts.store.trajectory(run.id, limit, offset)))
 
 
 @router.get("/runs/{run_id:path}/spans/{span_id}", openapi_extra=returns(SpanDetail))

@@ -12,6 +12,7 @@ from tailstop_collector.normalize.record import Record
 from tailstop_collector.runs.assign import Reassignment
 from tailstop_collector.runs.judging import Judging
 from tailstop_collector.runs.state import FORMAT_VERSION, RunRow, Tracked
+from tailstop_collector.runs.tally import Tally
 from tailstop_collector.store import Store
 from tailstop_collector.store.base import Commit, MovedSpans, StoredRun
 from tailstop_collector.store.tables import frames_of
@@ -73,14 +74,15 @@ def _restored(run_id: str, stored: StoredRun) -> Tracked:
     run = Tracked(run_id, stored.first_seq, stored.revision, stored.heard_ns, stored.memo)
     if stored.records:
         run.restore(stored.records)
+        run.tallied = run.figures()
     if stored.row_is_stale:
         run.forget_fold()
     return run
 
 
 class Changeset:
-    def __init__(self, store: Store, cache: RunCache, judging: Judging, *, decisive: bool) -> None:
-        self._store, self._cache, self.judging = store, cache, judging
+    def __init__(self, store: Store, cache: RunCache, judging: Judging, tally: Tally, *, decisive: bool) -> None:
+        self._store, self._cache, self.judging, self._tally = store, cache, judging, tally
         self.taken: dict[str, Tracked] = {}
         self._changed: dict[str, Tracked] = {}
         self._now_ns = time.time_ns()
@@ -164,6 +166,10 @@ class Changeset:
                 run.revision = 0
         if runs or commit.runs or commit.ledger_cursor is not None:
             self._store.commit(commit)
+        for run in runs:
+            before, run.tallied = run.tallied, run.figures()
+            if not commit.repriced:  # that money was not spent just now
+                self._tally.replace(before, run.tallied)
         self._cache.put(self.taken.values())
 
     def _refold(self, run: Tracked) -> None:

@@ -20,6 +20,7 @@ from tailstop_collector.ingest.write_queue import QueuedRequest, WriteQueue
 from tailstop_collector.normalize.record import Record
 from tailstop_collector.runs.assign import Reassignment, Router
 from tailstop_collector.runs.judging import Judging
+from tailstop_collector.runs.tally import Tally
 from tailstop_collector.store import Overloaded, Store
 from tailstop_collector.store.base import Conflicts
 
@@ -35,6 +36,7 @@ class RunWriter:
         self._store, self._ledger, self._config_file = store, ledger, config_file
         self.baselines: Baselines = {}
         self.stored_spans = self.resent_spans = 0
+        self.tally = Tally()
         self._backlog = LedgerBacklog(ledger, store.folder)
         self._judging = Judging(config_file.current(), self.baselines, self._backlog)
         self._cache = RunCache(store, self._backlog)
@@ -155,7 +157,7 @@ class RunWriter:
         return result
 
     def _changeset(self, *, decisive: bool) -> Changeset:
-        return Changeset(self._store, self._cache, self.judging(), decisive=decisive)
+        return Changeset(self._store, self._cache, self.judging(), self.tally, decisive=decisive)
 
     def _catch_up_with_ledger(self) -> None:
         if self._backlog.pending:

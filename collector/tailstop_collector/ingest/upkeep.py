@@ -11,6 +11,7 @@ from tailstop_collector.ingest.changeset import Changeset
 from tailstop_collector.ingest.erase import Eraser, Erasure
 from tailstop_collector.ingest.run_writer import RunWriter
 from tailstop_collector.runs.state import silence_limit_ns, status_after_silence, unpack_memo
+from tailstop_collector.runs.tally import RunFigures
 from tailstop_collector.store import Overloaded, Store
 
 RETENTION_EVERY_NS = 60 * NS_PER_SECOND
@@ -51,15 +52,21 @@ class Upkeep:
             params = {"unnamed": unnamed, "latest": max(0, now_ns - silence_limit_ns(unnamed, config))}
             if not self._store.count(where, params):  # far cheaper than asking for `memo`
                 continue
-            by_status = defaultdict(list)
-            with self._store.stream(f"SELECT id, memo FROM runs WHERE {where}", params) as batches:
+            by_status, live = defaultdict(list), []
+            sql = f"SELECT id, memo, task, steps, cost_nanos FROM runs WHERE {where}"
+            with self._store.stream(sql, params) as batches:
                 for batch in batches:
                     for row in batch.to_pylist():
-                        by_status[status_after_silence(unnamed, unpack_memo(row["memo"]))].append(row["id"])
+                        memo = unpack_memo(row["memo"])
+                        by_status[status_after_silence(unnamed, memo)].append(row["id"])
+                        if memo.live:
+                            live.append(RunFigures(row["task"], True, row["steps"], row["cost_nanos"]))
             for status, ids in by_status.items():
                 # The condition is tested again, since a span may have arrived meanwhile.
                 still_silent = f"{where} AND id IN (SELECT unnest($ids))"
                 self._writer.queue.call(partial(self._store.set_status, status, still_silent, {**params, "ids": ids}))
+            for figures in live:
+                self._writer.tally.replace(None, figures)
 
     def _watch_clocks(self, now_ns: int) -> None:
         """Tests time limits on copies of the stored facts, and hands the writer only the runs that pass one."""

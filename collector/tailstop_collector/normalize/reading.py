@@ -13,6 +13,7 @@ from msgspec import Struct, structs
 
 from tailstop.core import attributes as own
 from tailstop.core import fingerprints
+from tailstop.core.attributes import COPY
 from tailstop.core.config import Config
 from tailstop.core.events import NS_PER_SECOND, Prompt
 from tailstop.core.identity import Naming, add_labels, run_and_session
@@ -95,7 +96,7 @@ class _Reader:
         if plan.restaters:
             span, plan = _restated(span)
         role = _role(span, plan) if plan.roles else plan.default_role
-        if role == "dropped" or (self.logs and not _tells_of_run(span, role, plan)):
+        if role == "dropped" or COPY in span.attributes or (self.logs and not _tells_of_run(span, role, plan)):
             return None
         attributes, keys = span.attributes, plan.keys
         if (origin := self.origins.get(span.source)) is None:

@@ -19,6 +19,7 @@ from tailstop_collector.normalize.record import Record
 from tailstop_collector.runs.assemble import Assembly
 from tailstop_collector.runs.fold import MOST, Fold, Restart, figures_of
 from tailstop_collector.runs.spending import Spending, add_spending
+from tailstop_collector.runs.tally import RunFigures
 
 FORMAT_VERSION = 2  # of the store
 _MEMO_PREFIX = bytes([FORMAT_VERSION])  # format 1 has none
@@ -161,6 +162,7 @@ class Tracked:
         self.revision = revision  # of its row; 0 when it has none
         self.memo = unpack_memo(memo) if memo else Memo()
         self.checkpoints: list[bytes] = []
+        self.tallied: RunFigures | None = None  # what `/metrics` has counted of it
         self._endings: _Endings | None = None
         self._start_over()
 
@@ -212,12 +214,25 @@ class Tracked:
     def info(self) -> RunInfo:
         summary = self.summary
         resource = msgspec.json.decode(summary.resource or "{}")
-        return RunInfo(self.id, summary.task, summary.session or None, summary.labels, resource=resource)
+        trace_id = self.records[0].trace_id if self.records else ""
+        session = summary.session or None
+        return RunInfo(self.id, summary.task, session, summary.labels, resource=resource, trace_id=trace_id)
 
     def spent(self) -> Amount:
         summary = self.summary
         tokens = summary.input_tokens + summary.output_tokens
         return amount_of(summary.cost_nanos, tokens, summary.steps, summary.tool_calls)
+
+    def figures(self) -> RunFigures | None:
+        """None for an import, and for a trace that is not a run."""
+        summary, memo = self.summary, self.memo
+        if not (memo.live and summary.is_run):
+            return None
+        models = [(name, use[2], use[3], use[4]) for name, use in self._models.items()]
+        if of_tools := summary.cost_nanos - sum(use[4] for use in self._models.values()):
+            models.append(("", 0, 0, of_tools))
+        over, killed = summary.ended or bool(memo.kill), bool(memo.kill or memo.was_killed)
+        return RunFigures(summary.task, over, summary.steps, summary.cost_nanos, memo.looped, killed, models)
 
     def describe(self, kill: Kill) -> Kill:
         """Adds what the ledger needs to kill a run that no guard has reported to it."""

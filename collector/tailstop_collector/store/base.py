@@ -238,6 +238,12 @@ class Store(ABC):
         found = runs_in(self.rows_of([run_id], RUN_COLUMNS))
         return found[0] if found else None
 
+    def runs_of_trace(self, trace_id: str) -> list[str]:
+        """The ids of the runs that have a span of this trace, earliest first. This reads the whole column."""
+        sql = "SELECT run_id FROM spans WHERE trace_id = $trace_id GROUP BY run_id ORDER BY min(start_ns) LIMIT 100"
+        ids: list[str] = self.query(sql, {"trace_id": trace_id})["run_id"].to_pylist()
+        return ids
+
     def rows_of(self, ids: Sequence[str], columns: str) -> pa.Table:
         """These runs' rows. `columns` includes `id`."""
         keys = list(map(key_of, ids))

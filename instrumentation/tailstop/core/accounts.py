@@ -47,6 +47,7 @@ class RunInfo(Struct, gc=False, omit_defaults=True):
     resource: dict[str, str | int | float | bool] = {}  # the host, process, container or pod
     snapshot: str | None = None  # where the guard saves one if the run is killed
     lower_only: bool = False  # its ceilings came from the caller's headers, so the backstop stays
+    trace_id: str = ""  # of the application's trace that it began in, if any
 
 
 class Agent(Struct, frozen=True, omit_defaults=True):

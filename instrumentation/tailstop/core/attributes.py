@@ -8,6 +8,7 @@ ESCALATED = "tailstop.run.escalated"  # the reason
 LABEL = "tailstop.label."  # followed by the label's name
 GUARD = "tailstop.guard"  # sdk, gateway or mcp; on every span that a guard writes
 BOUNDARY = "tailstop.run.boundary"  # "start" on a span of no length, "end" on the run's own span
+COPY = "tailstop.copy"  # on a copy for the application's own backend; the collector has the original
 UNNAMED = "tailstop.run.unnamed"  # the run was inferred from a transcript or a session, so silence finishes it
 
 WORKER = "tailstop.worker"

@@ -132,6 +132,11 @@ def first_of_job(spans: Sequence[OpenSpan], now_ns: int) -> int:
     return max(lasting, default=0)
 
 
+def own_trace_id(run_id: str) -> str:
+    """The trace of a guarded run that is in none of the application's."""
+    return xxh3_128_hexdigest(run_id.encode(errors="replace"))
+
+
 def work_run_id(trace_id: str, spans: Sequence[OpenSpan], work: int) -> str:
     """The trace's id, unless the trace holds other jobs too."""
     return xxh3_128_hexdigest((trace_id + spans[work].span_id).encode()) if work else trace_id

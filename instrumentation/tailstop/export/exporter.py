@@ -24,7 +24,7 @@ from tailstop.home import Address, address_file, local_address, remote_url
 if TYPE_CHECKING:
     from opentelemetry.sdk.trace.export import SpanExporter
 
-    from tailstop.export.copies import Copier
+    from tailstop.export.copies import ApplicationCopier, BackendCopier
     from tailstop.export.otlp import Sender
 
 PAUSE_SECONDS = 0.5  # between posts; the first span after a silence leaves at once
@@ -45,9 +45,10 @@ class Exporter:
         self._address_file = address_file()
         self._folder = spool.folder_for(self._url)
         self._limit_bytes = spool.limit_bytes()
-        self._copier: Copier | None = None
-        if copy_to := copy_to or os.environ.get("TAILSTOP_COPY_TO"):
-            self._copier = importlib.import_module("tailstop.export.copies").Copier(copy_to)
+        self._copier: BackendCopier | None = None
+        self.application: ApplicationCopier | None = None
+        if (copy_to := copy_to or os.environ.get("TAILSTOP_COPY_TO")) and copy_to != "none":
+            self._copier = importlib.import_module("tailstop.export.copies").BackendCopier(copy_to)
         self._closed = False
         self._reset()
         self._start()
@@ -66,8 +67,13 @@ class Exporter:
             self._segment.append(span)
             if self._segment.size > spool.SEGMENT_BYTES:
                 self._seal()
-        if self._copier:
-            self._copier.copy(span)
+        try:
+            if self._copier:
+                self._copier.copy(span)
+            if self.application:
+                self.application.copy(span)
+        except Exception:  # the application's span processors run in this thread
+            log.exception("Tailstop could not copy a span")
 
     def flush(self, seconds: float = EXIT_SECONDS) -> None:
         """Waits, at most this long, for one attempt to deliver this process's spans and those that others left."""

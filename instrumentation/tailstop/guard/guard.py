@@ -186,7 +186,7 @@ class Guard:
 
     def _with_location(self, scope: Scope) -> Scope:
         snapshot = scope.run.snapshot or snapshots.location(self._snapshots, scope.run.id)
-        run = structs.replace(scope.run, snapshot=snapshot)
+        run = structs.replace(scope.run, snapshot=snapshot, trace_id=scope.trace_id)
         if not self.proxy:  # a proxy is not the process to stop
             run.resource = run.resource or resource()
         return structs.replace(scope, run=run)

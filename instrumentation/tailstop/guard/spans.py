@@ -5,11 +5,11 @@ from itertools import compress
 from typing import Any
 
 import msgspec
-from xxhash import xxh3_128_hexdigest
 
 from tailstop.core import attributes as keys
 from tailstop.core.events import Mark, Prompt, Step, ToolCall
 from tailstop.core.fingerprints import is_failure
+from tailstop.core.identity import own_trace_id
 from tailstop.core.redact import scrub, scrub_text
 from tailstop.export import Span, new_span_id
 from tailstop.guard.charges import StepCharge
@@ -24,7 +24,7 @@ _encode_any = msgspec.json.Encoder(enc_hook=repr).encode
 
 
 def trace_id_of(scope: Scope) -> str:
-    return scope.trace_id or xxh3_128_hexdigest(scope.run.id.encode(errors="replace"))
+    return scope.trace_id or own_trace_id(scope.run.id)
 
 
 def scope_attributes(scope: Scope, guard: str) -> Attributes:

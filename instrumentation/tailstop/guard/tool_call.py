@@ -9,7 +9,7 @@ from tailstop.core.policies import Policy
 from tailstop.core.prices import estimate_tokens
 from tailstop.core.refusal import Refusal
 from tailstop.errors import report_own_fault
-from tailstop.export import new_trace_id
+from tailstop.export import Span, new_trace_id
 from tailstop.guard import spans
 from tailstop.guard.driver import Flow, Sleep
 from tailstop.guard.guard import Guard
@@ -60,6 +60,19 @@ class GuardedTool:
         self._deadline = None if answer.seconds_left is None else time.monotonic() + answer.seconds_left
         guard.memory(self.scope.run.id).unsaved = True
         return None
+
+    def begun_span(self) -> Span | None:
+        """The name and ids of the span that `finish` will write, for a call that has been admitted in a run."""
+        if not self._start_ns:
+            return None
+        scope = self.scope
+        ids = spans.trace_id_of(scope), self._span_id, scope.parent_id
+        fields = spans.scope_attributes(scope, self.guard.name)
+        return Span(f"execute_tool {self.name}", *ids, self._start_ns, 0, fields)
+
+    @property
+    def _span_id(self) -> str:
+        return self.id[:16]
 
     def seconds_left(self) -> float | None:
         return None if self._deadline is None else max(self._deadline - time.monotonic(), 0)
@@ -115,6 +128,7 @@ class GuardedTool:
         )
         if status.counted:
             span = spans.tool_span(scope, guard.name, call, self._model_call_id, self.actions)
+            span.span_id = self._span_id
             if guard.config.capture_content:
                 span.attributes |= spans.tool_content(self.arguments, result)
             guard.emit(span)

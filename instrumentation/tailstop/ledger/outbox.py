@@ -21,6 +21,7 @@ from tailstop import process
 from tailstop.core.accounts import DAY_NS
 from tailstop.core.events import NANOS_PER_USD, NS_PER_SECOND
 from tailstop.core.format import run_page
+from tailstop.core.identity import own_trace_id
 from tailstop.core.webhooks import DRILL_LABEL, EventType, Notice, PostOutcome, Webhook
 from tailstop.errors import TailstopError, log
 from tailstop.ledger.errors import LedgerUnreachable
@@ -91,6 +92,7 @@ def send_about_run(tx: Transaction, kind: EventType, run: RunRecord, notify: lis
     info, dashboard = run.info, tx.settings.dashboard_url
     data = {
         "run_id": info.id,
+        "trace_id": info.trace_id or own_trace_id(info.id),
         "session": info.session or None,
         "task": info.task,
         "labels": info.labels,

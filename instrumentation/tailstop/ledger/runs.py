@@ -30,6 +30,7 @@ def enter(tx: Transaction, info: RunInfo) -> list[RunRecord]:
             known.ceilings = known.ceilings.lowered(info.ceilings)
         known.labels = {**info.labels, **known.labels}
         known.session = known.session or info.session
+        known.trace_id = known.trace_id or info.trace_id
         known.parent_id = known.parent_id or info.parent_id
         known.resource = info.resource or known.resource
         known.snapshot = info.snapshot or known.snapshot

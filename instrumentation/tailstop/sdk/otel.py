@@ -124,8 +124,12 @@ def _open_spans(span: Any) -> list[OpenSpan]:
             serves=one.context.span_id == serving_span.get(),
         )
         for one in (*getattr(span, _ANCESTORS, ()), span)
-        if hasattr(one, "instrumentation_scope") and one.start_time
+        if hasattr(one, "instrumentation_scope") and one.start_time and not _is_our_copy(one)
     ]
+
+
+def _is_our_copy(span: Any) -> bool:
+    return getattr(span.instrumentation_scope, "name", "") == "tailstop"
 
 
 @cache

@@ -13,8 +13,10 @@ from tailstop.sdk import libraries
 
 if TYPE_CHECKING:
     from opentelemetry.sdk.trace.export import SpanExporter
+    from opentelemetry.trace import TracerProvider
 
     from tailstop.config.file import ConfigFile
+    from tailstop.export.copies import ApplicationCopier
     from tailstop.guard.driver import Flow
 
 T = TypeVar("T")
@@ -58,6 +60,7 @@ class Setup:
         self.place = _place()
         self.config_file: ConfigFile | None = None
         self.copy_to: str | SpanExporter | None = None
+        self.copier: ApplicationCopier | None = None
         self.runtime: Runtime | None = None
 
 
@@ -65,21 +68,38 @@ _setup: Setup | None = None
 _lock = threading.RLock()
 
 
-def init(*, copy_to: "str | SpanExporter | None" = None) -> None:
+def init(*, copy_to: "str | SpanExporter | None" = None, tracer_provider: "TracerProvider | None" = None) -> None:
     """Traces and guards this process's model calls, also those of clients that were made earlier.
 
     `copy_to` is the OTLP/HTTP address of another backend that gets every span too, or any OpenTelemetry exporter.
+    `tracer_provider` is the application's own, and gets the spans of runs, agents and calls.
     """
     from tailstop.config.file import ConfigFile
 
     with _lock:
+        copier = _setup.copier if _setup else None
         if _setup and (_setup.place != _place() or (copy_to and _setup.copy_to != copy_to)):
             shutdown()
         setup = switch_on()
         setup.config_file = setup.config_file or ConfigFile()
+        setup.copier = copier
+        if tracer_provider is not None:
+            copy_to_application(tracer_provider, with_text=True)
         if copy_to:
             setup.copy_to = copy_to
             runtime()
+
+
+def copy_to_application(provider: "TracerProvider", with_text: bool) -> None:
+    from tailstop.export.copies import ApplicationCopier
+
+    if not hasattr(provider, "get_tracer"):
+        raise TailstopError(f"tracer_provider takes an OpenTelemetry TracerProvider, not {type(provider).__name__}")
+    with _lock:
+        setup = switch_on()
+        setup.copier = ApplicationCopier(provider, with_text)
+        if setup.runtime:
+            setup.runtime.exporter.application = setup.copier
 
 
 def shutdown() -> None:
@@ -110,7 +130,9 @@ def runtime() -> Runtime:
         return _setup.runtime
     with _lock:
         setup = _setup or switch_on()
-        setup.runtime = setup.runtime or Runtime(setup.config_file, setup.copy_to)
+        if setup.runtime is None:
+            made = Runtime(setup.config_file, setup.copy_to)
+            made.exporter.application, setup.runtime = setup.copier, made
         return setup.runtime
 
 

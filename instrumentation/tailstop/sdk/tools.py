@@ -2,8 +2,8 @@
 
 import functools
 import inspect
-from collections.abc import Awaitable, Callable, Iterable
-from contextlib import AbstractContextManager
+from collections.abc import Awaitable, Callable, Iterable, Iterator
+from contextlib import AbstractContextManager, contextmanager
 from typing import Any, Literal, TypedDict, TypeVar, Unpack, cast, overload
 from weakref import WeakValueDictionary
 
@@ -103,14 +103,15 @@ class ToolUse(Struct):
     read: Callable[[Any], tuple[Any, bool]] = _as_it_is
     refuse: Callable[[str], Any] | None = None
     answer: Callable[[Any], Any] = lambda content: content
-    # These two are set while it runs.
+    # These are set while it runs.
+    span_copy: object = None
     guarded: GuardedTool | None = None
     operation_id: str | None = None
 
 
 def run_tool(use: ToolUse, call: Callable[[], Any]) -> Any:
     def execute(frame: Frame) -> Any:
-        with context.inside(frame):
+        with context.inside(frame), _under_own_span(frame.tool):
             return call()
 
     return drive(_use_tool(use, context.current(), execute))
@@ -118,7 +119,7 @@ def run_tool(use: ToolUse, call: Callable[[], Any]) -> Any:
 
 async def arun_tool(use: ToolUse, call: Callable[[], Awaitable[Any]]) -> Any:
     async def execute(frame: Frame) -> Any:
-        with context.inside(frame):
+        with context.inside(frame), _under_own_span(frame.tool):
             if frame.tool is None:
                 return await call()
             guarded: GuardedTool = frame.tool.guarded
@@ -130,6 +131,17 @@ async def arun_tool(use: ToolUse, call: Callable[[], Awaitable[Any]]) -> Any:
                 return await call()
 
     return await adrive(_use_tool(use, context.current(), execute))
+
+
+@contextmanager
+def _under_own_span(use: ToolUse | None) -> Iterator[None]:
+    """Where the application's backend gets the tool's span, the spans that the tool starts are its children."""
+    copier = runtime().exporter.application
+    if not (copier and use and use.guarded and (span := use.guarded.begun_span())):
+        yield
+        return
+    with copier.current(span) as use.span_copy:
+        yield
 
 
 def _use_tool(use: ToolUse, frame: Frame, execute: Callable[[Frame], Any]) -> Flow[Any]:
