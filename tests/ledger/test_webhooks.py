@@ -14,6 +14,7 @@ from click.testing import CliRunner
 from standardwebhooks import Webhook
 
 from tailstop.config.file import ConfigError, parse
+from tailstop.core.identity import own_trace_id
 from tailstop.core.tool_dedupe import Report
 from tailstop.ledger import Alerts, Deliveries, Figures, Kill, Notify, Redeliver, Resume, RunInfo, SetAlerts
 from tailstop_cli.main import main
@@ -59,6 +60,7 @@ def test_a_kill_is_sent_signed_with_all_that_a_receiver_needs(world, receiver):
     world.calls_that_pass(4, info, 0.25, 100, reports=[Report(tool_call("lookup", failed=True), 1, "transcript")])
     assert receiver.wait_for("run.killed") == {
         "run_id": "job/1",
+        "trace_id": own_trace_id("job/1"),
         "session": "chat",
         "task": "refund",
         "labels": {"team": "blue"},

@@ -89,7 +89,7 @@ class ApplicationCopier(Copier):
 
     def copy(self, span: Span) -> None:
         if isinstance(self._tracer, Tracer) and "gen_ai.operation.name" in span.attributes:
-            _finish(self._begun.pop(span.span_id, None) or self._start(span), span, self._overrides)
+            _finish(self._begun.get(span.span_id) or self._start(span), span, self._overrides)
 
     @contextmanager
     def current(self, span: Span) -> Iterator[object]:
