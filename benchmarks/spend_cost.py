@@ -6,7 +6,7 @@ import os
 import statistics
 import tempfile
 import time
-from contextlib import ExitStack, closing, contextmanager
+from contextlib import ExitStack, closing, contextmanager, nullcontext
 from pathlib import Path
 from unittest.mock import patch
 
@@ -60,12 +60,13 @@ def main():
             pipelines.append(opened.enter_context(closing(Pipeline(Path(home)))))
         gc.freeze()  # as the collector does
         gc.set_threshold(50_000, 20, 100)
-        whole = bare = 0.0
+        seconds = [0.0, 0.0]
         for turn in range(-2, options.spans // SPANS_A_TURN):  # two turns warm it up
             requests = list(load.restamped(bodies, turn + 2))
-            whole += cpu_seconds(pipelines[0], requests) * (turn >= 0)
-            with without_parts():
-                bare += cpu_seconds(pipelines[1], requests) * (turn >= 0)
+            for side in (0, 1) if turn % 2 else (1, 0):  # the second finds the requests in the CPU's cache
+                with without_parts() if side else nullcontext():
+                    seconds[side] += cpu_seconds(pipelines[side], requests) * (turn >= 0)
+        whole, bare = seconds
         print(f"ingest: {whole:.2f} s of CPU with the parts, {bare:.2f} s without: {whole / bare - 1:+.1%}")
         store = pipelines[0].store
         copies = options.runs // store.count()

@@ -156,7 +156,7 @@ class Profile(Struct, array_like=True, gc=False):
     def _context_for(self, step: Step, billed: Billed) -> tuple[Context, int]:
         """With segments that add up to the step's prompt, and the number of tokens that its last call had too."""
         contexts, prompt, tokens = self.contexts, billed.prompt, step.context_tokens
-        if (context := context_of(contexts, step, prompt)) is None:
+        if not contexts or (context := context_of(contexts, step, prompt)) is None:
             return self._open(step, tokens, tokens), 0
         results = context.results
         if results and results[0].failed and all(result.failed for result in results):
