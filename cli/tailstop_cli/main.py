@@ -18,6 +18,7 @@ COMMANDS = {
     "spend": ["spend"],
     "compare": ["compare"],
     "rules": ["rules"],
+    "doctor": ["doctor"],
     "budgets": ["budgets"],
     "webhooks": ["webhooks"],
 }

@@ -50,15 +50,29 @@ def unset_variable(endpoint: Webhook) -> str | None:
     return next((name for name in names if name and not os.environ.get(name, "").strip()), None)
 
 
+def setup_fault(endpoint: Webhook) -> str | None:
+    """Why this process could not send to it, as far as that shows without trying."""
+    if name := unset_variable(endpoint):
+        return f"{name} is not set"
+    try:
+        check_url(_url(endpoint))
+        _headers(endpoint, "", b"")
+    except ValueError as error:
+        return str(error)
+    return None
+
+
+def _url(endpoint: Webhook) -> str:
+    return os.environ[endpoint.url_env].strip() if endpoint.url_env else endpoint.url
+
+
 def post(endpoint: Webhook, delivery_id: str, notice: Notice) -> PostOutcome:
     """No error quotes the address, which may be a secret."""
-    if name := unset_variable(endpoint):
-        return PostOutcome(error=f"{name} is not set")
+    if fault := setup_fault(endpoint):
+        return PostOutcome(error=fault)
     body = msgspec.json.encode(slack_message(notice) if endpoint.format == "slack" else notice)
-    url = os.environ[endpoint.url_env].strip() if endpoint.url_env else endpoint.url
     try:
-        check_url(url)
-        with Deadline(TIMEOUT_SECONDS), closing(HttpClient(url, {})) as http:
+        with Deadline(TIMEOUT_SECONDS), closing(HttpClient(_url(endpoint), {})) as http:
             response = http.open("POST", "", body, _headers(endpoint, delivery_id, body))
             response.close()
     except urllib3.exceptions.HTTPError as error:
