@@ -10,7 +10,8 @@ from tailstop_cli.options import config_option
 
 # The commands in each module of `tailstop_cli.commands`.
 COMMANDS = {
-    "serve": ["up", "collector", "gateway", "demo", "tokens"],
+    "serve": ["up", "collector", "gateway", "demo"],
+    "tokens": ["tokens"],
     "run": ["run", "instrument", "mcp", "drill"],
     "runs": ["runs", "show", "report"],
     "control": ["kill", "resume", "approvals", "approve", "deny"],

@@ -11,9 +11,10 @@ import msgspec
 import psutil
 import uvicorn
 
-from tailstop.access import Access, Denied, listen
+from tailstop.access import Access, listen
 from tailstop.errors import log
 from tailstop.home import Address, address_file, local_url, private_folder
+from tailstop.ledger import FindToken
 from tailstop.webhooks import unset_variable
 from tailstop_collector.api.app import build_app
 from tailstop_collector.collector import Collector
@@ -36,6 +37,7 @@ def serve(host: str, port: int, grpc_port: int, gateway_url: str | None, dashboa
         )
         collector = Collector(address)
         stack.callback(collector.close)
+        access.find = lambda digest: collector.ledger.backend.apply(FindToken(digest))
         for webhook in collector.config_file.current().webhooks:
             if variable := unset_variable(webhook):
                 log.warning('%s is not set, so this collector cannot send the webhook "%s"', variable, webhook.name)
@@ -44,7 +46,7 @@ def serve(host: str, port: int, grpc_port: int, gateway_url: str | None, dashboa
             from tailstop_collector.api import otlp_grpc
 
             target = f"[{host}]:{grpc_port}" if ":" in host else f"{host}:{grpc_port}"
-            server = otlp_grpc.serve(collector.ingest, target, lambda token: _knows(access, token))
+            server = otlp_grpc.serve(collector.ingest, target, access.caller)
             stack.callback(lambda: server.stop(DRAIN_SECONDS).wait())
         address_file().write_bytes(msgspec.json.encode(address))
         stack.callback(address_file().unlink, missing_ok=True)
@@ -66,11 +68,3 @@ def _tune_interpreter() -> None:
     gc.freeze()
     gc.set_threshold(50_000, 20, 100)  # ingest makes many objects and few cycles
     sys.setswitchinterval(0.001)  # under load, each return from DuckDB waits this long for the interpreter
-
-
-def _knows(access: Access, token: str) -> bool:
-    try:
-        access.role(token)
-    except Denied:
-        return False
-    return True

@@ -9,6 +9,7 @@ import streamlit as st
 
 from tailstop.client import ApiError, Client, run_path
 from tailstop.core.runs import RunSummary
+from tailstop.core.tokens import PREFIX
 from tailstop.errors import TailstopError
 from tailstop_dashboard import widgets
 
@@ -37,13 +38,18 @@ def runs(**query: Any) -> tuple[int, list[RunSummary]]:
     return answer["total"], msgspec.convert(answer["runs"], list[RunSummary])
 
 
+def _is_personal() -> bool:
+    """A reader who tries to change something is told so, and stays signed in."""
+    return bool(st.session_state.get("token", "").startswith(PREFIX))
+
+
 @contextmanager
 def errors_shown() -> Iterator[None]:
     """Turns a failed request into one line. Each fragment and dialog needs its own, as it runs without the page."""
     try:
         yield
     except TailstopError as error:
-        if isinstance(error, ApiError) and error.status in (401, 403):
+        if isinstance(error, ApiError) and (error.status == 401 or (error.status == 403 and not _is_personal())):
             st.session_state["turned_away"] = True
             st.rerun()
         widgets.notice("red", widgets.sentence(str(error)))

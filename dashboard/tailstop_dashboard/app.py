@@ -8,6 +8,9 @@ import streamlit as st
 from streamlit.navigation.page import StreamlitPage
 
 from tailstop.access import Access, Denied
+from tailstop.client import ApiError
+from tailstop.core.tokens import PREFIX
+from tailstop.errors import TailstopError
 from tailstop_dashboard import api, filters, widgets
 from tailstop_dashboard.pages import alerts, rules, run, runs, tail
 
@@ -35,7 +38,7 @@ def main(access: Access) -> None:
     st.html(f"<style>{widgets.asset('page.css')}</style>")
     page = _navigation()
     st.set_page_config(page_title=f"{page.title} · Tailstop")
-    if _is_admin(access) and not st.session_state.get("turned_away"):
+    if not st.session_state.get("turned_away") and _may_read(access):
         with api.errors_shown():
             page.run()
     else:
@@ -62,12 +65,17 @@ def _navigation() -> StreamlitPage:
     return chosen
 
 
-def _is_admin(access: Access) -> bool:
+def _may_read(access: Access) -> bool:
     """The dashboard checks the token itself. Otherwise it would expose a collector with no tokens to the network."""
+    secret = st.session_state.get("token", "")
     try:
-        return access.role(st.session_state.get("token")) == "admin"
-    except Denied:
+        role = api.get("me")["role"] if secret.startswith(PREFIX) else access.caller(secret).role
+    except (Denied, ApiError):
         return False
+    except TailstopError as error:
+        widgets.notice("red", widgets.sentence(str(error)))
+        st.stop()
+    return bool(role != "agent")
 
 
 def _sign_in() -> None:
@@ -79,5 +87,5 @@ def _sign_in() -> None:
         widgets.heading("Sign in", "The token is kept until you close or reload this tab.")
         st.text_input("Admin token", type="password", key="typed_token", autocomplete="off")
         if st.session_state.get("token"):
-            widgets.notice("red", "That is not the admin token.")
+            widgets.notice("red", "That is not the admin token, nor a valid token of an admin or a reader.")
         st.form_submit_button("Sign in", type="primary", on_click=keep)

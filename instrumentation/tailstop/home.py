@@ -8,6 +8,7 @@ from typing import BinaryIO
 import msgspec
 import platformdirs
 
+from tailstop.core.tokens import PREFIX
 from tailstop.errors import TailstopError
 
 
@@ -90,6 +91,12 @@ def local_address(file: Path | None = None) -> Address | None:
     except (OSError, ValueError):
         return None
     return address
+
+
+def own_secret() -> str:
+    """This process's token, if that is a personal one."""
+    secret = os.environ.get("TAILSTOP_TOKEN", "").strip()
+    return secret if secret.startswith(PREFIX) else ""
 
 
 def authorization(token: str | None = None) -> dict[str, str]:

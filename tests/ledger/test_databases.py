@@ -7,6 +7,7 @@ from contextlib import closing
 import pytest
 from msgspec import msgpack
 
+from tailstop.core.tokens import SHARED
 from tailstop.errors import TailstopError
 from tailstop.ledger import (
     Admit,
@@ -128,7 +129,7 @@ def test_nested_runs_on_shared_budgets_never_deadlock_in_postgres(postgres, home
 
 
 def test_an_agents_token_can_spend_and_stop_and_nothing_else(remote):
-    remote.server.admin = False
+    remote.server.caller = SHARED["agent"]
     assert isinstance(remote.call(run()), Admitted)
     assert remote.do(Kill("run")).killed
     for operation in Resume("run", by="me"), GetRuns(["run"]), Changes(), BudgetUse():

@@ -6,7 +6,9 @@ import pytest
 from tailstop.config.file import parse
 from tailstop.core.events import Mark
 from tailstop.core.policies import State, ToolPolicy
+from tailstop.core.tokens import Token
 from tailstop.ledger import (
+    AddToken,
     Admit,
     Alerts,
     Amount,
@@ -22,9 +24,11 @@ from tailstop.ledger import (
     Claim,
     Decide,
     Deliveries,
+    Edits,
     End,
     Erase,
     Figures,
+    FindToken,
     Finish,
     FollowThread,
     ForGuards,
@@ -32,20 +36,24 @@ from tailstop.ledger import (
     Kill,
     LoadCheckpoint,
     Move,
+    NoteEdit,
     Notify,
     Observe,
     Origins,
+    Own,
     Publish,
     Recall,
     Redeliver,
     Resume,
     ResumeRule,
+    RevokeToken,
     SaveCheckpoint,
     SendTest,
     SetAlerts,
     Settle,
     Start,
     Tick,
+    Tokens,
     Total,
     Writes,
 )
@@ -59,7 +67,7 @@ CONFIG = """
 budgets: [{name: team, per: all, max_usd: 100}]
 webhooks: [{name: hook, url_env: TAILSTOP_TEST_UNSET_URL}]
 """
-TABLES = ("runs", "accounts", "alerts", "memory", "journal")
+TABLES = ("runs", "accounts", "alerts", "memory", "journal", "tokens", "owners", "edits")
 ATTEMPT = Attempt("attempt", ("host", 1, 0.0))
 STATES = {"plan": State(next=["act"]), "act": State(next=["done"]), "done": State()}
 
@@ -75,6 +83,13 @@ def foreign_accounts(world):
 
 
 OPERATIONS = {
+    "AddToken": AddToken(b"new", Token("bob", "agent")),
+    "RevokeToken": RevokeToken("ada"),
+    "Tokens": Tokens(),
+    "FindToken": FindToken(b"ada"),
+    "Own": Own("ada", ["new", "killed"]),
+    "NoteEdit": NoteEdit("ada", "PUT /config"),
+    "Edits": Edits(),
     "Admit": Admit(run(), "new", fixed(1)),
     "Admit of a tool": Admit(run(), "new", tool="search", source="sdk"),
     "Admit that kills": Admit(run(max_steps=1), "new", fixed(1)),
@@ -136,6 +151,7 @@ def busy(world):
     world.do(claim("asked", "asking", approval=True))
     world.call(run("killed"), 1)
     world.do(Kill("killed"))
+    world.do(AddToken(b"ada", Token("ada", "agent")))
     return world
 
 

@@ -7,6 +7,7 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 from tailstop.config.file import ConfigFile, parse
 from tailstop.core.events import Step, ToolCall
+from tailstop.core.tokens import SHARED
 from tailstop.ledger import Admit, Admitted, CallCost, Ceilings, GetRuns, Ledger, Publish, RunInfo, Settle, Tick, serve
 from tailstop.ledger.client import open_database
 from tailstop.ledger.engine import Engine
@@ -51,7 +52,7 @@ class Handler(BaseHTTPRequestHandler):
 
     def do_POST(self):
         request = self.rfile.read(int(self.headers["Content-Length"]))
-        body = b"" if self.server.down else serve(self.server.ledger, request, self.server.admin)
+        body = b"" if self.server.down else serve(self.server.ledger, request, self.server.caller)
         self.send_response(503 if self.server.down else 200)
         self.send_header("Content-Length", str(len(body)))
         self.end_headers()
@@ -68,7 +69,7 @@ class World:
         if remote:
             served = self.process(collector=True)
             self.server = ThreadingHTTPServer(("127.0.0.1", 0), Handler)
-            self.server.ledger, self.server.admin, self.server.down = served, True, False
+            self.server.ledger, self.server.caller, self.server.down = served, SHARED["admin"], False
             threading.Thread(target=self.server.serve_forever, args=(0.005,), daemon=True).start()
         self.ledger = self.process()
 

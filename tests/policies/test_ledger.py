@@ -7,6 +7,7 @@ import pytest
 
 from tailstop.core.events import Step
 from tailstop.core.policies import ToolPolicy
+from tailstop.core.tokens import SHARED
 from tailstop.errors import TailstopError
 from tailstop.ledger import (
     Approvals,
@@ -112,7 +113,7 @@ def test_a_call_through_a_hook_and_an_mcp_guard_is_asked_about_once(world):
 
 def test_an_agent_can_neither_answer_nor_read_questions(home):
     with closing(World(home, remote=True)) as world:
-        world.server.admin = False
+        world.server.caller = SHARED["agent"]
         world.do(claim("a", APPROVED_WRITE))
         for operation in Decide("run", True, "the agent"), Approvals(), Writes("run"):
             with pytest.raises(NotAllowed):

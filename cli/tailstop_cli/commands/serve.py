@@ -1,7 +1,6 @@
 """Commands that start Tailstop's servers, and the tokens that those take."""
 
 import os
-import secrets
 import shutil
 import tempfile
 import threading
@@ -14,7 +13,7 @@ import click
 from tailstop.access import TOKEN_VARIABLES, Access, listen
 from tailstop.client import Client
 from tailstop.config.file import ConfigFile
-from tailstop.home import local_url, private_folder
+from tailstop.home import local_url
 from tailstop_cli.options import config_option
 from tailstop_cli.stack import Stack, collector_options, port_option, require_server_extra, stack_options
 
@@ -95,18 +94,3 @@ def _isolate(home: Path) -> None:
     config = shutil.copy(str(files("tailstop_cli.demo") / "tailstop.yaml"), str(home))
     token = os.environ.get(TOKEN_VARIABLES["agent"], "")
     os.environ.update(TAILSTOP_HOME=str(home), TAILSTOP_CONFIG=str(config), TAILSTOP_TOKEN=token, no_proxy="127.0.0.1")
-
-
-@click.command()
-def tokens() -> None:
-    """Print this home's agent and admin tokens, making them the first time.
-
-    Start a server with them by `export $(tailstop tokens)`. A token that is already in the environment is kept.
-    """
-    file = private_folder() / "tokens.env"
-    if not file.exists() or not file.stat().st_size:  # a full disk leaves it empty
-        file.touch(mode=0o600)
-        file.write_text("".join(f"{name}={secrets.token_hex(24)}\n" for name in TOKEN_VARIABLES.values()))
-    for line in file.read_text().split():
-        name, _, token = line.partition("=")
-        click.echo(f"{name}={os.environ.get(name) or token}")

@@ -3,15 +3,19 @@
 from typing import Annotated, Any, Literal
 
 from fastapi import APIRouter, Response
-from msgspec import Struct
+from msgspec import Struct, structs
 
 from tailstop.config import budget_sheet
 from tailstop.config.file import ConfigError, ConfigFile, merged, parse
 from tailstop.core.config import Config
 from tailstop.errors import TailstopError
-from tailstop_collector.api.plumbing import Parts, RawBody, answer, body_of, on_ledger_threads, returns
+from tailstop_collector.api.plumbing import Asker, Parts, RawBody, answer, body_of, on_ledger_threads, returns
 
 router = APIRouter(tags=["configuration"])
+
+# Whoever knows a webhook's address can post to it.
+HIDDEN_URL = "https://hidden.invalid"
+HIDDEN_TEXT = "# Only an admin can see this file's text.\n"
 
 
 class ConfigState(Struct):
@@ -38,9 +42,16 @@ class ConfigEdit(Draft):
 
 @router.get("/config")
 @on_ledger_threads
-def get_config(parts: Parts) -> Response:
-    """The file's text, its faults, and the configuration in force."""
-    return _state_of(parts.config_file)
+def get_config(parts: Parts, caller: Asker) -> Response:
+    """The file's text, its faults, and the configuration in force. Only an admin gets the text and the addresses."""
+    if caller.role == "admin":
+        return _state_of(parts.config_file)
+    file = parts.config_file
+    config = file.current().with_built_ins()
+    webhooks = [structs.replace(hook, url=hook.url and HIDDEN_URL) for hook in config.webhooks]
+    faults = ["only an admin can see them"] if file.faults else []
+    config = structs.replace(config, webhooks=webhooks, upstreams=[])
+    return answer(ConfigState(str(file.path), HIDDEN_TEXT, "", faults, config))
 
 
 def _state_of(file: ConfigFile) -> Response:

@@ -9,7 +9,7 @@ from tailstop.core.approvals import Approval, Status
 from tailstop.core.budgets import Count, Number
 from tailstop.core.runs import RunSummary
 from tailstop.ledger import Approvals, Ceilings, Decide, GetRuns, Kill, NothingWaits, Resume, ResumeRule, Write, Writes
-from tailstop_collector.api.plumbing import NotFound, Parts, answer, body_of, on_ledger_threads, returns
+from tailstop_collector.api.plumbing import Asker, NotFound, Parts, answer, body_of, on_ledger_threads, returns
 
 router = APIRouter(tags=["control"])
 
@@ -35,24 +35,26 @@ class RuleResumption(Decision, kw_only=True):
 
 @router.post("/runs/{run_id:path}/kill", openapi_extra=returns(RunSummary, takes=Decision))
 @on_ledger_threads
-def kill(parts: Parts, run_id: str, body: Annotated[Decision, body_of(Decision)]) -> Response:
+def kill(parts: Parts, caller: Asker, run_id: str, body: Annotated[Decision, body_of(Decision)]) -> Response:
     """Refuse the run's next call and send `run.killed`."""
-    return answer(parts.control.kill(Kill(run_id, reason=body.reason or "killed by hand", by=body.by)))
+    return answer(parts.control.kill(Kill(run_id, reason=body.reason or "killed by hand", by=caller.signed(body.by))))
 
 
 @router.post("/runs/{run_id:path}/resume", openapi_extra=returns(RunSummary, takes=Resumption))
 @on_ledger_threads
-def resume(parts: Parts, run_id: str, body: Annotated[Resumption, body_of(Resumption)]) -> Response:
+def resume(parts: Parts, caller: Asker, run_id: str, body: Annotated[Resumption, body_of(Resumption)]) -> Response:
     """Lift the kill. A ceiling that was spent must be raised."""
     ceilings = Ceilings(body.max_usd, body.max_tokens, body.max_steps, body.max_seconds, body.max_tool_calls)
-    return answer(parts.control.resume(Resume(run_id, by=body.by, reason=body.reason, ceilings=ceilings)))
+    return answer(
+        parts.control.resume(Resume(run_id, by=caller.signed(body.by), reason=body.reason, ceilings=ceilings))
+    )
 
 
 @router.post("/resume", openapi_extra=returns(dict[str, list[str]], takes=RuleResumption))
 @on_ledger_threads
-def resume_rule(parts: Parts, body: Annotated[RuleResumption, body_of(RuleResumption)]) -> Response:
+def resume_rule(parts: Parts, caller: Asker, body: Annotated[RuleResumption, body_of(RuleResumption)]) -> Response:
     """Lift every kill that one rule made."""
-    resumed = parts.control.resume_rule(ResumeRule(body.rule, by=body.by, reason=body.reason))
+    resumed = parts.control.resume_rule(ResumeRule(body.rule, by=caller.signed(body.by), reason=body.reason))
     return answer({"resumed": resumed})
 
 
@@ -76,16 +78,16 @@ def list_approvals(parts: Parts, run: str | None = None, status: Status | None =
 
 @router.post("/approvals/{id:path}/approve", openapi_extra=returns(Approval, takes=Decision))
 @on_ledger_threads
-def approve(parts: Parts, id: str, body: Answer) -> Response:
+def approve(parts: Parts, caller: Asker, id: str, body: Answer) -> Response:
     """Let the call run. The id is an approval's, or that of a run in which just one is pending."""
-    return _decide(parts, Decide(id, True, body.by, body.reason))
+    return _decide(parts, Decide(id, True, caller.signed(body.by), body.reason))
 
 
 @router.post("/approvals/{id:path}/deny", openapi_extra=returns(Approval, takes=Decision))
 @on_ledger_threads
-def deny(parts: Parts, id: str, body: Answer) -> Response:
+def deny(parts: Parts, caller: Asker, id: str, body: Answer) -> Response:
     """Refuse the call. The model is told the reason."""
-    return _decide(parts, Decide(id, False, body.by, body.reason))
+    return _decide(parts, Decide(id, False, caller.signed(body.by), body.reason))
 
 
 @router.get("/writes", openapi_extra=returns(dict[str, list[Write]]))

@@ -4,22 +4,24 @@ from typing import Annotated
 
 from fastapi import APIRouter, Query, Request, Response
 
+from tailstop.core.tokens import Token
 from tailstop.ledger import Alerts, BudgetUse, CancelDelivery, Deliveries, Ledger, Redeliver, SendTest, serve
 from tailstop_collector.api.plumbing import Parts, answer, on_guard_threads, on_ledger_threads, read_body
+from tailstop_collector.api.roles import role_refused
 
 router = APIRouter(tags=["alerts"])
 
 
-@router.post("/ledger", include_in_schema=False)
 async def operate(request: Request) -> Response:
     """The ledger of guards on other machines. Each of their calls waits here, so it takes no dependencies."""
-    ledger, admin = request.app.state.collector.ledger, request.scope["role"] == "admin"
-    return await _serve(ledger, await read_body(request), admin)
+    if (caller := request.scope["caller"]).role == "reader":
+        raise role_refused(caller)
+    return await _serve(request.app.state.collector.ledger, await read_body(request), caller)
 
 
 @on_guard_threads
-def _serve(ledger: Ledger, body: bytes, admin: bool) -> Response:
-    return Response(serve(ledger, body, admin), media_type="application/msgpack")
+def _serve(ledger: Ledger, body: bytes, caller: Token) -> Response:
+    return Response(serve(ledger, body, caller), media_type="application/msgpack")
 
 
 @router.get("/alerts")

@@ -15,6 +15,7 @@ from opentelemetry.proto.collector.trace.v1.trace_service_pb2 import ExportTrace
 from starlette.requests import ClientDisconnect
 
 from tailstop.core.events import NS_PER_SECOND
+from tailstop.core.tokens import Token
 from tailstop.errors import TailstopError, log
 from tailstop_collector.ingest import write_queue
 from tailstop_collector.ingest.pipeline import Ingest
@@ -82,7 +83,7 @@ async def metrics(request: Request) -> Response:
 async def _export(request: Request, signal: Signal) -> Response:
     memory = _BodyMemory()
     live = "import" not in request.query_params
-    if not live and request.scope.get("role") != "admin":
+    if not live and request.scope["caller"].role != "admin":
         return _answer(request, Status(code=code_pb2.PERMISSION_DENIED, message="an import needs the admin token"), 403)
     try:
         stored, answer = await _take(request, signal, live, memory)
@@ -114,7 +115,7 @@ async def _take(request: Request, signal: Signal, live: bool, memory: _BodyMemor
     def read() -> tuple[Future[None], Message]:
         body = b"".join(chunks)
         chunks.clear()
-        return hand_over(ingest, unpack(body, encoding), content_type, signal, live)
+        return hand_over(ingest, unpack(body, encoding), content_type, signal, live, request.scope["caller"])
 
     if memory.size <= _INLINE_BYTES and not encoding:
         return read()
@@ -135,10 +136,10 @@ def _answer(request: Request, message: Message, status: int = 200) -> Response:
 
 
 def hand_over(
-    ingest: Ingest, body: bytes, content_type: str, signal: Signal, live: bool = True
+    ingest: Ingest, body: bytes, content_type: str, signal: Signal, live: bool = True, sender: Token | None = None
 ) -> tuple[Future[None], Message]:
     """The answer may be sent once the future is done."""
-    stored, request = ingest.receive(body, content_type, signal, live)
+    stored, request = ingest.receive(body, content_type, signal, live, sender)
     notice = request.fault or (_clock_notice(*request.last_times) if live and request.last_times else "")
     logs = signal == "logs"
     answer = ExportLogsServiceResponse() if logs else ExportTraceServiceResponse()

@@ -7,6 +7,8 @@ from functools import partial
 
 import grpc
 
+from tailstop.access import Denied
+from tailstop.core.tokens import Token
 from tailstop.errors import TailstopError
 from tailstop_collector.api.otlp import hand_over, retry_after
 from tailstop_collector.ingest.pipeline import Ingest
@@ -24,7 +26,7 @@ _SERVICES: dict[str, Signal | None] = {
 _OPTIONS = [("grpc.max_receive_message_length", MAX_REQUEST_BYTES), ("grpc.so_reuseport", 0)]
 _reading = threading.Semaphore(2)
 
-Authorize = Callable[[str], bool]
+Authorize = Callable[[str], Token]
 
 
 def serve(ingest: Ingest, address: str, authorize: Authorize) -> grpc.Server:
@@ -45,13 +47,21 @@ def serve(ingest: Ingest, address: str, authorize: Authorize) -> grpc.Server:
 def _export(
     ingest: Ingest, authorize: Authorize, signal: Signal | None, body: bytes, context: grpc.ServicerContext
 ) -> bytes:
-    if not authorize(str(dict(context.invocation_metadata()).get("authorization", ""))):
-        context.abort(grpc.StatusCode.UNAUTHENTICATED, "send a token as `authorization: Bearer <token>`")
+    try:
+        sender = authorize(str(dict(context.invocation_metadata()).get("authorization", "")))
+    except Denied as denial:
+        if denial.status == 503:
+            context.abort(grpc.StatusCode.UNAVAILABLE, str(denial))
+        context.abort(grpc.StatusCode.UNAUTHENTICATED, f"send a token as `authorization: Bearer <token>`: {denial}")
+    if sender.role == "reader":
+        context.abort(
+            grpc.StatusCode.PERMISSION_DENIED, f'the token "{sender.name}" is a reader\'s, and sends no spans'
+        )
     if signal is None:
         return b""
     try:
         with _reading:
-            stored, answer = hand_over(ingest, body, PROTOBUF, signal)
+            stored, answer = hand_over(ingest, body, PROTOBUF, signal, sender=sender)
         wait_until_stored(stored)
     except BadRequest as error:
         code = grpc.StatusCode.RESOURCE_EXHAUSTED if isinstance(error, TooLarge) else grpc.StatusCode.INVALID_ARGUMENT

@@ -13,7 +13,9 @@ from typing import Annotated, Any, ParamSpec, TypeVar
 import msgspec
 from fastapi import Depends, Query, Request, Response
 
+from tailstop.core.identity import OWNER_LABEL
 from tailstop.core.runs import Status
+from tailstop.core.tokens import Token
 from tailstop.errors import TailstopError
 from tailstop_collector.analytics.selection import Selection
 from tailstop_collector.collector import Collector
@@ -39,6 +41,13 @@ async def _collector(request: Request) -> Any:
     return request.app.state.collector
 
 
+async def _caller(request: Request) -> Any:
+    return request.scope["caller"]
+
+
+Asker = Annotated[Token, Depends(_caller)]
+
+
 async def read_body(request: Request) -> bytes:
     body = bytearray()
     async for chunk in request.stream():
@@ -49,6 +58,7 @@ async def read_body(request: Request) -> bytes:
 
 
 async def _selection(
+    caller: Asker,
     task: str | None = None,
     status: Status | None = None,
     model: str | None = None,
@@ -67,7 +77,7 @@ async def _selection(
         model=model,
         session=session,
         rule=rule,
-        label=label,
+        label=[*(label or []), f"{OWNER_LABEL}={caller.owner}"] if caller.owner else label,
         since=since,
         until=until,
         waste=waste,
@@ -82,9 +92,9 @@ class Lane:
     def __init__(self, name: str, threads: int) -> None:
         self._threads = ThreadPoolExecutor(threads, name)
 
-    def __call__(self, route: Callable[Arguments, Response]) -> Callable[Arguments, Awaitable[Response]]:
+    def __call__(self, route: Callable[Arguments, Shape]) -> Callable[Arguments, Awaitable[Shape]]:
         @wraps(route)
-        async def run(*args: Arguments.args, **kwargs: Arguments.kwargs) -> Response:
+        async def run(*args: Arguments.args, **kwargs: Arguments.kwargs) -> Shape:
             work = self._threads.submit(route, *args, **kwargs)
             answered = asyncio.wrap_future(work)
             await asyncio.wait([answered], timeout=LANE_SECONDS)

@@ -56,8 +56,14 @@ class RunCache:
         if loaded := self._store.load(ids, runs):
             runs |= {id: _restored(id, stored) for id, stored in loaded.items()}
             for id, state in self._ledger.do(GetRuns(list(loaded))).items():
-                runs[id].memo.heed(state)
+                runs[id].heed(state)
         return runs
+
+    def confirm_guards(self, runs: Iterable[Tracked]) -> None:
+        """Asks the ledger about the personal tokens' runs whose spans claim a guard."""
+        if claiming := {run.id: run for run in runs if run.summary.guarded and not run.guarded}:
+            for id, state in self._ledger.do(GetRuns(list(claiming))).items():
+                claiming[id].heed(state)
 
     def put(self, runs: Iterable[Tracked]) -> None:
         for run in runs:
@@ -85,6 +91,7 @@ class Changeset:
         self._store, self._cache, self.judging, self._tally = store, cache, judging, tally
         self.taken: dict[str, Tracked] = {}
         self._changed: dict[str, Tracked] = {}
+        self._arriving: dict[str, str] = {}  # the owner of the spans that are about to be added to each run
         self._now_ns = time.time_ns()
         self.commit = Commit(first_seq=store.next_seq, recounted_from_seq=store.next_seq, decisive=decisive)
 
@@ -100,6 +107,8 @@ class Changeset:
     def add(self, group: list[QueuedRequest], moves: list[Reassignment], repeats: set[int]) -> None:
         """Makes the moves, and adds the requests' spans to their runs, but for those whose `id` is in `repeats`."""
         moves = self._take_with(moves, [record.run_id for request in group for record in request.records])
+        if moves:
+            self._arriving = {record.run_id: record.owner for request in group for record in request.records}
         for move in moves:
             self._move(move)
         fresh: dict[str, list[Record]] = defaultdict(list)
@@ -155,6 +164,7 @@ class Changeset:
 
     def finish(self) -> None:
         commit, runs = self.commit, self._changed.values()
+        self._cache.confirm_guards(runs)
         for run in runs:
             self.judging.catch_up(run)
         self.judging.charge(run for run in runs if run.summary.is_run or run.revision)
@@ -224,6 +234,8 @@ class Changeset:
 
     def _move(self, move: Reassignment) -> None:
         source, target = self.taken[move.source], self.taken[move.target]
+        if source.owner != (target.owner if target.records else self._arriving.get(target.id, source.owner)):
+            return
         if not (removed := source.remove(move.span_id)):
             return
         moving, copies = list[Record](), list[Record]()

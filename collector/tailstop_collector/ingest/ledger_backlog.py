@@ -13,7 +13,7 @@ from typing import Any
 import msgspec
 
 from tailstop.errors import TailstopError, log
-from tailstop.ledger import Charge, GetRuns, Kill, Ledger, LedgerUnreachable, Notify, Refusal
+from tailstop.ledger import Charge, GetRuns, Kill, Ledger, LedgerUnreachable, Notify, Own, Refusal
 
 FILE = "ledger-backlog.jsonl"
 REPLAY_BYTES = 32 << 10  # at a time, so that spans are stored in between
@@ -33,7 +33,8 @@ class LedgerBacklog:
     def do(self, operation: Any) -> Any:
         if not self._away:
             try:
-                return self._ledger.do(operation)
+                # A guard's way with `Own` takes a slow ledger for one that is away.
+                return (self._ledger.backend.apply if isinstance(operation, Own) else self._ledger.do)(operation)
             except LedgerUnreachable as error:
                 log.warning("%s; spans are still stored, and the ledger is told when it is back", error)
                 self._away = True
@@ -71,7 +72,10 @@ class LedgerBacklog:
             log.error("the ledger refused a record that had been held back: %s", error)
         return [operation.run_id] if isinstance(operation, Kill) else []
 
-    def _defer(self, operation: Kill | Notify | GetRuns | Charge) -> Any:
+    def _defer(self, operation: Kill | Notify | GetRuns | Charge | Own) -> Any:
+        if isinstance(operation, Own):
+            self._defer(GetRuns([]))  # only a replay ends the outage
+            return None
         if isinstance(operation, Charge):
             operation = GetRuns([total.run.id for total in operation.totals])
         try:

@@ -6,11 +6,14 @@ from concurrent.futures import Future
 from contextlib import contextmanager
 
 from tailstop.config.file import ConfigFile
+from tailstop.core.tokens import Token
+from tailstop_collector.ingest.owners import confine
 from tailstop_collector.ingest.reader import DecodeProcess, ReadRequest, RequestReader
 from tailstop_collector.ingest.write_queue import QueuedRequest, WriteQueue, promise
 from tailstop_collector.otlp.decoding import decode
 from tailstop_collector.otlp.spans import Batch, Signal
 from tailstop_collector.store import Overloaded
+from tailstop_collector.store.tables import span_rows
 
 
 class Ingest:
@@ -30,7 +33,7 @@ class Ingest:
             return self._enqueue(self._current_reader().read(batch), live)
 
     def receive(
-        self, body: bytes, content_type: str, signal: Signal, live: bool = True
+        self, body: bytes, content_type: str, signal: Signal, live: bool = True, sender: Token | None = None
     ) -> tuple[Future[None], ReadRequest]:
         """`submit` for a request that is not decoded yet, which can be done on another core."""
         with self._counting_refusal():
@@ -38,6 +41,9 @@ class Ingest:
             reader = self._current_reader()
             request = self._process.read(reader.config, body, content_type, signal)
             request = request or reader.read(decode(body, content_type, signal))
+            if sender and sender.owner:
+                confine(request.records, sender)
+                request.rows = span_rows(request.records, 0)
             return self._enqueue(request, live), request
 
     def _current_reader(self) -> RequestReader:

@@ -11,11 +11,13 @@ from functools import partial
 from typing import TypeVar
 
 from tailstop.config.file import ConfigFile
+from tailstop.core.identity import OWNER_LABEL
 from tailstop.core.runs import Outcome
 from tailstop.core.verdicts import Baselines
 from tailstop.ledger import Changes, GetRuns, Ledger, LedgerUnreachable, RunState
 from tailstop_collector.ingest.changeset import Changeset, RunCache
 from tailstop_collector.ingest.ledger_backlog import LedgerBacklog
+from tailstop_collector.ingest.owners import Owners
 from tailstop_collector.ingest.write_queue import QueuedRequest, WriteQueue
 from tailstop_collector.normalize.record import Record
 from tailstop_collector.runs.assign import Reassignment, Router
@@ -23,6 +25,7 @@ from tailstop_collector.runs.judging import Judging
 from tailstop_collector.runs.tally import Tally
 from tailstop_collector.store import Overloaded, Store
 from tailstop_collector.store.base import Conflicts
+from tailstop_collector.store.tables import span_rows
 
 Result = TypeVar("Result")
 
@@ -41,6 +44,7 @@ class RunWriter:
         self._judging = Judging(config_file.current(), self.baselines, self._backlog)
         self._cache = RunCache(store, self._backlog)
         self._router: Router | None = None
+        self._owners = Owners(self._backlog)
         self._ledger_cursor = store.value("SELECT ledger_cursor FROM meta")
         self.queue = WriteQueue(self._write, store.recover, store.gather_seconds)
 
@@ -104,8 +108,13 @@ class RunWriter:
         records = [record for request in group for record in request.records]
         try:
             repeats = self._imported_before(records)
-            moves = self._route([one for one in records if id(one) not in repeats] if repeats else records)
             change = self._changeset(decisive=False)
+            owned = [record for record in records if OWNER_LABEL in record.labels]
+            if self._owners.keep_apart(change, owned, ("run_id", "trace_id", "session", "spawned")):
+                for request in group:
+                    request.rows = span_rows(request.records, 0)
+            moves = self._route([one for one in records if id(one) not in repeats] if repeats else records)
+            self._owners.keep_apart(change, owned, ("run_id",))  # the router may have made up a name, or found one
             change.add(group, moves, repeats)
             change.finish()
         except Exception:
@@ -175,7 +184,7 @@ class RunWriter:
         def work(change: Changeset) -> None:
             for run in change.stored(ids):
                 if run.id in states:
-                    run.memo.heed(states[run.id])
+                    run.heed(states[run.id])
                 change.touch(run)
             change.commit.ledger_cursor = cursor
 

@@ -5,6 +5,7 @@ from typing import Literal
 from msgspec import Struct
 
 from tailstop.core.events import Prompt
+from tailstop.core.identity import owner_in
 from tailstop.core.prices import Basis
 
 LOG = " log"  # ends the `library` of a log event
@@ -85,6 +86,10 @@ class Record(Struct, gc=False, omit_defaults=True):
     mark: Literal["", "agent", "handoff", "state", "progress"] = ""
     mark_name: str = ""
     mark_value: int = 0
+
+    @property
+    def owner(self) -> str:
+        return owner_in(self.labels)
 
     @property
     def from_session_log(self) -> bool:

@@ -68,6 +68,7 @@ class _SeenCall(Struct, gc=False):
     start_ns: int
     end_ns: int
     imported: bool  # from a session log, whose times are rough
+    owner: str
     moved: bool = False
 
 
@@ -81,7 +82,9 @@ class _SeenCalls:
         return bool(self._by_key)
 
     def add(self, step: Record) -> None:
-        call = _SeenCall(step.run_id, step.span_id, step.response_id, step.start_ns, step.end_ns, step.from_session_log)
+        call = _SeenCall(
+            step.run_id, step.span_id, step.response_id, step.start_ns, step.end_ns, step.from_session_log, step.owner
+        )
         for key in self._keys(step, 0):
             calls = self._by_key.get(key) or self._by_key.put(key, [])
             calls.append(call)
@@ -100,7 +103,7 @@ class _SeenCalls:
                     slack = _SLACK_NS + (step.end_ns - step.start_ns) // 10
                     same = max(abs(call.start_ns - step.start_ns), abs(call.end_ns - step.end_ns)) <= slack
                     same = same and not ids_differ(call.response_id, step.response_id)
-                if same:
+                if same and call.owner == step.owner:
                     yield call
 
     @staticmethod
@@ -215,6 +218,8 @@ class Router:
     def _join_by_response(self, step: Record, moves: list[Reassignment]) -> None:
         """Two libraries that do not share a context put one call into two traces."""
         other = self._answered.get(step.response_id) or step
+        if other is not step and other.owner != step.owner:
+            return
         goes, stays = (step, other) if other is step else sorted((step, other), key=_precedence)
         self._answered.put(step.response_id, stays)
         if other.library == step.library or goes.end_ns < stays.start_ns or stays.end_ns < goes.start_ns:

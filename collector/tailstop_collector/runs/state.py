@@ -10,7 +10,7 @@ from msgspec import Struct, field, structs
 from tailstop.core.budgets import LARGEST, NO_CEILINGS, Amount, Ceilings
 from tailstop.core.config import Config
 from tailstop.core.events import NANOS_PER_USD, NS_PER_SECOND, Mark, Step
-from tailstop.core.identity import SILENCE_SECONDS
+from tailstop.core.identity import SILENCE_SECONDS, owner_in
 from tailstop.core.profile import Profile
 from tailstop.core.runs import Flag, KillRecord, Outcome, RunSummary, Status
 from tailstop.core.story import story
@@ -203,9 +203,19 @@ class Tracked:
     def forget_fold(self) -> None:
         self.memo.fold.rewind(0, self.checkpoints)
 
+    def heed(self, state: RunState) -> None:
+        """Unless the ledger's run is another token's, which took the id while the ledger did not know it."""
+        if not self.records or owner_in(state.labels) in ("", self.owner):
+            self.memo.heed(state)
+
+    @property
+    def owner(self) -> str:
+        return owner_in(self.summary.labels)
+
     @property
     def guarded(self) -> bool:
-        return self.summary.guarded or self.memo.guarded
+        """Of a personal token's run, only the ledger can say so, since a guard's span would exempt it from rules."""
+        return self.memo.guarded or (self.summary.guarded and not self.owner)
 
     @property
     def killable(self) -> bool:

@@ -3,7 +3,7 @@
 from msgspec import Struct
 
 from tailstop.core.events import NS_PER_SECOND
-from tailstop.core.identity import MAX_LABELS
+from tailstop.core.identity import MAX_LABELS, OWNER_LABEL
 from tailstop_collector.normalize.record import Record
 
 MAX_LEAD_NS = 60 * NS_PER_SECOND  # a span that starts longer than this before its root is on a slow clock
@@ -56,6 +56,7 @@ class Heading:
         self.naming: tuple[int, int, str] = (1, 0, "")
         self.session = (_NEVER, "")
         self.labels: dict[str, tuple[int, int, str]] = {}  # the rank of its source, the time and the value
+        self.on_every_owned: set[str] = set()  # the labels that all of a personal token's spans have
         self.outcome = (0, "")
         self.namings: set[str] = set()
         self.escalated = self.guarded = self.skewed = self.bounded = False
@@ -92,7 +93,8 @@ class Heading:
             summary.task, summary.resource = self.namer.task, self.namer.resource
             summary.start_ns, summary.end_ns = self.start_ns, self.end_ns
         summary.session, summary.outcome = self.session[1], self.outcome[1]
-        summary.labels = {name: self.labels[name][2] for name in sorted(self.labels)[:MAX_LABELS]}
+        names = self.labels.keys() if len(self.labels) <= MAX_LABELS else self._kept_labels()
+        summary.labels = {name: self.labels[name][2] for name in sorted(names)}
         summary.escalated, summary.guarded = self.escalated, self.guarded
         summary.by_session = self.namings - {"trace"} == {"session"} and not self.is_trace
         summary.unnamed = summary.by_session or ("inferred" in self.namings and not self.bounded)
@@ -103,6 +105,10 @@ class Heading:
         if self.root and not self.namings - {"trace"} and self.start_ns < self.root.start_ns - MAX_LEAD_NS:
             summary.skewed, summary.start_ns = True, self.root.start_ns
 
+    def _kept_labels(self) -> list[str]:
+        """A token's labels are on each of its spans, and no number of others may push them out."""
+        return sorted(self.labels, key=lambda name: (name not in self.on_every_owned, name))[:MAX_LABELS]
+
     def _last_span(self, unnamed: bool) -> Record | None:
         """The span that ends the run. One that a guard inferred has none, unless it is the application's own trace."""
         if self.bounded:
@@ -112,6 +118,8 @@ class Heading:
         return self.root if self.is_trace and self.root and self.root.kind != "step" else None
 
     def _add_labels(self, record: Record) -> None:
+        if OWNER_LABEL in record.labels:
+            self.on_every_owned = (self.on_every_owned or set(record.labels)) & record.labels.keys()
         for name, value in record.labels.items():
             rank = (0 if record.guard else 1) if name in record.span_labels else 2
             if name not in self.labels or (rank, record.start_ns, value) < self.labels[name]:

@@ -31,6 +31,7 @@ SILENCE_NS = SILENCE_SECONDS * NS_PER_SECOND
 MAX_WORK_NS = 3600 * NS_PER_SECOND  # a span or trace that is older is taken for the life of a process
 MAX_LABELS = 32
 RESERVED_LABELS = "tailstop."  # the prefix of the labels that Tailstop itself gives
+OWNER_LABEL = "tailstop.owner"  # the name of the personal token that started the run
 
 SESSION_KEYS = ("gen_ai.conversation.id", "session.id", "gen_ai.session.id")
 DEFAULT_LABELS = {
@@ -103,6 +104,11 @@ def add_labels(known: dict[str, str], more: Mapping[str, str]) -> dict[str, str]
     """A label that a run has keeps its value. Gives `known` itself if there is nothing to add."""
     new = [(name, value) for name, value in more.items() if name not in known]
     return known | dict(new[: max(MAX_LABELS - len(known), 0)]) if new else known
+
+
+def owner_in(labels: Mapping[str, str]) -> str:
+    """Empty for a run that no personal token started."""
+    return labels.get(OWNER_LABEL, "")
 
 
 class OpenSpan(Struct):

@@ -11,7 +11,7 @@ import xxhash
 from aiohttp import web
 from msgspec import structs
 
-from tailstop.gateway.naming import scope_of
+from tailstop.gateway.naming import confined, scope_of
 from tailstop.gateway.upstream import Exchange, break_off, pass_through, relay, streamed_reply, whole_reply
 from tailstop.guard.guard import Guard
 from tailstop.guard.scope import Scope
@@ -31,7 +31,7 @@ EVENT_FIELD = re.compile(rb"^(id|retry): ?([^\r\n]*)", re.MULTILINE)
 
 class McpFront:
     def __init__(self, guard: Guard) -> None:
-        self._calls = ToolCalls(guard)
+        self._guard, self._calls = guard, ToolCalls(guard)
         self._tasks: set[asyncio.Task[web.StreamResponse]] = set()
         self._cancellable: dict[tuple[str, RequestId], asyncio.Task[web.StreamResponse]] = {}
         self._traces = TraceHistory()
@@ -68,7 +68,10 @@ class McpFront:
 
     async def _call(self, exchange: Exchange, request: ToolRequest, body: bytes) -> web.StreamResponse:
         client, call = self._client(exchange), HttpToolCall(exchange, request, body)
-        answering = call.answer(self._calls, self._scope(exchange, request, client))
+        scope = self._scope(exchange, request, client)
+        answering = call.answer(
+            self._calls, await self._guard.driver.arun(confined(self._guard, scope, exchange.caller))
+        )
         if call.closing_cancels:
             return await answering
         self._tasks.add(task := asyncio.create_task(answering))
@@ -98,6 +101,7 @@ class McpFront:
     def _client(self, exchange: Exchange) -> str:
         """A session's id lets its holder act in it, so only a hash is kept. Without one, the address must do."""
         known_by = exchange.headers.get("mcp-session-id") or f"{self._salt} {exchange.request.remote} {exchange.said}"
+        known_by += exchange.caller.owner
         return f"mcp-{exchange.upstream.name}-{xxhash.xxh3_64_hexdigest(known_by.encode(errors='replace'))}"
 
 

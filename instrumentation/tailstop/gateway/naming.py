@@ -4,14 +4,18 @@ from contextlib import suppress
 from typing import Any
 from urllib.parse import unquote
 
+from msgspec import structs
 from multidict import MultiMapping
 
 from tailstop.access import Denied
 from tailstop.coding_clis import CLIS
 from tailstop.core.identity import MAX_LABELS, RESERVED_LABELS
+from tailstop.core.tokens import Token, foreign_run
 from tailstop.gateway.addresses import CEILINGS, NAMES
+from tailstop.guard.driver import Flow
+from tailstop.guard.guard import Guard
 from tailstop.guard.scope import Scope
-from tailstop.ledger import Agent, Ceilings, RunInfo
+from tailstop.ledger import Agent, Ceilings, Own, RunInfo
 from tailstop.trace_context import MAX_NAME_LENGTH, is_name, with_task, within_trace
 
 DEFAULT_TASK = "gateway"
@@ -42,6 +46,17 @@ def scope_of(in_path: dict[str, str], headers: MultiMapping[str]) -> Scope:
 
 def traced_scope_of(in_path: dict[str, str], headers: MultiMapping[str]) -> Scope:
     return with_task(within_trace(scope_of(in_path, headers), headers), DEFAULT_TASK)
+
+
+def confined(guard: Guard, scope: Scope, caller: Token) -> Flow[Scope]:
+    """The scope with a personal token's labels and task. Raises before the guard can learn or tell of another's run."""
+    if not caller.owner:
+        return scope
+    scope = yield from guard.describe(structs.replace(scope, token=caller))
+    caller.check_task(scope.run.task)
+    if scope.run.id and (yield Own(caller.owner, [scope.run.id])):
+        raise foreign_run(scope.run.id)
+    return scope
 
 
 def _said_in(headers: MultiMapping[str]) -> dict[str, str]:

@@ -16,19 +16,23 @@ from aiohttp.http import HttpProcessingError
 from tailstop.access import Access, Denied
 from tailstop.config.file import ConfigFile
 from tailstop.core.config import Config
+from tailstop.core.tokens import Forbidden
 from tailstop.core.upstreams import Upstream
 from tailstop.errors import log
 from tailstop.gateway import addresses, model_calls, websockets
 from tailstop.gateway.mcp_calls import McpFront
-from tailstop.gateway.naming import traced_scope_of
-from tailstop.gateway.upstream import KEY_HEADERS, Exchange, UpstreamRoute, failed, new_session, pass_through
+from tailstop.gateway.naming import confined, traced_scope_of
+from tailstop.gateway.upstream import KEY_HEADERS, Exchange, UpstreamRoute, break_off, failed, new_session, pass_through
 from tailstop.guard.guard import Guard, open_proxy
 from tailstop.guard.model_call import begin_call
+from tailstop.guard.scope import Scope
+from tailstop.ledger import FindToken
 
 MAX_REQUEST_BYTES = 128 << 20
 UNLIMITED_DESCRIPTORS = 10_240  # what macOS grants under a hard limit of "unlimited"
 BACKLOG = 2048
 MAX_HEADER_BYTES = 64 << 10
+LAPSE_SECONDS = 0.25  # between looks at the token of an open socket
 SETTLE_SECONDS = 5  # for the calls that a shutdown cuts
 SILENT = logging.Logger("http", logging.CRITICAL)  # aiohttp's lines quote requests, which hold keys
 
@@ -37,6 +41,7 @@ class Gateway:
     def __init__(self, guard: Guard, access: Access, upstreams: Sequence[Upstream]) -> None:
         self._guard, self._access, self._session = guard, access, new_session()
         self._upstreams = upstreams
+        access.find = lambda digest: guard.ledger.backend.apply(FindToken(digest))
         self._mcp_guard = Guard(guard.ledger, guard.config_file, guard.emit, "mcp", proxy=True)
         self._mcp = McpFront(self._mcp_guard)
         self._config: Config | None = None
@@ -46,20 +51,22 @@ class Gateway:
         if request.raw_path == "/healthz":
             return web.Response(text="ok\n")
         try:
-            exchange = self._exchange(request)
+            exchange = await self._exchange(request)
             try:
                 return await self._forward(exchange)
             except (aiohttp.ClientError, OSError) as error:
                 raise exchange.trouble(error) from None
         except Denied as denied:
             return failed(denied.status, str(denied))
+        except Forbidden as error:
+            return failed(403, str(error))
 
     async def close(self) -> None:
         await self._mcp.close()
         await self._session.close()
         self._mcp_guard.close()
 
-    def _exchange(self, request: web.BaseRequest) -> Exchange:
+    async def _exchange(self, request: web.BaseRequest) -> Exchange:
         headers = request.headers
         self._access.check_page(headers.get("host"), headers.get("origin"))
         if headers.get("sec-fetch-site", "none") != "none":  # a page's <img> or <form> sends no Origin with a GET
@@ -67,20 +74,21 @@ class Gateway:
         address = addresses.parse(request.raw_path)
         routes = self._current_routes()
         route = routes.get(address.upstream)
-        if self._access.needs_token:
-            self._check_token(request, holds_key=bool(route and route.upstream.api_key_env))
+        caller = await self._access.acaller(self._secret_in(request, route))
+        if caller.role == "reader":
+            raise Denied(403, f'the token "{caller.name}" has the role reader, which may make no calls')
         if not route:
             raise Denied(404, f"no upstream is named {address.upstream[:60]!r}; there are {', '.join(routes)}")
-        return Exchange(request, address, route)
+        return Exchange(request, address, route, caller)
 
-    def _check_token(self, request: web.BaseRequest, *, holds_key: bool) -> None:
+    def _secret_in(self, request: web.BaseRequest, route: UpstreamRoute | None) -> str | None:
         """A token can stand where the key would only if the gateway replaces it, else the provider would see it."""
         token = request.headers.get("x-tailstop-token")
-        if not token and holds_key:
+        if not token and route and route.upstream.api_key_env:
             token = next(filter(None, map(request.headers.get, KEY_HEADERS)), None)
-        if not token:
+        if not token and self._access.needs_token:
             raise Denied(401, "a token is needed, in the header X-Tailstop-Token")
-        self._access.role(token)
+        return token
 
     def _current_routes(self) -> dict[str, UpstreamRoute]:
         if (config := self._guard.config_file.current()) is not self._config:
@@ -92,11 +100,11 @@ class Gateway:
     async def _forward(self, exchange: Exchange) -> web.StreamResponse:
         request, api = exchange.request, exchange.upstream.api
         if request.headers.get("upgrade", "").lower() == "websocket":
-            return await websockets.relay(self._guard, exchange, traced_scope_of(exchange.said, request.headers))
+            return await self._relay_socket(exchange)
         body = await _body_of(request)
         if api == "mcp":
             return await self._mcp.answer(exchange, body)
-        scope = traced_scope_of(exchange.said, request.headers)
+        scope = await self._scope_of(exchange)
         headers: Mapping[str, str] = request.headers
         if "content-encoding" in headers:  # undone as the body was read
             headers = request.headers.copy()
@@ -104,6 +112,25 @@ class Gateway:
         if call := begin_call(self._guard, request.method, exchange.url, headers, body, scope, api=api):
             return await model_calls.answer(self._guard.driver, call, exchange, body)
         return await pass_through(exchange, body)
+
+    async def _scope_of(self, exchange: Exchange) -> Scope:
+        scope, guard = traced_scope_of(exchange.said, exchange.request.headers), self._guard
+        return await guard.driver.arun(confined(guard, scope, exchange.caller)) if exchange.caller.owner else scope
+
+    async def _relay_socket(self, exchange: Exchange) -> web.StreamResponse:
+        """A socket shows its token once and then makes many calls, so it is cut when the token lapses."""
+        watching = asyncio.create_task(self._cut_at_lapse(exchange))
+        try:
+            return await websockets.relay(self._guard, exchange, await self._scope_of(exchange))
+        finally:
+            watching.cancel()
+
+    async def _cut_at_lapse(self, exchange: Exchange) -> None:
+        try:
+            while (await self._access.acaller(self._secret_in(exchange.request, exchange.route))).is_personal:
+                await asyncio.sleep(LAPSE_SECONDS)
+        except Denied:
+            break_off(exchange.request)
 
 
 async def _body_of(request: web.BaseRequest) -> bytes:

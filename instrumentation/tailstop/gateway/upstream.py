@@ -12,6 +12,7 @@ from multidict import CIMultiDict, MultiMapping
 from yarl import URL
 
 from tailstop.access import Denied
+from tailstop.core.tokens import Token
 from tailstop.core.upstreams import Upstream
 from tailstop.gateway.addresses import GatewayAddress
 from tailstop.gateway.naming import OWN_HEADERS
@@ -61,7 +62,8 @@ class UpstreamRoute:
 class Exchange:
     """One caller's request to one upstream."""
 
-    def __init__(self, request: web.BaseRequest, address: GatewayAddress, route: UpstreamRoute) -> None:
+    def __init__(self, request: web.BaseRequest, address: GatewayAddress, route: UpstreamRoute, caller: Token) -> None:
+        self.caller = caller
         self.request, self.route, self.upstream, self.said = request, route, route.upstream, address.said
         self.headers = CIMultiDict(
             [

@@ -5,7 +5,7 @@ The SDK, the gateway and the MCP proxy each have one. `model_call.py` and `tool_
 
 import time
 from collections.abc import Callable, Iterator
-from contextlib import closing, contextmanager
+from contextlib import closing, contextmanager, suppress
 from functools import partial
 from typing import Literal
 
@@ -20,7 +20,8 @@ from tailstop.core.lru import LruCache
 from tailstop.core.policies import Policy, policy_for
 from tailstop.core.prices import Prices, Served
 from tailstop.core.refusal import Refusal
-from tailstop.errors import log, report_own_fault
+from tailstop.core.tokens import Forbidden, Token, digest_of
+from tailstop.errors import TailstopError, log, report_own_fault
 from tailstop.export import Exporter, Span, resource
 from tailstop.guard import identity, snapshots
 from tailstop.guard.driver import Blocking, Driver, Flow
@@ -30,6 +31,7 @@ from tailstop.guard.spans import mark_span
 from tailstop.guard.transcript import Transcript
 from tailstop.guard.transport import sending
 from tailstop.guard.watchdog import Watchdog
+from tailstop.home import own_secret
 from tailstop.policies.lean_context import ContextTrimmer
 from tailstop.providers.routes import find_route
 
@@ -60,6 +62,7 @@ class Guard:
         self._snapshots = snapshots.folder(None)
         self._last_placed: tuple[Scope, Scope] | None = None  # as given, and as placed
         self._warned_of_unmetered = False
+        self._token: Token | None = None  # this process's own, if that is a personal agent's
         self._use_naming(self.config)
         process.at_exit(process.ExitStage.SETTLE_CALLS, self.flush)
         process.after_fork(self._forget_calls)
@@ -94,12 +97,21 @@ class Guard:
         if own is self._own_config and now < self._refresh_at:
             return
         theirs = self._collector_config = (yield ledger.ForGuards()) or self._collector_config
+        if secret := own_secret():
+            yield from self._learn_token(secret)
         config = ledger.merge_configs(theirs, own)
         if config != self.config:
             self._use_naming(config)
             self._snapshots = snapshots.folder(config.snapshots)
             self.prices, self.config, self._last_placed = Prices(config.prices), config, None
         self._own_config, self._refresh_at = own, now + REFRESH_SECONDS
+
+    def _learn_token(self, secret: str) -> Flow[None]:
+        """Its labels and task choose the policies. If the collector refuses it, the call's admission says so."""
+        with suppress(TailstopError):
+            token = yield ledger.FindToken(digest_of(secret))
+            if token and token.owner and token != self._token:
+                self._token, self._last_placed = token, None
 
     def policy(self, scope: Scope) -> Policy | None:
         policies = self.config.policies
@@ -116,8 +128,8 @@ class Guard:
         yield from self.refresh()
         if (last := self._last_placed) and last[0] is scope:
             return last[1]
-        placed = self._with_labels(scope if scope.run.id else (yield from identity.find_run(scope, transcript)))
-        placed = self._with_location(placed)
+        placed = self._with_labels(scope)
+        placed = self._with_location(placed if scope.run.id else (yield from identity.find_run(placed, transcript)))
         if scope.run.id and not scope.sources:
             self._last_placed = scope, placed
         return placed
@@ -178,7 +190,15 @@ class Guard:
 
     def _with_labels(self, scope: Scope) -> Scope:
         task, labels = self._naming.describe(scope.sources)
-        return scope.described(task, self._process_labels | labels)
+        described = scope.described(task, self._process_labels | labels)
+        if not (token := self._token or scope.token):
+            return described
+        run = described.run
+        with suppress(Forbidden):  # the task then stays as it is, and the call is refused for it
+            if named := scope.run.task or task:
+                token.check_task(named)
+            run = structs.replace(run, task=token.fixed_task(run.task))
+        return structs.replace(described, run=structs.replace(run, labels=token.fixed_labels(run.labels)))
 
     def _use_naming(self, config: Config) -> None:
         self._naming = Naming(config.task_attribute, config.label_attributes)
@@ -219,11 +239,11 @@ class Guard:
         memory.request = request or b""
         return self.runs.put(run_id, memory, RUN_BYTES + len(memory.request))
 
-    def held_context(self, name: str) -> Flow[HeldContext | None]:
+    def held_context(self, name: str, owner: str) -> Flow[HeldContext | None]:
         """What the provider keeps under this id. Another process may have made it."""
         if held := self.held_contexts.get(name):
             return held
-        note: ledger.Recalled | None = yield ledger.Recall([identity.held_key(name)])
+        note: ledger.Recalled | None = yield ledger.Recall([identity.held_key(name)], owner)
         return msgpack.decode(note.value, type=HeldContext) if note and note.value else None
 
     # Refusals

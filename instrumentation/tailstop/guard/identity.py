@@ -7,12 +7,12 @@ import time
 
 from msgspec import structs
 
-from tailstop.core.identity import MAX_WORK_NS, EarlierRun, choose_run
+from tailstop.core.identity import MAX_WORK_NS, EarlierRun, choose_run, owner_in
 from tailstop.export import new_trace_id
 from tailstop.guard.driver import Flow
 from tailstop.guard.scope import Scope
 from tailstop.guard.transcript import UNIQUE_ID_LENGTH, Transcript, key_of, reply_key
-from tailstop.ledger import SESSION_NOTE, Recall, Recalled
+from tailstop.ledger import SESSION_NOTE, Own, Recall, Recalled
 from tailstop.providers.types import Reply, RequestedCall
 
 ANSWERED = b"answered"  # so the same request is no retry, but the start of another conversation
@@ -23,11 +23,12 @@ def find_run(scope: Scope, transcript: Transcript | None) -> Flow[Scope]:
     trace, session, now_ns = scope.caller_trace, scope.run.session or scope.connection, time.time_ns()
     trace_key, trace_began_ns = key_of("trace", trace) if trace else 0, now_ns
     keys = [_session_key(session)] if session else _transcript_keys(transcript)
-    note = yield from _recall([trace_key, *keys] if trace else keys)
+    owner = owner_in(scope.run.labels)
+    note = yield from _recall([trace_key, *keys] if trace else keys, owner)
     if trace and note and note.key == trace_key:
         trace_began_ns = int(note.value)
         if now_ns - trace_began_ns > MAX_WORK_NS:
-            trace, note = "", (yield from _recall(keys))
+            trace, note = "", (yield from _recall(keys, owner))
         elif session != note.session:
             session = scope.run.session or ""
     earlier = EarlierRun(note.run_id, note.session, note.idle_seconds, note.killed) if note else None
@@ -39,12 +40,14 @@ def find_run(scope: Scope, transcript: Transcript | None) -> Flow[Scope]:
         notes[trace_key] = b"%d" % trace_began_ns
     if run_session and run_id != trace and (session or run_session != run_id):
         notes[_session_key(run_session)] = SESSION_NOTE
+    if owner:  # another token may have a session or a trace of this name
+        run_id = (yield Own(owner, [run_id])).get(run_id, run_id)
     run = structs.replace(scope.run, id=run_id, session=run_session)
     return structs.replace(scope, run=run, unnamed=True, notes=notes)
 
 
-def _recall(keys: list[int]) -> Flow[Recalled | None]:
-    note: Recalled | None = (yield Recall(keys)) if keys else None
+def _recall(keys: list[int], owner: str) -> Flow[Recalled | None]:
+    note: Recalled | None = (yield Recall(keys, owner)) if keys else None
     return None if note and note.value == ANSWERED else note
 
 

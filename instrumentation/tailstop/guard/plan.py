@@ -9,6 +9,7 @@ from tailstop import ledger
 from tailstop.core import fingerprints
 from tailstop.core.events import Mark, Step
 from tailstop.core.format import count
+from tailstop.core.identity import owner_in
 from tailstop.core.policies import Escalation, Policy, Routing
 from tailstop.core.prices import Served
 from tailstop.core.refusal import Refusal
@@ -187,7 +188,7 @@ def plan_call(
     size = input_bound.measure(shown, request.digests, last_size)
     input_tokens, held = size.tokens, None
     if held_name := shown.continues or shown.cache:
-        held = yield from guard.held_context(held_name)
+        held = yield from guard.held_context(held_name, owner_in(scope.run.labels))
         input_tokens += held.tokens if held else max(memory.context_tokens, input_bound.HELD_CONTEXT_TOKENS)
 
     if shown.resumes and memory.reply and (usage := memory.reply.usage):  # the reply so far is now input too

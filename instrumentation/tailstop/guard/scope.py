@@ -4,6 +4,7 @@ from msgspec import Struct, structs
 
 from tailstop.core.identity import add_labels
 from tailstop.core.policies import Policy
+from tailstop.core.tokens import Token
 from tailstop.core.values import Attributes
 from tailstop.ledger import Agent, RunInfo
 
@@ -23,6 +24,7 @@ class Scope(Struct, frozen=True, omit_defaults=True):
     # What the guard needs to find and describe the run. None of it outlasts one call.
     sources: tuple[Attributes, ...] = ()  # resources, baggage and spans, weakest first
     default_task: str = ""
+    token: Token | None = None  # the personal agent's token that a gateway's caller showed
     caller_trace: str = ""  # the id of a trace that may be a job's, or a client library's for this one call
     connection: str = ""  # stands in for a session, unless an earlier call had the trace
     notes: dict[int, bytes] = {}  # for the ledger to keep, so that later calls find this run

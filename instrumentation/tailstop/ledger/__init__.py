@@ -19,6 +19,7 @@ from tailstop.ledger.queries import AccountUse, BudgetUse, Changed, Changes, Fig
 from tailstop.ledger.records import Admitted, Rejected, Resumed, RunStatus, Wait
 from tailstop.ledger.runs import Charge, Check, End, Observe, Start, Total
 from tailstop.ledger.settings import merge_configs
+from tailstop.ledger.tokens import AddToken, Edit, Edits, FindToken, NoteEdit, Own, RevokeToken, Tokens, UnknownToken
 from tailstop.ledger.tool_records import (
     Approvals,
     Attempt,
@@ -36,6 +37,7 @@ from tailstop.ledger.transaction import Operation
 __all__ = [
     "SESSION_NOTE",
     "AccountUse",
+    "AddToken",
     "Admit",
     "Admitted",
     "Agent",
@@ -58,10 +60,13 @@ __all__ = [
     "Decide",
     "Deliveries",
     "Delivery",
+    "Edit",
+    "Edits",
     "End",
     "Ending",
     "Erase",
     "Figures",
+    "FindToken",
     "Finish",
     "FollowThread",
     "ForGuards",
@@ -73,11 +78,13 @@ __all__ = [
     "LoadCheckpoint",
     "Move",
     "NotAllowed",
+    "NoteEdit",
     "NothingWaits",
     "Notify",
     "Observe",
     "Operation",
     "Origins",
+    "Own",
     "Publish",
     "Recall",
     "Recalled",
@@ -87,6 +94,7 @@ __all__ = [
     "Resume",
     "ResumeRule",
     "Resumed",
+    "RevokeToken",
     "Ruling",
     "RunInfo",
     "RunState",
@@ -97,8 +105,10 @@ __all__ = [
     "Settle",
     "Start",
     "Tick",
+    "Tokens",
     "Total",
     "UnknownRun",
+    "UnknownToken",
     "Wait",
     "WouldBlock",
     "Write",

@@ -19,7 +19,9 @@ from tailstop import process
 from tailstop.config.file import ConfigFile
 from tailstop.core.accounts import Agent, RunInfo
 from tailstop.core.config import Config
+from tailstop.core.lru import LruCache
 from tailstop.core.refusal import Refusal
+from tailstop.core.tokens import Forbidden, Token
 from tailstop.deadline import Deadline
 from tailstop.errors import TailstopError, log
 from tailstop.home import private_folder, remote_url
@@ -27,7 +29,7 @@ from tailstop.ledger import remote
 from tailstop.ledger.calls import Admit, Settle
 from tailstop.ledger.database import Database
 from tailstop.ledger.engine import Engine
-from tailstop.ledger.errors import UNAVAILABLE, LedgerUnreachable, WouldBlock
+from tailstop.ledger.errors import UNAVAILABLE, LedgerUnreachable, TokenRefused, WouldBlock
 from tailstop.ledger.holds import Renew
 from tailstop.ledger.journal import FollowThread
 from tailstop.ledger.kills import Kill, Resume
@@ -38,10 +40,12 @@ from tailstop.ledger.outage import Outage
 from tailstop.ledger.records import Admitted, Rejected, RunStatus, Wait
 from tailstop.ledger.runs import Check, End, Observe, Start
 from tailstop.ledger.sqlite import SqliteFile, refuse_network_disk
-from tailstop.ledger.tool_records import Claim, Finish
+from tailstop.ledger.tokens import FindToken, Own
+from tailstop.ledger.tool_records import Claim, Finish, Ruling
 from tailstop.ledger.transaction import Operation, Result
 
 FILE_NAME = "ledger.sqlite"
+REMEMBERED_NAMES = 20_000
 RENEW_SECONDS = 5
 LONGEST_CALL_SECONDS = 3600  # a hold that is never settled is renewed this long
 LONGEST_WAIT_SECONDS = 900  # the hold in the way may be the waiting caller's own open stream
@@ -58,6 +62,7 @@ class Ledger:
         self.link = Link(backend, config_file)
         self._outage, self._backlog = self.link.outage, self.link.backlog
         self._remembered = self._outage.remembered
+        self._owned: LruCache[tuple[str, ...], dict[str, str]] = LruCache(REMEMBERED_NAMES)
         self._forget_calls()
         process.after_fork(self._forget_calls)
         process.at_exit(process.ExitStage.FLUSH_LEDGER, self._flush_at_exit)
@@ -128,6 +133,8 @@ class Ledger:
                 self._remembered.note(run.id, answer.refusal if isinstance(answer, Rejected) else None)
         except UNAVAILABLE as error:
             answer = self._admit_in_outage(admit, error, waited)
+        except Forbidden as error:
+            answer = Rejected(_refusal_of(run.id, error))
         self._start_thread()
         if isinstance(answer, Wait):
             self._waiting[admit.call_id] = now - waited
@@ -142,6 +149,8 @@ class Ledger:
 
     def _admit_in_outage(self, admit: Admit, error: TailstopError, waited: float) -> Admitted | Wait | Rejected:
         run = admit.run
+        if isinstance(error, TokenRefused):
+            return Rejected(_refusal_of(run.id, error))
         with suppress(WouldBlock, TailstopError):  # a file that another process has locked can still be read
             self._remembered.note(run.id, self.backend.apply(Check(run.id), wait=False).refusal or self._kill_of(run))
         if kill := self._kill_of(run):
@@ -222,7 +231,28 @@ class Ledger:
         return self._remembered.config
 
     def _claim(self, claim: Claim, wait: bool) -> Any:
-        return self._apply(claim, wait, needed=bool(claim.rules.writes or claim.rules.approval))
+        try:
+            return self._apply(claim, wait, needed=bool(claim.rules.writes or claim.rules.approval))
+        except Forbidden as error:
+            return Ruling("stopped", _refusal_of(claim.run.id, error))
+
+    def _find_token(self, find: FindToken, wait: bool) -> Token | None:
+        """In an outage, the token is as this home last saw it."""
+        try:
+            token: Token | None = self._apply(find, wait, needed=False)
+        except UNAVAILABLE:
+            return self._remembered.token(find.digest)
+        if token:
+            self._remembered.keep_token(find.digest, token)
+        return token
+
+    def _own(self, own: Own, wait: bool) -> Any:
+        """In an outage no name is known to be another's. The ledger then refuses what was held back for such a run."""
+        key = own.owner, *own.names
+        with suppress(*UNAVAILABLE):
+            known = self._owned.get(key)
+            return self._owned.put(key, self._apply(own, wait, needed=False)) if known is None else known
+        return {}
 
     def _follow_thread(self, follow: FollowThread, wait: bool) -> Any:
         return self._apply(follow, wait, needed=self._outage.needs_ledger(follow.run))
@@ -265,6 +295,8 @@ class Ledger:
             if isinstance(error, KeyboardInterrupt):
                 raise
             return None
+        except Forbidden as error:
+            return RunStatus(_refusal_of(run_id, error))
         self._remembered.note(run_id, answer.refusal)
         return answer
 
@@ -329,12 +361,18 @@ _HANDLERS: dict[type, Callable[[Ledger, Any, bool], Any]] = {
     Recall: Ledger._recall,
     ForGuards: Ledger._for_guards,
     Claim: Ledger._claim,
+    FindToken: Ledger._find_token,
+    Own: Ledger._own,
     FollowThread: Ledger._follow_thread,
     Kill: Ledger._kill,
     Resume: Ledger._resume,
     Tick: Ledger._tick,
     Erase: Ledger._erase,
 }
+
+
+def _refusal_of(run_id: str, error: TailstopError) -> Refusal:
+    return Refusal(run_id, "token", str(error))
 
 
 def _run_of(operation: Operation[Any]) -> RunInfo:
@@ -381,7 +419,7 @@ def open_ledger(config_file: ConfigFile | None = None, *, collector: bool = Fals
     return ledger
 
 
-def serve(ledger: Ledger, body: bytes, admin: bool) -> bytes:
+def serve(ledger: Ledger, body: bytes, caller: Token) -> bytes:
     """A collector's answer to a remote process. Errors travel inside it."""
     assert isinstance(ledger.backend, Engine)
-    return remote.answer(ledger.backend, body, admin)
+    return remote.answer(ledger.backend, body, caller)

@@ -4,10 +4,11 @@ from collections.abc import Iterator
 from itertools import accumulate
 from typing import Any, ClassVar, Literal, get_args
 
-from msgspec import Struct, structs
+from msgspec import Struct, msgpack, structs
 
 from tailstop.core.accounts import Account, SharedAccount
 from tailstop.core.budgets import Amount
+from tailstop.core.tokens import Token
 from tailstop.errors import TailstopError
 from tailstop.ledger.client import Ledger
 from tailstop.ledger.journal import UPSERT
@@ -17,7 +18,7 @@ from tailstop.ledger.transaction import Operation, Transaction, decode_account, 
 PAGE = 200
 PAGE_BYTES = 3 << 20  # with the largest checkpoint after them, a remote ledger still takes the page
 
-Table = Literal["runs", "accounts", "alerts", "outbox", "memory", "journal"]
+Table = Literal["runs", "accounts", "alerts", "outbox", "memory", "journal", "tokens", "owners", "edits"]
 
 
 class Page(Struct):
@@ -55,6 +56,10 @@ class WritePage(Operation[None]):
         for row in page.rows:
             if page.table == "runs" and not (run := decode_run(row[-1])).history.erased:
                 _merge(tx, run)
+            elif page.table == "tokens" and msgpack.decode(row[-1], type=Token).revoked_at:
+                tx.write(
+                    "INSERT INTO tokens VALUES (?, ?) ON CONFLICT (key) DO UPDATE SET record = excluded.record", row
+                )
             elif page.table == "journal":
                 tx.write(f"{UPSERT} WHERE journal.at_ns < excluded.at_ns", row)
             else:

@@ -47,8 +47,13 @@ class Engine:
         # One look at the file serves a whole call: the guard's as the call begins or, in a collector, the admit's.
         self._without_look = (Settle, Recall) if collector else (Settle, Recall, Admit)
 
-    def apply(self, operation: Operation[Result], added: bytes | None = None, wait: bool = True) -> Result:
-        """`added` holds the limits of the process that the operation comes from, if that is not this one."""
+    def apply(
+        self, operation: Operation[Result], added: bytes | None = None, wait: bool = True, owner: str = ""
+    ) -> Result:
+        """`added` holds the limits of the process that the operation comes from, if that is not this one.
+
+        With an `owner`, the operation fails as soon as it touches a run that is not that token's.
+        """
         if not wait and (not self.local or type(operation) is maintenance.Tick):
             raise WouldBlock
         added, run_id = added or b"", operation.sole_run()
@@ -57,7 +62,7 @@ class Engine:
             cached, made_under, sender = entry
             if made_under is own and sender == added:
                 try:
-                    return cached.apply(operation, self.database, self._clock(), wait)
+                    return cached.apply(operation, self.database, self._clock(), wait, owner)
                 except NeedsLocks:
                     pass
         if type(operation) is maintenance.Tick:
@@ -67,9 +72,9 @@ class Engine:
                 self.apply(Charge(operation.totals[first : first + CHARGES_AT_ONCE]), added, wait)
             return cast(Result, None)
         try:
-            tx, result = self._commit(operation.apply, not operation.reads_only, own, added, wait)
+            tx, result = self._commit(operation.apply, not operation.reads_only, own, added, wait, owner)
         except NeedsLocks:
-            tx, result = self._commit(operation.apply, True, own, added, wait)
+            tx, result = self._commit(operation.apply, True, own, added, wait, owner)
         if run_id is not None and tx.has_settings and (run := tx.only_run()) and run.info.id == run_id:
             self._runs.put(run_id, (CachedRun(run, tx.settings, tx.settings_version), own, added))
         elif run_id is not None:
@@ -90,10 +95,17 @@ class Engine:
         self.database.close()
 
     def _commit(
-        self, work: Callable[[Transaction], T], writes: bool, own: Config, added: bytes | None = b"", wait: bool = True
+        self,
+        work: Callable[[Transaction], T],
+        writes: bool,
+        own: Config,
+        added: bytes | None = b"",
+        wait: bool = True,
+        owner: str = "",
     ) -> tuple[Transaction, T]:
         def attempt(session: Session) -> tuple[Transaction, T]:
             tx = Transaction(session, self._clock(), writes, partial(self._settings_at, own, added))
+            tx.owner = owner
             result = work(tx)
             if not wait and (tx.durable or tx.scrub):
                 raise WouldBlock

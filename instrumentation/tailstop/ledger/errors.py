@@ -11,6 +11,10 @@ class NotAllowed(TailstopError):
     pass
 
 
+class TokenRefused(NotAllowed):
+    """A personal token is not known, or has lapsed. Unlike an outage, that lets no call go on."""
+
+
 class LedgerUnreachable(TailstopError):
     """The operation may or may not have been applied. Sending it again is safe."""
 

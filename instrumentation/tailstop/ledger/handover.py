@@ -14,6 +14,7 @@ A tool call has no header. It is matched to an open hold on the same tool from a
 from msgspec import Struct
 
 from tailstop.core.accounts import RunInfo
+from tailstop.core.identity import owner_in
 from tailstop.core.tool_dedupe import same_tool
 from tailstop.ledger import holds
 from tailstop.ledger.records import Hold, Receipt, RunRecord
@@ -31,7 +32,8 @@ def find(
     tx: Transaction, own_run: RunInfo, call_id: str, takes_over: tuple[str, str] | None, tool: str | None, source: str
 ) -> tuple[RunInfo, Handover | None]:
     """The run that the call belongs to, and the open hold that another guard has on it."""
-    if takes_over and (run := tx.run(takes_over[0])):
+    owner = owner_in(own_run.labels)
+    if takes_over and (run := tx.run(takes_over[0])) and owner in ("", owner_in(run.info.labels)):
         hold = run.holds.get(takes_over[1])
         if hold and hold.expires_ns and (hold.tool is None) == (tool is None):
             return run.info, Handover(takes_over[1], hold)

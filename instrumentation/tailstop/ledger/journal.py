@@ -8,6 +8,7 @@ from typing import ClassVar, Literal, TypeVar
 from msgspec import Struct, msgpack
 
 from tailstop.core.accounts import RunInfo
+from tailstop.core.identity import owner_in
 from tailstop.ledger.records import RunRecord, key_of
 from tailstop.ledger.transaction import Operation, Transaction, encode
 
@@ -62,7 +63,7 @@ class LoadCheckpoint(Operation[Checkpoint | None]):
     run_id: str
 
     def apply(self, tx: Transaction) -> Checkpoint | None:
-        return read(tx, f"checkpoint\n{self.run_id}", Checkpoint)
+        return read(tx, f"checkpoint\n{self.run_id}", Checkpoint) if tx.run(self.run_id) else None
 
 
 class FollowThread(Operation[str]):
@@ -74,7 +75,8 @@ class FollowThread(Operation[str]):
     resumes: bool
 
     def apply(self, tx: Transaction) -> str:
-        name = f"thread\n{self.thread}"
+        owner = owner_in(self.run.labels)
+        name = f"thread of {owner}\n{self.thread}" if owner else f"thread\n{self.thread}"
         if self.resumes and (run_id := read(tx, name, str)):
             return run_id
         write(tx, tx.run_or_new(self.run), name, "thread", self.run.id)

@@ -22,6 +22,7 @@ KEEP_RUN_WITH_CEILING_NS = 35 * DAY_NS
 KEEP_NOTE_NS = DAY_NS
 KEEP_SESSION_NS = 90 * DAY_NS
 KEEP_LOG_NS = 14 * DAY_NS
+KEEP_EDIT_NS = 400 * DAY_NS
 
 _encode_sorted = msgpack.Encoder(order="deterministic").encode
 
@@ -86,6 +87,9 @@ def prune(tx: Transaction) -> None:
     sql = "DELETE FROM memory WHERE at_ns < ? AND (value <> ? OR at_ns < ?)"
     tx.write(sql, (tx.now - KEEP_NOTE_NS, SESSION_NOTE, tx.now - KEEP_SESSION_NS))
     tx.write("DELETE FROM accounts WHERE keep_until_ns < ?", (tx.now,))
+    sql = "DELETE FROM owners WHERE keep_until_ns < ? AND NOT EXISTS (SELECT 1 FROM runs WHERE runs.key = owners.key)"
+    tx.write(sql, (tx.now,))
+    tx.write("DELETE FROM edits WHERE at_ns < ?", (tx.now - KEEP_EDIT_NS,))
     tx.write("DELETE FROM alerts WHERE resolved_ns < ?", (tx.now - KEEP_LOG_NS,))
     tx.write("DELETE FROM outbox WHERE due_ns IS NULL AND created_ns < ?", (tx.now - KEEP_LOG_NS,))
 

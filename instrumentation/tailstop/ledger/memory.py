@@ -5,6 +5,8 @@ from typing import ClassVar
 from msgspec import Struct
 
 from tailstop.core.events import NS_PER_SECOND
+from tailstop.core.identity import owner_in
+from tailstop.core.tokens import digest_of
 from tailstop.ledger.transaction import Operation, Transaction, marks
 
 # The value of a note that outlasts its run. A session's first run takes the session's id, which must not be used again.
@@ -20,7 +22,14 @@ class Recalled(Struct):
     killed: bool
 
 
+def _private(key: int, owner: str) -> int:
+    """Each personal token has notes of its own, so that none can steer a call of another's."""
+    return int.from_bytes(digest_of(f"{owner}\n{key}")[:8]) >> 1 if owner else key
+
+
 def keep(tx: Transaction, run_id: str, notes: dict[int, bytes]) -> None:
+    if owner := owner_in(tx.known_run(run_id).info.labels):
+        notes = {_private(key, owner): value for key, value in notes.items()}
     for key in sorted(notes):
         tx.write(
             "INSERT INTO memory VALUES (?, ?, ?, ?) ON CONFLICT (key) DO UPDATE"
@@ -35,11 +44,14 @@ class Recall(Operation[Recalled | None]):
     for_agents: ClassVar[bool] = True
     reads_only: ClassVar[bool] = True
     keys: list[int]
+    owner: str = ""
 
     def apply(self, tx: Transaction) -> Recalled | None:
+        keys = [_private(key, tx.owner or self.owner) for key in self.keys]
         sql = f"SELECT key, run_id, at_ns, value FROM memory WHERE key IN ({marks(self.keys)})"
-        rows = tx.rows(sql, self.keys) if self.keys else []
-        for key, run_id, at_ns, value in sorted(rows, key=lambda row: self.keys.index(row[0])):
+        rows = tx.rows(sql, keys) if keys else []
+        for stored_key, run_id, at_ns, value in sorted(rows, key=lambda row: keys.index(row[0])):
+            key = self.keys[keys.index(stored_key)]
             if run := tx.run(run_id.decode()):
                 idle_seconds = max(0, tx.now - run.active_ns) / NS_PER_SECOND
                 return Recalled(key, value, run.info.id, run.info.session, idle_seconds, run.kill is not None)

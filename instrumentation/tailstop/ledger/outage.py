@@ -22,10 +22,11 @@ from tailstop.core.budgets import NO_CEILINGS, limits_of
 from tailstop.core.config import Config
 from tailstop.core.lru import LruCache
 from tailstop.core.refusal import Refusal
+from tailstop.core.tokens import Token
 from tailstop.errors import TailstopError, log
 from tailstop.home import create_locked, home
 from tailstop.ledger.engine import Engine
-from tailstop.ledger.errors import NotAllowed
+from tailstop.ledger.errors import NotAllowed, TokenRefused
 from tailstop.ledger.maintenance import Publish
 from tailstop.ledger.records import key_of
 from tailstop.ledger.settings import digest_of, merge_configs
@@ -50,6 +51,18 @@ class Remembered:
     def keep_config(self, config: Config) -> None:
         self.config, self.digest = config, digest_of(config)
         self._write(self._folder / CONFIG, encode(config))
+
+    def token(self, digest: bytes) -> Token | None:
+        with suppress(OSError, msgspec.DecodeError):
+            return msgpack.decode(self._token_file(digest).read_bytes(), type=Token)
+        return None
+
+    def keep_token(self, digest: bytes, token: Token) -> None:
+        if token != self.token(digest):
+            self._write(self._token_file(digest), encode(token))
+
+    def _token_file(self, digest: bytes) -> Path:
+        return self._folder / f"{digest.hex()}.token"
 
     def note(self, run_id: str, refusal: Refusal | None) -> None:
         """Takes the ledger's latest word on the run."""
@@ -106,7 +119,7 @@ class Outage:
         self._config_file = config_file
         self._capped: LruCache[str, bool] = LruCache(REMEMBERED_RUNS)  # run ids and tasks
         self._budgeted: LruCache[object, tuple[Config | None, Config | None, bool]] = LruCache(REMEMBERED_RUNS)
-        self._token_refused = False  # its token has never been accepted: a wrong setting, which no waiting mends
+        self._token_refused = False  # its token is wrong or has lapsed, which no waiting mends
         self._drop_stand_in()
         process.after_fork(self._drop_stand_in)
 
@@ -114,7 +127,7 @@ class Outage:
         if not self.is_on:
             log.warning("%s", error)
         self.is_on, self.failing_since = True, self.failing_since or time.monotonic()
-        if isinstance(error, NotAllowed) and not self.has_answered:
+        if isinstance(error, TokenRefused) or (isinstance(error, NotAllowed) and not self.has_answered):
             self._token_refused = True
 
     def answered(self) -> None:

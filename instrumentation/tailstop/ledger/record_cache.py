@@ -45,12 +45,12 @@ class CachedRun:
         self._tx.preload(self._key, record)
         self._in_use = threading.Lock()  # a failure leaves it locked for good, since the record may be half changed
 
-    def apply(self, operation: Operation[Result], database: Database, now: int, wait: bool) -> Result:
+    def apply(self, operation: Operation[Result], database: Database, now: int, wait: bool, owner: str) -> Result:
         """After NeedsLocks or WouldBlock, nothing has been stored."""
         if not self._in_use.acquire(False):
             raise NeedsLocks
         tx, record, due_ns = self._tx, self._record, self._record.due_ns
-        tx.now = now
+        tx.now, tx.owner = now, owner
         result = operation.apply(tx)
         if tx.only_run() is not record:
             raise NeedsLocks

@@ -10,16 +10,21 @@ from msgspec import Raw, Struct, msgpack
 from tailstop import process
 from tailstop.config.file import ConfigFile
 from tailstop.core.config import Config
+from tailstop.core.tokens import Forbidden, Token
 from tailstop.errors import TailstopError
-from tailstop.home import authorization
+from tailstop.home import authorization, own_secret
 from tailstop.ledger.engine import Engine
-from tailstop.ledger.errors import LedgerUnreachable, NotAllowed, OperationFailed, UnknownRun, WouldBlock
+from tailstop.ledger.errors import LedgerUnreachable, NotAllowed, OperationFailed, TokenRefused, UnknownRun, WouldBlock
+from tailstop.ledger.tokens import UnknownToken, permitted
 from tailstop.ledger.transaction import Operation, Result, decode_operation, encode
 
 if typing.TYPE_CHECKING:
     from tailstop.network import HttpClient
 
-ERRORS = {error.__name__: error for error in (UnknownRun, NotAllowed, LedgerUnreachable, OperationFailed)}
+ERRORS = {
+    error.__name__: error
+    for error in (UnknownRun, UnknownToken, Forbidden, NotAllowed, LedgerUnreachable, OperationFailed)
+}
 TIMEOUT_SECONDS = 10.0
 PATH = "/api/v1/ledger"
 MOST_BYTES = 8 * 1024 * 1024
@@ -36,15 +41,13 @@ class LedgerReply(Struct, array_like=True):
     kind: str = ""
 
 
-def answer(engine: Engine, body: bytes, admin: bool) -> bytes:
+def answer(engine: Engine, body: bytes, caller: Token) -> bytes:
     try:
         if len(body) > MOST_BYTES:
             raise TailstopError(f"the request is larger than the limit of {MOST_BYTES >> 20} MiB")
         request = msgpack.decode(body, type=LedgerRequest)
-        operation = decode_operation(request.operation)
-        if not admin and not operation.for_agents:
-            raise NotAllowed(f"{type(operation).__name__} needs the admin's token")
-        return encode((engine.apply(operation, request.config),))
+        operation = permitted(decode_operation(request.operation), caller)
+        return encode((engine.apply(operation, request.config, owner=caller.owner),))
     except (msgspec.DecodeError, RecursionError) as error:
         return encode((None, f"the ledger cannot read this request: {error}"))
     except TailstopError as error:
@@ -118,6 +121,8 @@ class Remote:
                 response, data = self._http.post(PATH, body, TIMEOUT_SECONDS)
         except HTTPError as error:
             raise LedgerUnreachable(f"the collector at {self.url} does not answer: {cause_of(error)}") from error
+        if response.status in (401, 403) and own_secret() and (cause := _error_in(data)):
+            raise TokenRefused(f"the collector at {self.url} refuses TAILSTOP_TOKEN: {cause}")
         if response.status in (401, 403):
             raise NotAllowed(
                 f"the collector at {self.url} refuses this process; set TAILSTOP_TOKEN to one of its tokens"
@@ -126,6 +131,13 @@ class Remote:
             kind = OperationFailed if response.status in (400, 413, 500) else LedgerUnreachable
             raise kind(f"the collector at {self.url} answered {response.status}")
         return data
+
+
+def _error_in(data: bytes) -> str | None:
+    try:
+        return msgspec.json.decode(data, type=dict[str, str]).get("error")
+    except (msgspec.DecodeError, UnicodeDecodeError):
+        return None
 
 
 @cache

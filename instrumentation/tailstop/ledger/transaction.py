@@ -5,13 +5,16 @@ shared accounts by key, and the counters last.
 """
 
 import secrets
-from collections.abc import Callable, Iterable, Sized
+from collections.abc import Callable, Collection, Iterable, Sized
 from functools import cache
 from typing import Any, ClassVar, Generic, TypeVar, Union
 
 from msgspec import Raw, Struct, msgpack, structs
 
 from tailstop.core.accounts import DAY_NS, RunInfo, SharedAccount
+from tailstop.core.identity import owner_in
+from tailstop.core.tokens import foreign_run
+from tailstop.ledger import owners
 from tailstop.ledger.database import Session
 from tailstop.ledger.errors import OperationFailed, UnknownRun
 from tailstop.ledger.records import RunRecord, key_of
@@ -58,6 +61,7 @@ class Transaction:
     ) -> None:
         self.rows, self.write = session.rows, session.write
         self.now = now
+        self.owner = ""  # the personal token that sent the operation, which may then load no other's run
         self.writes = writes
         self.lanes: set[Lane] = set()  # where it has queued webhooks
         self.durable = False  # the commit must outlast a power cut
@@ -82,8 +86,12 @@ class Transaction:
         return self._settings is not None
 
     def run(self, run_id: str) -> RunRecord | None:
-        if loaded := self._runs.get(run_id):
-            return loaded[1]
+        run = loaded[1] if (loaded := self._runs.get(run_id)) else self._load(run_id)
+        if self.owner and run and owner_in(run.info.labels) != self.owner:
+            raise foreign_run(run_id)
+        return run
+
+    def _load(self, run_id: str) -> RunRecord | None:
         key = key_of(run_id)
         sql = "SELECT version, (SELECT record FROM runs WHERE key = ?) FROM published"
         self.settings_version, stored = self.rows(sql, (key,), (key,) if self.writes else ())[0]
@@ -104,11 +112,31 @@ class Transaction:
         raise UnknownRun(f'the ledger knows no run "{run_id}"')
 
     def run_or_new(self, info: RunInfo) -> RunRecord:
-        if run := self.run(info.id):
+        run = self.run(info.id)
+        if owner := owner_in(info.labels):
+            info = self._as_owned(info, owner, run)
+        if run:
             return run
         run = RunRecord(structs.replace(info, labels=dict(info.labels)), active_ns=self.now, due_ns=self.now + DAY_NS)
         self._runs[info.id] = key_of(info.id), run, None
         return run
+
+    def _as_owned(self, info: RunInfo, owner: str, run: RunRecord | None) -> RunInfo:
+        """Claims what `info` would add to the run. Another's session gives way to a private one, as it has a budget."""
+        if run and owner_in(run.info.labels) != owner:
+            raise foreign_run(info.id)
+        known = run.info if run else RunInfo("", "")
+        run_ids = [new for old, new in ((known.id, info.id), (known.parent_id, info.parent_id)) if new and not old]
+        session = None if known.session else info.session
+        instead = self.own(owner, {*run_ids, *filter(None, [session])})
+        if foreign := next((run_id for run_id in run_ids if run_id in instead), None):
+            raise foreign_run(foreign)
+        if session and run:
+            known.session = instead.get(session, session)
+        return structs.replace(info, session=instead[session]) if session in instead and session else info
+
+    def own(self, owner: str, names: Collection[str]) -> dict[str, str]:
+        return owners.own(self._session, owner, names, self.now)
 
     def chain(self, run: RunRecord) -> list[RunRecord]:
         """The run, then those around it."""
