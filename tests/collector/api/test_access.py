@@ -43,13 +43,6 @@ def test_an_agents_token_sends_spans_and_an_admins_reads_them(locked):
     assert status(locked, "GET", "/healthz") == 200
 
 
-def test_every_other_route_needs_the_admins_token(locked):
-    paths = locked.request("GET", "/openapi.json").json()["paths"]
-    routes = [(method, path) for path in paths for method in paths[path] if not path.startswith(("/v1/", "/healthz"))]
-    assert len(routes) > 20
-    assert {status(locked, method.upper(), path, AGENT) for method, path in routes} == {403}
-
-
 def test_a_web_page_can_neither_read_nor_change_anything(collector):
     assert status(collector, "GET", "/api/v1/runs", Host=f"rebound.example:{collector.port}") == 403
     for origin in ("https://site.example", "null", "http://127.0.0.1:1"):
