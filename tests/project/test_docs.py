@@ -18,7 +18,7 @@ from tests.support.collector import Collector
 from tests.support.provider import Provider
 
 ROOT = Path(__file__).parents[2]
-PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").rglob("*.md"))]
 MANUAL = "\n".join(page.read_text() for page in PAGES)
 CODE_WORDS = set(re.findall(r"\w+", " ".join(re.findall(r"```.*?```|`[^`]+`", MANUAL, re.DOTALL))))
 BETWEEN_OUR_PROCESSES = {"CHILD_ENVIRONMENT", "DRILL_SECRET", "INSTRUMENTED_PID", "SCOPE", "SUPERVISORS"}
