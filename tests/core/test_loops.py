@@ -676,6 +676,7 @@ FORMAT_1_FACTS = (
 def test_facts_of_format_1_keep_their_totals_and_story_and_go_on():
     run = Play()
     run.facts = msgpack.decode(base64.b64decode(FORMAT_1_FACTS), type=Facts)
+    run.now_ns = run.facts.latest_ns
 
     assert (run.facts.steps, run.facts.errors, run.facts.peak_signs["repeats"]) == (4, 4, 4)
     assert story(run.facts).endswith("4 times in steps 1 to 4, which cost $0.04 of $0.04.")
