@@ -89,3 +89,10 @@ def test_the_use_command_shows_shared_budgets(local):
         "25%",
     ]
     assert json.loads(CliRunner().invoke(main, ["budgets", "use", "--json"]).output)["budgets"][0]["cost_usd"] == 0.5
+
+
+def test_a_sheet_that_asks_for_a_shared_budget_is_refused():
+    sheet = HEADER.strip() + ",Per,Every\na,1,1,5,yes,run,\nb,1,1,5,yes,team,day\n"
+
+    with pytest.raises(SheetError, match=r'^the sheet: row 3: Per is "team"'):
+        parse(sheet.encode())

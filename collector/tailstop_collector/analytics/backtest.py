@@ -2,6 +2,7 @@
 
 import heapq
 from collections.abc import Callable
+from functools import partial
 from typing import Literal
 
 from msgspec import Struct, field
@@ -12,6 +13,7 @@ from tailstop.core.events import NANOS_PER_USD
 from tailstop.core.facts import Facts
 from tailstop.core.rules import Action
 from tailstop.core.runs import Outcome, RunSummary
+from tailstop.core.selectors import selects
 from tailstop.errors import TailstopError
 from tailstop_collector.analytics.baselines import silences
 from tailstop_collector.analytics.history import stored_events
@@ -86,16 +88,26 @@ def backtest(
     name: str | None = None,
     limit: int = 100,
     ceilings_given: Callable[[str], Ceilings] = lambda run_id: NO_CEILINGS,
+    kind: str | None = None,
 ) -> Backtest:
-    """`hits` lists the runs that the named rule or budget trips on or, with no name, those that would be killed."""
+    """`hits` lists the runs that would be killed.
+
+    With a name, it lists those that this rule or budget trips on, and only the runs that it applies to are counted.
+    `kind` chooses between a rule and a budget of one name.
+    """
     replayer = Replayer(store, config)
     report = Backtest(_entries(store, replayer.config))
-    entries = {entry.name: entry for entry in report.entries if entry.kind != "setting"}
-    if name is not None and name not in entries:
-        raise TailstopError(f'no rule or budget is named "{name}"; there are {", ".join(entries)}')
+    entries = {(entry.name, str(entry.kind)): entry for entry in report.entries if entry.kind != "setting"}
+    named = [source for source in entries if source[0] == name and kind in (None, source[1])]
+    if name is not None and not named:
+        known = ", ".join(dict(entries.keys()))
+        raise TailstopError(f'no {kind or "rule or budget"} is named "{name}"; there are {known}')
+    scopes = _scopes(replayer.config, named)
     ranked: list[tuple[bool, float, str, Hit]] = []
     what_ifs = WhatIfs(config)
     for run, events in stored_events(store, *selection.where()):
+        if scopes and not any(applies(run.task, run.labels) for applies in scopes):
+            continue
         what_ifs.add(run, events)
         facts, trips = replayer.replay(run, events)
         meets_backstop = any(trip.verdict.rule.partition(".")[0] == BACKSTOP for trip in trips)
@@ -106,7 +118,7 @@ def backtest(
             continue
         _credit(report, entries, succeeded(run), facts, trips)
         for trip in trips:
-            if trip.kills if name is None else trip.verdict.rule == name:
+            if trip.kills if name is None else trip.source in named:
                 hit = _hit(run, facts, trip)
                 report.hits_total += 1
                 keep = heapq.heappush if len(ranked) < limit else heapq.heappushpop
@@ -115,6 +127,13 @@ def backtest(
     report.hits = [hit for *_, hit in sorted(ranked, reverse=True)]
     report.what_ifs = what_ifs.results()
     return report
+
+
+def _scopes(config: Config, named: list[tuple[str, str]]) -> list[Callable[[str, dict[str, str]], bool]]:
+    """For each of these rules and budgets, whether it applies to a task and its labels."""
+    rules = [rule for rule in config.rules if (rule.name, "rule") in named]
+    budgets = [one for one in config.budgets if any((limit.name, "budget") in named for limit in limits_of(one))]
+    return [*(partial(selects, rule.task, rule.labels) for rule in rules), *(budget.selects for budget in budgets)]
 
 
 def _entries(store: Store, config: Config) -> list[BacktestEntry]:
@@ -148,9 +167,10 @@ def _budget_entries(budget: Budget) -> list[BacktestEntry]:
     ]
     own = entries[0]
     guard_only = " and ".join(name for name in ("max_concurrent", "max_output_tokens") if getattr(budget, name))
-    if budget.shared:
+    if budget.shared or not budget.enabled:
+        cause = "its account is kept apart from any one run" if budget.enabled else "it is switched off"
         for entry in entries:
-            entry.replayed, entry.note = False, "not replayed, as its account is kept apart from any one run"
+            entry.replayed, entry.note = False, f"not replayed, as {cause}"
     elif guard_only and budget.ceilings == NO_CEILINGS:
         own.replayed, own.note = False, f"not replayed, as only a guard can apply {guard_only}"
     elif guard_only:
@@ -171,14 +191,14 @@ def _count(report: Backtest, run: RunSummary, facts: Facts) -> None:
 
 
 def _credit(
-    report: Backtest, entries: dict[str, BacktestEntry], success: bool, facts: Facts, trips: list[Trip]
+    report: Backtest, entries: dict[tuple[str, str], BacktestEntry], success: bool, facts: Facts, trips: list[Trip]
 ) -> None:
     end = Trip(trips[0].verdict, facts.cost_nanos, facts.tokens)
     kills = [trip for trip in trips if trip.kills]
     if kills:
         report.killed.add(success, *_between(kills[0], end))
-    for trip in {trip.verdict.rule: trip for trip in reversed(trips)}.values():
-        entry = entries[trip.verdict.rule]
+    for trip in {trip.source: trip for trip in reversed(trips)}.values():
+        entry = entries[trip.source]
         if entry.action != "kill":
             entry.alone.add(success, 0, 0)
             continue

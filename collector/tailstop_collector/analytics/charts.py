@@ -102,10 +102,13 @@ def trend(store: Store, selection: Selection) -> list[Bucket]:
         FROM runs WHERE {where} GROUP BY start ORDER BY start""",
         parameters,
     )
-    return [
-        Bucket(_time(row["start"]), _time(row["start"] + width), row["runs"], row["step_marks"], row["cost_marks"])
-        for row in rows.to_pylist()
-    ]
+    since, until = selection.window()
+    buckets = []
+    for row in rows.to_pylist():
+        start, end = _time(row["start"]), _time(row["start"] + width)
+        ends = max(start, since or start), min(end, until or end)  # an interval never reaches outside the period
+        buckets.append(Bucket(*ends, row["runs"], row["step_marks"], row["cost_marks"]))
+    return buckets
 
 
 def spend(store: Store, selection: Selection) -> list[Share]:
@@ -157,7 +160,7 @@ def _time(unix_seconds: float) -> datetime:
 
 MAX_ROWS = 50
 MAX_CHOICES = 200
-MAX_VALUES_PER_LABEL = 20
+MAX_VALUES_PER_LABEL = 20  # of the commonest, and as many of the newest
 
 
 class ModelFigures(Struct):
@@ -192,7 +195,7 @@ class Trips(Struct):
 
 
 class Choices(Struct):
-    """The commonest values, and when the newest run started: None in an empty store."""
+    """The commonest values, the newest ones of each label, and when the newest run started: None in an empty store."""
 
     tasks: list[str]
     models: list[str]
@@ -232,10 +235,13 @@ def choices(store: Store) -> Choices:
 
     # Limited for each name, so that a label with a value for every user does not crowd out `release`.
     labels = store.query(
-        f"""SELECT k || '=' || v AS label
-        FROM (SELECT unnest(map_keys(labels)) AS k, unnest(map_values(labels)) AS v FROM runs) GROUP BY k, v
-        QUALIFY row_number() OVER (PARTITION BY k ORDER BY count(*) DESC, v) <= {MAX_VALUES_PER_LABEL}
-        ORDER BY count(*) DESC, label LIMIT {MAX_CHOICES}"""
+        f"""SELECT k || '=' || v AS label FROM (
+            SELECT k, v, least(row_number() OVER (PARTITION BY k ORDER BY uses DESC, v),
+                               row_number() OVER (PARTITION BY k ORDER BY first_used DESC, v)) AS place
+            FROM (SELECT k, v, count(*) AS uses, min(started_at) AS first_used
+                  FROM (SELECT unnest(map_keys(labels)) AS k, unnest(map_values(labels)) AS v, started_at FROM runs)
+                  GROUP BY k, v))
+        WHERE place <= {MAX_VALUES_PER_LABEL} ORDER BY place, label LIMIT {MAX_CHOICES}"""
     )
     [newest] = store.query("SELECT max(started_at) AS newest FROM runs")["newest"].to_pylist()
     return Choices(commonest("task"), commonest("unnest(models)"), sorted(labels["label"].to_pylist()), newest)

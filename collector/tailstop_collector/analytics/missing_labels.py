@@ -47,7 +47,8 @@ class _RunLabels:
 
 
 def missing_labels(store: Store, ledger: Ledger, config: Config) -> list[MissingLabel]:
-    entries: list[Rule | Budget] = [*config.budgets, *(rule for rule in config.rules if rule.enabled)]
+    entries: list[Rule | Budget] = [*config.budgets, *config.rules]
+    entries = [entry for entry in entries if entry.enabled]
     wanted = {label for entry in entries for label in needed_labels(entry)}
     runs = _recent_runs(store, ledger, wanted) if wanted else []
     return [missing for entry in entries for missing in _check(entry, runs)] if runs else []

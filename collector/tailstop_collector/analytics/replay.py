@@ -22,6 +22,10 @@ class Trip(Struct, gc=False):
     tokens: int
 
     @property
+    def source(self) -> tuple[str, str]:
+        return self.verdict.rule, self.verdict.kind
+
+    @property
     def kills(self) -> bool:
         return self.verdict.action == "kill" and not self.verdict.shadow
 
@@ -53,7 +57,7 @@ class Replayer:
             self._meter,
             RunInfo(run.id, run.task, labels=run.labels, ceilings=given),
             facts,
-            wanted=lambda name, kills: name != CEILING and all(trip.verdict.rule != name for trip in trips),
+            wanted=lambda name, kills: name != CEILING and all(trip.source != (name, "budget") for trip in trips),
         )
         for event in events:
             for verdict in observed.see(event):

@@ -5,13 +5,15 @@ from dataclasses import dataclass
 from datetime import UTC, datetime, timedelta
 from typing import Any
 
-from tailstop.core.expressions import COMPARISONS, Fact, Node, Number, Statistic
-from tailstop.core.rules import parse_condition
+from tailstop.core.expressions import COMPARISONS, Fact, Node, Number, Statistic, parse
+from tailstop.core.rules import LOOP_FACTS, RUN_FACTS, parse_condition
 from tailstop.core.runs import Status
 from tailstop.errors import TailstopError
 from tailstop_collector.analytics.baselines import aggregate, baselines_sql
 
 UNITS = {"s": "seconds", "m": "minutes", "h": "hours", "d": "days", "w": "weeks"}
+MARKS = ("looped", "hit_ceiling", "escalated")  # each is a condition by itself, in a filter but not in a rule
+_MARK = re.compile(rf"\b({'|'.join(MARKS)})\b")
 
 
 def moment(text: str) -> datetime:
@@ -42,6 +44,7 @@ class Selection:
     search: str | None = None
     condition: str | None = None
     waste: str | None = None
+    cost_rank: str | None = None  # such as 1-10: these places among the runs that match the rest, the costliest first
 
     def window(self) -> tuple[datetime | None, datetime | None]:
         return moment(self.since) if self.since else None, moment(self.until) if self.until else None
@@ -58,7 +61,8 @@ class Selection:
             "since": ("started_at >= $since", since),
             "until": ("started_at < $until", until),
             "search": (
-                "contains(lower(id || ' ' || task || ' ' || coalesce(session, '') || ' ' || story), lower($search))",
+                "contains(lower(replace(id || ' ' || task || ' ' || coalesce(session, '') || ' ' || story, '`', '')),"
+                " lower(replace($search, '`', '')))",  # a story's backticks are not shown
                 self.search,
             ),
         }
@@ -72,7 +76,16 @@ class Selection:
             parameters |= {f"label_name_{index}": name, f"label_value_{index}": value}
         if self.condition:
             clauses.append(f"({to_sql(self.condition)})")
-        return " AND ".join(clauses) or "true", parameters
+        where = " AND ".join(clauses) or "true"
+        return f"{where} AND {_ranked(where, self.cost_rank)}" if self.cost_rank else where, parameters
+
+
+def _ranked(where: str, places: str) -> str:
+    found = re.fullmatch(r"([1-9][0-9]{0,11})-([1-9][0-9]{0,11})", places)
+    if not found or (first := int(found[1])) > (last := int(found[2])):
+        raise TailstopError(f'cost_rank "{places}" needs a first and a last place, such as 1-10')
+    page = f"LIMIT {last - first + 1} OFFSET {first - 1}"
+    return f"id IN (SELECT id FROM runs WHERE {where} ORDER BY cost_usd DESC, id {page})"
 
 
 def to_sql(expression: str) -> str:
@@ -81,7 +94,10 @@ def to_sql(expression: str) -> str:
     A loop fact stands for its peak in the run, and a baseline for that of the run's task.
     """
     try:
-        return _sql(parse_condition(expression))
+        if not _MARK.search(expression):
+            return _sql(parse_condition(expression))
+        facts = [*RUN_FACTS, *LOOP_FACTS]
+        return _sql(parse(_MARK.sub(r"(\1 > 0)", expression), [*facts, *MARKS], facts))
     except ValueError as error:
         raise TailstopError(f"the filter is not valid: {error}") from None
 

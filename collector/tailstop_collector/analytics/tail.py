@@ -29,6 +29,7 @@ class Tail(Struct):
     runs: int
     spans: int
     killed: int
+    kills_requested: int  # those of the killed that had no guard to stop them
     estimated_runs: int  # whose cost is partly an estimate
     steps: Spread
     seconds: Spread
@@ -46,6 +47,7 @@ FIGURES = """
     count(*) AS run_count,
     CAST(coalesce(sum(spans), 0) AS BIGINT) AS span_count,
     count(*) FILTER (status = 'killed') AS killed_count,
+    count(*) FILTER (status = 'killed' AND NOT kill_enforced) AS requested_count,
     count(*) FILTER (cost_estimated) AS estimated_count,
     count(*) FILTER (looped) AS loop_count,
     count(*) FILTER (hit_ceiling) AS ceiling_count,
@@ -83,6 +85,7 @@ def _tail(row: dict[str, Any]) -> Tail:
         runs=runs,
         spans=row["span_count"],
         killed=row["killed_count"],
+        kills_requested=row["requested_count"],
         estimated_runs=row["estimated_count"],
         steps=Spread(*steps),
         seconds=Spread(*seconds),

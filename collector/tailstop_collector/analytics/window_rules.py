@@ -78,7 +78,8 @@ def _groups(store: Store, rule: Rule, now_ns: int) -> Iterator[tuple[str, Figure
             now.append(leaf)
     present = _figures(store, rule, now, since_ns, None)
     past = _figures(store, rule, before, max(0, since_ns - length_ns), since_ns) if before else {}
-    for group in present | past:
+    pattern = rule.task if rule.per in (None, "task") else rule.labels.get(rule.per or "", "*")
+    for group in present | past or ["all" if pattern == "*" else pattern]:  # silence is what `runs < 1` asks about
         figures = _complete(present.get(group, {}), now)
         yield group, figures | {f"{BEFORE}({name})": x for name, x in _complete(past.get(group, {}), before).items()}
 

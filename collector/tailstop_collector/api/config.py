@@ -1,5 +1,6 @@
 """Reading, checking and saving the configuration."""
 
+import os
 from typing import Annotated, Any, Literal
 
 from fastapi import APIRouter, Response
@@ -24,6 +25,7 @@ class ConfigState(Struct):
     version: str
     faults: list[str]
     config: Config  # the last good one, built-in entries included
+    unset_variables: list[str]  # those that its webhooks name, and the collector's environment lacks
 
 
 class Draft(Struct):
@@ -56,7 +58,9 @@ def get_config(parts: Parts, caller: Asker) -> Response:
 
 def _state_of(file: ConfigFile) -> Response:
     config = file.current().with_built_ins()
-    return answer(ConfigState(str(file.path), *file.read(), file.faults, config))
+    named = {name for webhook in config.webhooks for name in (webhook.url_env, webhook.secret_env) if name}
+    unset = sorted(name for name in named if not os.environ.get(name))
+    return answer(ConfigState(str(file.path), *file.read(), file.faults, config, unset))
 
 
 @router.put("/config", openapi_extra=returns(dict, takes=NewText))
@@ -70,7 +74,7 @@ def save_config(parts: Parts, body: Annotated[NewText, body_of(NewText)]) -> Res
 
 @router.post("/config/edit", openapi_extra=returns(Draft, takes=ConfigEdit))
 def edit_text(body: Annotated[ConfigEdit, body_of(ConfigEdit)]) -> Response:
-    """The text with entries added, replaced or removed by name, and its comments kept. Nothing is saved."""
+    """The text with entries added, replaced or removed by name, and every other line as it was. Nothing is saved."""
     if not all(isinstance(entry.get("name"), str) for entry in body.entries):
         raise TailstopError("each entry needs a name")
     return answer(Draft(merged(body.text, body.section, list(body.entries), body.remove)))

@@ -69,6 +69,7 @@ async def _selection(
     until: Annotated[str | None, Query(description="Started before")] = None,
     search: Annotated[str | None, Query(description="Part of an id, task, session or story")] = None,
     waste: Annotated[str | None, Query(description="With this kind of waste")] = None,
+    cost_rank: Annotated[str | None, Query(description="Such as 1-10, the ten costliest of the rest")] = None,
     where: Annotated[str | None, Query(description="In the rules' language")] = None,
 ) -> Selection:
     return Selection(
@@ -81,6 +82,7 @@ async def _selection(
         since=since,
         until=until,
         waste=waste,
+        cost_rank=cost_rank,
         search=search,
         condition=where,
     )

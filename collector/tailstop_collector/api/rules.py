@@ -37,6 +37,7 @@ class BacktestRequest(Struct, forbid_unknown_fields=True):
     text: str | None = None  # a configuration, in place of the one in force
     name: str | None = None  # the rule or budget whose runs are listed
     limit: Annotated[int, Meta(ge=0, le=100_000)] = 100
+    kind: Literal["rule", "budget"] | None = None  # when one of each has that name
 
 
 class SuggestRequest(Struct, forbid_unknown_fields=True):
@@ -84,7 +85,7 @@ def run_backtest(
         state = parts.ledger.do(GetRuns([run_id])).get(run_id)
         return state.given if state else NO_CEILINGS
 
-    return answer(backtest(parts.store, config, selection, body.name, body.limit, ceilings_given))
+    return answer(backtest(parts.store, config, selection, body.name, body.limit, ceilings_given, body.kind))
 
 
 @router.post("/rules/suggest", openapi_extra=returns(Suggestion, takes=SuggestRequest))

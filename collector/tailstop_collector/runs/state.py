@@ -292,6 +292,7 @@ class Tracked:
             steps_after_kill=steps_after,
             cost_usd_after_kill=nanos_after / NANOS_PER_USD,
             flags=memo.flags,
+            ended=summary.ended,
         )
         spending = add_spending(run, now.facts, summary.cost_nanos, nanos_after)
         bookkeeping = Bookkeeping(

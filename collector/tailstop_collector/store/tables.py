@@ -97,7 +97,7 @@ def records_in(rows: pa.Table | pa.RecordBatch) -> list[Record]:
 _MODEL_USE = ["steps", "errors", "input_tokens", "output_tokens", "cost_nanos", "busy_ns"]
 _TOOL_USE = ["uses", "errors", "busy_ns"]
 
-_PLAIN_FIELDS = [name for name in RunSummary.__struct_fields__ if name not in ("kill", "flags", *PEAK_COLUMNS)]
+_PLAIN_FIELDS = [name for name in RunSummary.__struct_fields__ if name not in ("kill", "flags", "ended", *PEAK_COLUMNS)]
 _plain_values = attrgetter(*_PLAIN_FIELDS)
 _NO_KILL = (None,) * len(KillRecord.__struct_fields__)
 _unpack_flags = msgspec.json.Decoder(list[Flag]).decode

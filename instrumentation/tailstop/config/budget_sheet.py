@@ -20,6 +20,8 @@ ID, CALLS, TOKENS, USD, HARD = COLUMNS = (
     "Cost_Ceiling_USD",
     "Hard_Stop_Flag",
 )
+# Other columns are passed over, but without these the budget would not be the one that the sheet describes.
+SCOPE_HEADINGS = ("per", "every")
 ON = {"true", "yes", "y", "t", "on", "1", "x", "hard", "stop", "✓", "✔", "wahr", "vrai", "verdadero", "ja", "oui"}
 OFF = {"false", "no", "n", "f", "off", "0", "soft", "alert", "falsch", "faux", "falso", "nein", "non"}
 
@@ -46,6 +48,7 @@ def parse(data: bytes, name: str = "the sheet") -> list[Budget]:
     faults = []
     for line, cells in rows:
         try:
+            _refuse_scope(cells)
             budget = _budget(cells, mark)
             first_line, first = budgets.setdefault(budget.name, (line, budget))
             if first != budget:
@@ -58,6 +61,12 @@ def parse(data: bytes, name: str = "the sheet") -> list[Budget]:
     if not budgets:
         raise SheetError(f"{name}: there is no row under the header")
     return [budget for _, budget in budgets.values()]
+
+
+def _refuse_scope(cells: dict[str, str]) -> None:
+    for heading, cell in cells.items():
+        if _plain(heading) in SCOPE_HEADINGS and cell.lower() not in ("", "run"):
+            raise ValueError(f'{heading} is "{cell}", but a sheet gives only budgets for one run; write it in the file')
 
 
 def _plain(heading: str) -> str:

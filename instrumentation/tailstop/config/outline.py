@@ -43,7 +43,7 @@ class Outline:
         self.text = text
         parsed = YAML(typ="safe", pure=True).parse(text.replace("\u00a0", " "))
         first = next((event for event in parsed if isinstance(event, events.NodeEvent)), None)
-        self.root = first and self._node(first, parsed)
+        self.root = self._node(first, parsed) if first else None
 
     def _node(self, event: Any, rest: Iterator[Any]) -> Node:
         start, end = event.start_mark.index, event.end_mark.index

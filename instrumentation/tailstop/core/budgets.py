@@ -109,6 +109,7 @@ class Budget(Struct, kw_only=True, forbid_unknown_fields=True, omit_defaults=Tru
     expected_steps: Count | None = None
     then: Literal["stop", "alert"] = "stop"
     notify: list[str] | None = None
+    enabled: bool = True
 
     def __post_init__(self) -> None:
         others = (self.max_concurrent, self.max_output_tokens, self.expected_steps)
@@ -135,7 +136,7 @@ class Budget(Struct, kw_only=True, forbid_unknown_fields=True, omit_defaults=Tru
         return self.every is not None or self.per not in ("run", "agent", "tool")
 
     def selects(self, task: str, labels: Mapping[str, str]) -> bool:
-        if self.deliverable is not None and self.deliverable != labels.get("deliverable", task):
+        if not self.enabled or self.deliverable not in (None, labels.get("deliverable", task)):
             return False
         return selects(self.task, self.labels, task, labels)
 

@@ -357,6 +357,7 @@ class ObservedRun:
                     step=facts.steps,
                     notify=limit.notify,
                     breach=overrun.breach if limit.stops else None,
+                    kind="budget",
                 )
                 verdicts.append(verdict)
         return verdicts

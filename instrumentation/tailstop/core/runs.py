@@ -63,6 +63,7 @@ class RunSummary(Struct, kw_only=True):
     cache_rate: float | None = None  # this and the next are null when its spans do not say
     largest_result_tokens: int | None = None
     wasted_usd: float = 0.0
+    ended: bool = False  # its source said so; a killed run may have ended or not
 
 
 class TrajectoryEntry(Struct, kw_only=True):

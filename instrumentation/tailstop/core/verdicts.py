@@ -5,6 +5,7 @@ from collections.abc import Mapping, Sequence
 from fnmatch import fnmatchcase
 from functools import lru_cache
 from operator import attrgetter
+from typing import Literal
 
 from msgspec import Struct
 
@@ -37,6 +38,7 @@ class Verdict(Struct, gc=False, omit_defaults=True):
     notify: list[str] | None = None
     nudge: str = ""  # what the model is told
     breach: Breach | None = None  # the ceiling that was hit, when a budget that stops gave the verdict
+    kind: Literal["rule", "budget"] = "rule"  # one of each may have the same name
 
 
 class _Check:

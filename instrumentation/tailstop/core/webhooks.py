@@ -8,14 +8,13 @@ from msgspec import Meta, Struct
 DRILL_LABEL = "tailstop.drill"
 
 EventType = Literal["run.killed", "run.resumed", "approval.requested", "alert.firing", "alert.resolved", "webhook.test"]
-Variable = Annotated[str, Meta(pattern=r"^[A-Za-z_][A-Za-z0-9_]*$")]
 
 
 class Webhook(Struct, kw_only=True, forbid_unknown_fields=True, omit_defaults=True):
     name: Annotated[str, Meta(pattern=r"^[^\x00-\x1f]{1,200}$")]
     url: str = ""
-    url_env: Variable | None = None  # for an address that is itself a secret, as Slack's are
-    secret_env: Variable | None = None
+    url_env: str | None = None  # for an address that is itself a secret, as Slack's are
+    secret_env: str | None = None
     format: Literal["standard", "slack"] = "standard"
     events: list[EventType] | None = None
 
@@ -24,8 +23,9 @@ class Webhook(Struct, kw_only=True, forbid_unknown_fields=True, omit_defaults=Tr
             raise ValueError("give either `url` or `url_env`")
         if self.url:
             check_url(self.url)
-        if self.secret_env and self.secret_env.startswith("whsec_"):
-            raise ValueError("`secret_env` is the name of an environment variable, not the secret itself")
+        for setting, name, held in ("url_env", self.url_env, "address"), ("secret_env", self.secret_env, "secret"):
+            if name is not None and (not (name.isascii() and name.isidentifier()) or name.startswith("whsec_")):
+                raise ValueError(f"`{setting}` is the name of an environment variable, not the {held} itself")
 
 
 class Notice(Struct):

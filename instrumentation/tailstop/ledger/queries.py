@@ -134,7 +134,7 @@ class BudgetUse(Operation[list[AccountUse]]):
             if shared.budget not in budgets or 0 < shared.end_ns <= tx.now:
                 continue
             (budget, limit), account = budgets[shared.budget], shared.account
-            if budget.per != shared.per or bool(budget.every) != bool(shared.end_ns):
+            if not budget.enabled or budget.per != shared.per or bool(budget.every) != bool(shared.end_ns):
                 continue
             use = AccountUse(
                 budget=budget.name,

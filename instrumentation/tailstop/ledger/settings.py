@@ -110,7 +110,7 @@ class Settings:
 
     def terms(self, limit_name: str, value: str) -> bytes | None:
         """A hash of what a shared budget says about its account for `value`. None if it has no such account now."""
-        if not (budget := self._budgets.get(limit_name)) or not budget.shared:
+        if not (budget := self._budgets.get(limit_name)) or not (budget.shared and budget.enabled):
             return None
         # The pattern for the account's own value may change, as long as it still matches.
         labels = dict(budget.labels)
