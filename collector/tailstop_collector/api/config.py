@@ -1,6 +1,5 @@
 """Reading, checking and saving the configuration."""
 
-import os
 from typing import Annotated, Any, Literal
 
 from fastapi import APIRouter, Response
@@ -10,6 +9,7 @@ from tailstop.config import budget_sheet
 from tailstop.config.file import ConfigError, ConfigFile, merged, parse
 from tailstop.core.config import Config
 from tailstop.errors import TailstopError
+from tailstop.webhooks import unset_variable
 from tailstop_collector.api.plumbing import Asker, Parts, RawBody, answer, body_of, on_ledger_threads, returns
 
 router = APIRouter(tags=["configuration"])
@@ -53,14 +53,16 @@ def get_config(parts: Parts, caller: Asker) -> Response:
     webhooks = [structs.replace(hook, url=hook.url and HIDDEN_URL) for hook in config.webhooks]
     faults = ["only an admin can see them"] if file.faults else []
     config = structs.replace(config, webhooks=webhooks, upstreams=[])
-    return answer(ConfigState(str(file.path), HIDDEN_TEXT, "", faults, config))
+    return answer(ConfigState(str(file.path), HIDDEN_TEXT, "", faults, config, _unset_variables(config)))
 
 
 def _state_of(file: ConfigFile) -> Response:
     config = file.current().with_built_ins()
-    named = {name for webhook in config.webhooks for name in (webhook.url_env, webhook.secret_env) if name}
-    unset = sorted(name for name in named if not os.environ.get(name))
-    return answer(ConfigState(str(file.path), *file.read(), file.faults, config, unset))
+    return answer(ConfigState(str(file.path), *file.read(), file.faults, config, _unset_variables(config)))
+
+
+def _unset_variables(config: Config) -> list[str]:
+    return sorted(filter(None, map(unset_variable, config.webhooks)))
 
 
 @router.put("/config", openapi_extra=returns(dict, takes=NewText))
