@@ -13,6 +13,7 @@ from tailstop.core.runs import RunSummary
 from tailstop_collector.analytics.baselines import MIN_RUNS, RECENT_RUNS
 from tailstop_collector.analytics.selection import Selection
 from tailstop_collector.store import Store
+from tailstop_collector.store.tables import Parameters
 
 Measure = Literal["steps", "cost_usd"]
 
@@ -87,14 +88,18 @@ def distribution(store: Store, selection: Selection, measure: Measure) -> Distri
     return Distribution(zero, [bins[index] for index in sorted(bins)])
 
 
-def trend(store: Store, selection: Selection) -> list[Bucket]:
-    where, parameters = selection.where()
+def bucket_seconds(store: Store, where: str, parameters: Parameters) -> int:
     [extent] = store.query(
         f"SELECT count(*) AS runs, epoch(max(started_at)) - epoch(min(started_at)) AS seconds FROM runs WHERE {where}",
         parameters,
     ).to_pylist()
     most = min(max(extent["runs"] // RUNS_PER_BUCKET, FEW_BUCKETS), MAX_BUCKETS)
-    width = next((each for each in BUCKET_SECONDS if (extent["seconds"] or 0) < each * most), BUCKET_SECONDS[-1])
+    return next((each for each in BUCKET_SECONDS if (extent["seconds"] or 0) < each * most), BUCKET_SECONDS[-1])
+
+
+def trend(store: Store, selection: Selection) -> list[Bucket]:
+    where, parameters = selection.where()
+    width = bucket_seconds(store, where, parameters)
     rows = store.query(
         f"""SELECT floor(epoch(started_at) / {width}) * {width} AS start, count(*) AS runs,
                quantile_disc(steps, [0.5, 0.95, 0.99]) AS step_marks,

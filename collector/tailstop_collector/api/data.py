@@ -51,7 +51,7 @@ class Download(FileResponse):
             shutil.rmtree(Path(self.path).parent)
 
 
-def _download(parts: Collector, name: str, media_type: str, write: Callable[[Path], None]) -> Response:
+def download(parts: Collector, name: str, media_type: str, write: Callable[[Path], None]) -> Response:
     """The file is whole before its first byte leaves, so that a fault is an error and never a short file."""
     parts.store.reserve.make_room()
     try:
@@ -77,7 +77,7 @@ def export(
     parts.writer.sync_ledger()
     write = exports.export_runs if of == "runs" else exports.export_steps
     where, params = selection.where()
-    return _download(
+    return download(
         parts, f"{of}.{format}", MEDIA_TYPES[format], lambda path: write(parts.store, where, params, path, format)
     )
 
@@ -87,7 +87,7 @@ def export(
 def ask(parts: Parts, body: Annotated[SqlQuestion, body_of(SqlQuestion)]) -> Response:
     """Answer one SELECT over `runs`, `run_models`, `run_tools` and `spans`."""
     parts.writer.sync_ledger()
-    return _download(
+    return download(
         parts,
         f"answer.{body.format}",
         MEDIA_TYPES[body.format],
@@ -110,7 +110,7 @@ def delete(parts: Parts, body: Annotated[Deletion, body_of(Deletion)]) -> Respon
 @router.post("/backup")
 def backup(parts: Parts) -> Response:
     """A tar archive of the store, the ledger and the configuration, which unpacks into a home."""
-    return _download(parts, "tailstop.tar", "application/x-tar", lambda path: write_backup(parts, path))
+    return download(parts, "tailstop.tar", "application/x-tar", lambda path: write_backup(parts, path))
 
 
 @router.post("/reprice", openapi_extra=returns(Repriced))

@@ -50,6 +50,10 @@ def export_steps(store: Store, where: str, params: Parameters, path: Path, forma
     _write(path, format, rows([""], 0, 0).schema, batches)
 
 
+def export_table(table: pa.Table, path: Path, format: Format) -> None:
+    _write(path, format, table.schema, table.to_batches())
+
+
 def answer_question(store: Store, sql: str, path: Path, format: Format) -> None:
     with store.ask(sql, QUESTION_SECONDS) as batches:
         _write(path, format, batches.schema, _bounded(batches))

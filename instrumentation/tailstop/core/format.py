@@ -20,6 +20,10 @@ def money(usd: float | None) -> str:
     return "$" + f"{float(f'{usd:.2g}'):.7f}".rstrip("0").ljust(4, "0")
 
 
+def signed_money(usd: float) -> str:
+    return ("-" if usd < 0 else "+") + money(abs(usd))
+
+
 def exact_money(usd: float) -> str:
     """With enough digits to tell an amount from a ceiling close to it, as in "$0.5012 of $0.50"."""
     whole, fraction = f"{usd:,.{2 if usd >= 10 else 4 if usd >= 0.01 else 9}f}".split(".")
