@@ -58,9 +58,9 @@ def _navigation() -> StreamlitPage:
         for path, page in PAGES.items()
     }
     chosen = st.navigation(list(pages.values()), position="top")
-    st.session_state["page"] = chosen.url_path or "."
+    st.session_state["path"] = chosen.url_path or "."
     filtered = [path for path, page in PAGES.items() if page.filtered]
-    script = f"{widgets.asset('navigation.js')} carryFilters({json.dumps(filtered)}, {json.dumps(filters.CARRIED)});"
+    script = f"{widgets.asset('navigation.js')} followLinks({json.dumps(filtered)}, {json.dumps(filters.CARRIED)});"
     st.html(f"<script>{script}</script>", unsafe_allow_javascript=True)
     return chosen
 

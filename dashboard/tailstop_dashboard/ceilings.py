@@ -1,6 +1,6 @@
 """How ceilings are shown and typed. The collector says which ones a run has."""
 
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 import streamlit as st
 
@@ -42,12 +42,31 @@ def uses(spent: dict[str, float], ceilings: api.Json) -> list[CeilingUse]:
     return sorted(found, key=lambda use: -use.share)
 
 
-def number_input(name: str, value: float | None, placeholder: str, key: str | None = None) -> float | None:
+def number_input(
+    name: str,
+    value: float | None,
+    placeholder: str,
+    key: str | None = None,
+    persist_state: Literal["session"] | None = None,
+) -> float | None:
     label = f"{KINDS[name][0]} at most"
     if name in UNITS:
-        return st.number_input(label, 0, value=None if value is None else int(value), placeholder=placeholder, key=key)
+        return st.number_input(
+            label,
+            0,
+            value=None if value is None else int(value),
+            placeholder=placeholder,
+            key=key,
+            persist_state=persist_state,
+        )
     return st.number_input(
-        label, 0.0, value=None if value is None else float(value), format="%g", placeholder=placeholder, key=key
+        label,
+        0.0,
+        value=None if value is None else float(value),
+        format="%g",
+        placeholder=placeholder,
+        key=key,
+        persist_state=persist_state,
     )
 
 

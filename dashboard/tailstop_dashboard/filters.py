@@ -120,7 +120,7 @@ def from_links(**labels: str) -> Query:
 
 def nothing_matches() -> None:
     widgets.heading("No run matches these filters")
-    links.button("Show all runs", links.link(st.session_state["page"], since=ALL_TIME))
+    links.button("Show all runs", links.link(links.path(), since=ALL_TIME))
 
 
 def shared(query: Query) -> Query:

@@ -13,6 +13,15 @@ def here() -> Query:
     return {name: st.query_params.get_all(name) for name in st.query_params}
 
 
+def path() -> str:
+    return str(st.session_state["path"])
+
+
+def changed(**changes: Any) -> str:
+    """A link to this very view, but for these parameters."""
+    return link(path(), here(), **changes)
+
+
 def link(page: str, query: Query | None = None, /, **changes: Any) -> str:
     """A relative URL. A value that is None or empty leaves its parameter out."""
     return f"{page}?{urlencode(_given((query or {}) | changes), doseq=True)}".removesuffix("?")

@@ -25,8 +25,13 @@ def badge(run: RunSummary) -> tuple[Tone, str]:
 def _status(run: RunSummary) -> Cell:
     tone, status = badge(run)
     remarks = [("looped", run.looped), ("hit a ceiling", run.hit_ceiling), (run.outcome or "", True)]
-    note = f"by {run.kill.rule}" if run.kill else next(text for text, holds in remarks if holds)
-    return Cell(status, note, badge=tone)
+    if not run.kill:
+        return Cell(status, next(text for text, holds in remarks if holds), badge=tone)
+    by = f"by {'hand' if run.kill.rule == 'manual' else run.kill.rule}"
+    sequel = [("went on", run.steps_after_kill), ("ended", run.ended and not run.kill.enforced)]
+    if since := " and ".join(text for text, holds in sequel if holds):
+        return Cell(status, since, badge=tone, hint=f"{status} {by}, and then it {since}")
+    return Cell(status, by, badge=tone)
 
 
 def _cost(run: RunSummary) -> Cell:
@@ -35,7 +40,7 @@ def _cost(run: RunSummary) -> Cell:
 
 
 RUN: Column[RunSummary] = Column("Run", lambda run: Cell(run.task, run.id), 170)
-STATUS: Column[RunSummary] = Column("Status", _status, 125)
+STATUS: Column[RunSummary] = Column("Status", _status, 135)
 STORY: Column[RunSummary] = Column("Story", lambda run: run.story, wrap=True, code=True)
 STEPS: Column[RunSummary] = Column("Steps", lambda run: count(run.steps), 70, numeric=True)
 COST: Column[RunSummary] = Column("Cost", _cost, 105, numeric=True)

@@ -18,6 +18,7 @@ class Figure(NamedTuple):
     note: str = ""
     tone: Tone = "gray"  # of the note
     hint: str = ""
+    link: str = ""  # to the runs that it counts
 
 
 @cache
@@ -47,6 +48,11 @@ def notice(tone: Tone, text: str, note: str = "") -> None:
     st.html(f'<div class="ts notice {tone}" role="{role}">{_prose("", text)}{_prose("quiet", note)}</div>')
 
 
+def result(tone: Tone, text: str) -> None:
+    """What came of a click, as high as a field, so that it can take one's place and move nothing."""
+    st.html(f'<div class="ts notice result {tone}" role="status" title="{escape(text)}">{_tag("p", "", text)}</div>')
+
+
 def quiet(text: str) -> None:
     st.html(f'<div class="ts">{_prose("quiet", text)}</div>')
 
@@ -62,12 +68,14 @@ def figure_cards(groups: dict[str, Sequence[Figure]]) -> None:
         f'<div class="card">{_tag("h2", "", title)}{"".join(_figure(figure, "line") for figure in figures)}</div>'
         for title, figures in groups.items()
     )
-    st.html(f'<div class="ts cards">{"".join(cards)}</div>')
+    st.html(f'<div class="ts cards lines">{"".join(cards)}</div>')
 
 
 def _figure(figure: Figure, kind: str) -> str:
     parts = ("quiet", figure.label), ("value", figure.value), (f"note {figure.tone}", figure.note)
-    return f'<div class="{kind}" title="{escape(figure.hint)}">{"".join(_tag("span", *part) for part in parts)}</div>'
+    tag, href = ("a", f' href="{escape(figure.link)}"') if figure.link else ("div", "")
+    inside = "".join(_tag("span", *part) for part in parts)
+    return f'<{tag}{href} class="{kind}" title="{escape(figure.hint)}">{inside}</{tag}>'
 
 
 def _prose(classes: str, text: str) -> str:

@@ -1,24 +1,29 @@
-// Streamlit's navigation drops the URL's parameters. This carries the filter bar's to the next page that has one.
-// It is done in the browser, as restoring them afterwards would add an entry to the history and spoil Back.
+// Links that open inside the session, and a navigation that carries the filter bar's choices to the next page.
+// Streamlit follows the browser's history. Its own switch_page, or restoring the filters once a page has opened,
+// would leave an extra entry there and spoil Back.
 
-function carryFilters(pages, parameters) {
-  if (window.filtersAreCarried) return;
-  window.filtersAreCarried = true;
-  const hasBar = (path) => pages.includes(path.split("/").pop() || ".");
+function followLinks(filteredPages, parameters) {
+  if (window.openInSession) return;
+  window.openInSession = (url, toTop) => {
+    history.pushState({}, "", url);
+    dispatchEvent(new PopStateEvent("popstate"));
+    if (toTop) document.querySelector(".stMain").scrollTo(0, 0);
+  };
+  const hasBar = (path) => filteredPages.includes(path.split("/").pop() || ".");
   let chosen = [];
-  const remember = () => {
+  const follow = (event) => {
     if (hasBar(location.pathname))
       chosen = [...new URLSearchParams(location.search)].filter(([name]) => parameters.includes(name));
-  };
-  const follow = (event) => {
-    remember();
-    const link = event.target.closest("a[data-testid*=Nav], a[data-testid=stTopNavDropdownLink]");
-    if (!link || !hasBar(link.pathname) || !chosen.length || event.ctrlKey || event.metaKey || event.shiftKey) return;
-    event.preventDefault(); // Streamlit's own handler would go there without the filters
+    const own = event.target.closest(".ts a[href]");
+    const tab = event.target.closest("a[data-testid*=Nav]");
+    if (event.ctrlKey || event.metaKey || event.shiftKey) return;
+    if (own) openInSession(own.href, !own.closest("[data-stay]"));
+    else if (tab && hasBar(tab.pathname) && chosen.length) {
+      openInSession(`${tab.pathname}?${new URLSearchParams(chosen)}`, true);
+      tab.closest("[data-testid=stSidebar]")?.querySelector("[data-testid=stSidebarCollapseButton] button")?.click();
+    } else return;
+    event.preventDefault();
     event.stopPropagation();
-    history.pushState({}, "", `${link.pathname}?${new URLSearchParams(chosen)}`);
-    dispatchEvent(new PopStateEvent("popstate"));
-    link.closest("[data-testid=stSidebar]")?.querySelector("[data-testid=stSidebarCollapseButton] button")?.click();
   };
   document.addEventListener("click", follow, true);
 }

@@ -7,8 +7,19 @@ function element(tag, className, text) {
   return node;
 }
 
-function anchor(link, text) {
-  return Object.assign(element("a", "", text), { href: link });
+// A long name is cut in its middle, since names that begin alike mostly differ at the end.
+function name(text) {
+  const letters = [...text];
+  if (letters.length < 16) return text;
+  const cut = element("span", "cut");
+  cut.append(element("span", "", letters.slice(0, -8).join("")), element("span", "", letters.slice(-8).join("")));
+  return cut;
+}
+
+function anchor(link, text, shown = text) {
+  const node = Object.assign(element("a"), { href: link, ariaLabel: text });
+  node.append(shown);
+  return node;
 }
 
 function heading(column) {
@@ -28,7 +39,7 @@ function withCode(text) {
 function content(cell, column, link) {
   if (cell.action) return Object.assign(element("button", "", cell.text), { value: cell.action });
   if (cell.badge) return element("span", `badge ${cell.badge}`, cell.text);
-  if (link) return anchor(link, cell.text);
+  if (link) return anchor(link, cell.text, column.wrap ? cell.text : name(cell.text));
   return column.code ? withCode(cell.text) : cell.text;
 }
 
@@ -46,7 +57,7 @@ function body(value, column, rowLink) {
   const line = td.appendChild(element("div", `line ${cell.bar === undefined ? (cell.tone ?? "") : ""}`));
   line.append(content(cell, column, cell.link ?? rowLink));
   if (cell.bar !== undefined) td.append(bar(cell));
-  if (cell.note) td.append(element("div", "note", cell.note));
+  if (cell.note) td.appendChild(element("div", "note")).append(rowLink && !column.wrap ? name(cell.note) : cell.note);
   return td;
 }
 
@@ -63,17 +74,27 @@ export default function ({ data, parentElement, setTriggerValue }) {
   }
   table.onclick = (event) => {
     const button = event.target.closest("button");
-    if (button) return setTriggerValue("action", button.value);
+    // By the second click of a double click, another row may be under the pointer.
+    if (button) return event.detail > 1 || setTriggerValue("action", button.value);
     const link = event.target.closest("a")?.getAttribute("href") ?? event.target.closest("tr")?.dataset.link;
     if (!link || event.ctrlKey || event.metaKey || event.shiftKey) return;
     event.preventDefault();
-    // Streamlit follows the browser's history. Its own switch_page leaves an extra entry that spoils Back.
-    history.pushState({}, "", link);
-    dispatchEvent(new PopStateEvent("popstate"));
-    document.querySelector(".stMain").scrollTo(0, 0);
+    openInSession(link, true);
   };
   const frame = parentElement.querySelector(".frame") ?? parentElement.appendChild(element("div", "frame"));
-  // A live table is handed the same rows every few seconds, and redrawing would take the focus from a link.
-  if (!frame.firstChild?.isEqualNode(table)) frame.replaceChildren(table);
-  else frame.firstChild.onclick = table.onclick;
+  frame.classList.toggle("even", data.room > 0);
+  frame.style.setProperty("--rows", data.room);
+  redraw(frame, table);
+}
+
+// A live table is drawn anew every few seconds. The keyboard's focus stays on its link or button.
+function redraw(frame, table) {
+  if (frame.firstChild?.isEqualNode(table)) return (frame.firstChild.onclick = table.onclick);
+  const identity = (node) => node.value ?? node.getAttribute("href").replace(/&at=\d+/, "");
+  const focused = frame.querySelector("a:focus, button:focus");
+  frame.replaceChildren(table);
+  if (!focused) return;
+  const targets = [...table.querySelectorAll("a, button")];
+  const same = targets.find((node) => identity(node) === identity(focused));
+  (same ?? table.querySelector("a"))?.focus({ preventScroll: true });
 }

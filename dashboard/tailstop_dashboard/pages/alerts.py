@@ -114,7 +114,7 @@ def _budgets() -> None:
 def _deliveries() -> None:
     def state(delivery: api.Json) -> Cell:
         again = f"next try {clock.moment(datetime.fromisoformat(at))}" if (at := delivery["next_attempt_at"]) else ""
-        return Cell(delivery["state"], badge=DELIVERY_TONES[delivery["state"]], hint=again)
+        return Cell(delivery["state"], badge=DELIVERY_TONES.get(delivery["state"], "gray"), hint=again)
 
     shown: Columns = [
         Column("State", state, 100),
@@ -128,7 +128,10 @@ def _deliveries() -> None:
         Column("Answer", lambda row: str(row["error"] or row["status"] or ""), wrap=True),
         Column("Tries", lambda row: count(row["attempts"]), 60, numeric=True),
         Column("Made", lambda row: _ago(row["created_at"]), 115, numeric=True),
-        Column("", lambda row: Cell("Resend" if row["state"] == "delivered" else "Retry", action=row["id"]), 90),
+        Column("", lambda row: Cell("Cancel", action=f"{row['id']}/cancel") if row["state"] == "pending" else "", 90),
+        Column(
+            "", lambda row: Cell("Resend" if row["state"] == "delivered" else "Retry", action=f"{row['id']}/retry"), 90
+        ),
     ]
     names = [webhook["name"] for webhook in api.get("config")["config"].get("webhooks", [])]
     with st.card("Webhook deliveries") as card:
@@ -142,9 +145,9 @@ def _deliveries() -> None:
             widgets.quiet(
                 "Nothing has been sent yet." if names else "There is no webhook, so nobody is told of a kill."
             )
-        elif delivery_id := paged("deliveries", deliveries, shown, ROWS):
-            api.post(f"deliveries/{quote(delivery_id, safe='')}/retry")
-            st.toast("It will be sent again now.")
+        elif action := paged("deliveries", deliveries, shown, ROWS):
+            api.post(f"deliveries/{quote(action)}")
+            st.toast("It will not be sent." if action.endswith("/cancel") else "It will be sent again now.")
 
 
 def _ago(time: str | None) -> str:

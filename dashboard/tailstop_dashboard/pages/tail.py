@@ -5,19 +5,21 @@ from typing import Any
 
 import streamlit as st
 
-from tailstop.core.format import NOTHING, count, duration, money, percent, plural, short
+from tailstop.core.format import NOTHING, count, duration, marked_money, money, percent, plural, short
 from tailstop_dashboard import api, filters, links, live, widgets
 from tailstop_dashboard.links import Query
 from tailstop_dashboard.pages import tail_charts
 from tailstop_dashboard.table import Cell, Column, paged
 from tailstop_dashboard.widgets import Figure, Tone
 
+# Each rate's field, its meaning, and the condition that lists its runs.
 RATES = {
-    "Loop": ("loop_rate", "The share of runs on which a loop rule fired."),
-    "Ceiling": ("ceiling_rate", "The share of runs that hit a budget."),
+    "Loop": ("loop_rate", "The share of runs on which a loop rule fired.", "looped"),
+    "Ceiling": ("ceiling_rate", "The share of runs that hit a budget.", "hit_ceiling"),
     "Escalation": (
         "escalation_rate",
         "The share of runs handed to a person: killed, waiting, or marked by the application.",
+        "escalated",
     ),
 }
 WORDS: dict[str, Callable[[Any], str]] = {
@@ -48,11 +50,13 @@ def _figures(query: Query, versus: str | None) -> None:
     if not tail["runs"]:
         filters.nothing_matches()
         return
-    shares = api.get("charts/spend", **query)["shares"]
+    charted = tail_charts.data(query, tail)
     other, other_name = _compared(query, versus)
-    widgets.heading(_headline(tail, shares), _summary(tail, other, other_name))
-    _figure_cards(tail, other if other and other["runs"] else None, other_name)
-    tail_charts.show(query, tail, shares)
+    widgets.heading(_headline(tail, charted.shares), _summary(tail, other, other_name))
+    if versus and other is None:
+        widgets.notice("orange", f"Under Label, choose another {versus.partition('=')[0]} to compare with {versus}.")
+    _figure_cards(query, tail, other if other and other["runs"] else None, other_name)
+    tail_charts.show(charted)
     _breakdowns(query)
 
 
@@ -61,6 +65,8 @@ def _compared(query: Query, versus: str | None) -> tuple[api.Json | None, str]:
     if versus:
         name = versus.partition("=")[0]
         labels = [label for label in query["label"] if label.partition("=")[0] != name]
+        if labels == query["label"] or versus in query["label"]:  # those runs would be on both sides
+            return None, versus
         return api.get("tail", **query | {"label": [*labels, versus]}), versus
     before = api.get("charts/period-before", since=query["since"], until=query["until"])
     return before and api.get("tail", **query | before), "the period before"
@@ -74,11 +80,15 @@ def _headline(tail: api.Json, shares: list[api.Json]) -> str:
         )
     worst = shares[0]
     who = "The worst 1% of runs" if tail["runs"] >= 100 else "The worst run"
-    return f"{who} spent {percent(worst['cost_usd'] / total)} of {money(total)}"
+    return f"{who} spent {percent(worst['cost_usd'] / total)} of {marked_money(total, tail['estimated_runs'])}"
 
 
 def _summary(tail: api.Json, other: api.Json | None, other_name: str) -> str:
-    runs = f"{plural(tail['runs'], 'run')}, {count(tail['killed'])} killed."
+    requested = tail["kills_requested"]
+    runs = f"{plural(tail['runs'], 'run')}, {count(tail['killed'] - requested)} killed"
+    runs += f", {plural(requested, 'kill')} only requested." if requested else "."
+    if tail["estimated_runs"]:
+        runs += f" The cost of {plural(tail['estimated_runs'], 'run')} is partly an estimate (~)."
     if other is None:
         return runs
     if not other["runs"]:
@@ -86,16 +96,17 @@ def _summary(tail: api.Json, other: api.Json | None, other_name: str) -> str:
     return f"{runs} Arrows compare them with {other_name}: {plural(other['runs'], 'run')}."
 
 
-def _figure_cards(tail: api.Json, other: api.Json | None, other_name: str) -> None:
+def _figure_cards(query: Query, tail: api.Json, other: api.Json | None, other_name: str) -> None:
     others = _values(other) if other else {}
+
+    def figure(title: str, label: str, value: float | None) -> Figure:
+        shown = _figure(title, label, value, others.get(title, {}).get(label), other_name)
+        if label in RATES:
+            return shown._replace(link=links.link("runs", filters.shared(query), where=RATES[label][2]))
+        return shown._replace(value=f"~{shown.value}") if title.startswith("Cost") and tail["estimated_runs"] else shown
+
     widgets.figure_cards(
-        {
-            title: [
-                _figure(title, label, value, others.get(title, {}).get(label), other_name)
-                for label, value in group.items()
-            ]
-            for title, group in _values(tail).items()
-        }
+        {title: [figure(title, *each) for each in group.items()] for title, group in _values(tail).items()}
     )
 
 
@@ -109,7 +120,7 @@ def _values(tail: api.Json) -> dict[str, dict[str, float | None]]:
         "Time a run": seconds,
         "Cost a run": cost,
         "Cost spread": {"Mean": mean, "Std dev": variance and variance**0.5, "Variance": variance},
-        "Rates": {label: tail[name] for label, (name, _) in RATES.items()},
+        "Rates": {label: tail[name] for label, (name, *_) in RATES.items()},
     }
 
 
@@ -138,7 +149,8 @@ def _change(value: float, other: float, *, in_points: bool) -> tuple[str, Tone]:
 def _variance(square_dollars: float | None) -> str:
     if square_dollars is None:
         return NOTHING
-    return short(square_dollars) if square_dollars >= 1 else f"{square_dollars:.2g}"
+    amount, unit = (square_dollars, "$²") if square_dollars >= 0.01 else (square_dollars * 100**2, "¢²")
+    return f"{short(amount) if amount >= 1 else links.decimal(float(f'{amount:.2g}'))} {unit}"
 
 
 @st.fragment
@@ -158,7 +170,7 @@ def _breakdowns(query: Query) -> None:
             rows,
             kinds[by](rows),
             PAGE_SIZE,
-            link=lambda row: "" if by == "tool" else links.link(".", filters.shared(query), **{by: row[by]}),
+            link=lambda row: "" if by == "tool" else links.changed(**dict.fromkeys(filters.RESETS), **{by: row[by]}),
         )
 
 
@@ -166,14 +178,14 @@ def _by_task(rows: list[api.Json]) -> Columns:
     most = max(row["cost_usd"]["total"] for row in rows)
     return [
         Column("Task", lambda row: str(row["task"])),
-        Column("Spend", lambda row: _bar(money(row["cost_usd"]["total"]), row["cost_usd"]["total"], most), 130),
+        Column("Spend", lambda row: _bar(_money(row, row["cost_usd"]["total"]), row["cost_usd"]["total"], most), 130),
         _count("Runs", "runs"),
         Column("Steps p50", lambda row: count(row["steps"]["p50"]), 85, numeric=True),
         Column("p95", lambda row: count(row["steps"]["p95"]), 60, numeric=True),
         Column("p99", lambda row: count(row["steps"]["p99"]), 60, numeric=True),
         Column("max", lambda row: count(row["steps"]["max"]), 70, numeric=True),
-        Column("Cost p50", lambda row: money(row["cost_usd"]["p50"]), 100, numeric=True),
-        Column("p99", lambda row: money(row["cost_usd"]["p99"]), 85, numeric=True),
+        Column("Cost p50", lambda row: _money(row, row["cost_usd"]["p50"]), 100, numeric=True),
+        Column("p99", lambda row: _money(row, row["cost_usd"]["p99"]), 85, numeric=True),
         _rate("Loop", "loop_rate"),
         _rate("Ceiling", "ceiling_rate"),
         _rate("Escalation", "escalation_rate"),
@@ -184,13 +196,13 @@ def _by_model(rows: list[api.Json]) -> Columns:
     most = max(row["cost_usd"] for row in rows)
     return [
         Column("Model", lambda row: str(row["model"])),
-        Column("Spend", lambda row: _bar(money(row["cost_usd"]), row["cost_usd"], most), 130),
+        Column("Spend", lambda row: _bar(_money(row, row["cost_usd"]), row["cost_usd"], most), 130),
         _count("Runs", "runs"),
         _count("Calls", "calls"),
         Column("Failed", lambda row: percent(row["errors"] / max(row["calls"], 1)), 85, numeric=True),
         Column("Tokens", lambda row: short(row["tokens"]), 85, numeric=True),
         Column("Steps a run, p99", lambda row: count(row["p99_steps"]), 130, numeric=True),
-        Column("Cost a run, p99", lambda row: money(row["p99_cost_usd"]), 130, numeric=True),
+        Column("Cost a run, p99", lambda row: _money(row, row["p99_cost_usd"]), 130, numeric=True),
         _rate("Loop", "loop_rate"),
     ]
 
@@ -207,6 +219,10 @@ def _by_tool(rows: list[api.Json]) -> Columns:
         _count("max", "most_calls"),
         _rate("Loop", "loop_rate"),
     ]
+
+
+def _money(row: api.Json, usd: float) -> str:
+    return marked_money(usd, row["estimated_runs"])
 
 
 def _bar(text: str, value: float, most: float) -> Cell:

@@ -21,17 +21,30 @@ from tailstop_dashboard.table import table
 
 LATEST_MS = 2**42
 WORST_RUNS = 5
-NO_LIMIT = 1e18  # a chart cannot carry infinity
+
+
+class Charted(NamedTuple):
+    query: Query
+    tail: api.Json
+    distributions: api.Json
+    buckets: list[api.Json]
+    shares: list[api.Json]
 
 
 class Pick(NamedTuple):
-    measure: str  # steps, usd, or time in Unix milliseconds
+    measure: str  # steps, usd, time in Unix milliseconds, or share in percent of the runs, from the costliest
     low: float
     high: float
 
-    def query(self) -> Query:
-        if self.measure == "time":
-            return {"since": _time(self.low).isoformat(), "until": _time(self.high).isoformat()}
+    def query(self, charted: Charted) -> Query:
+        """What narrows the page's own query to the runs that the selected marks count."""
+        if self.measure == "time":  # at or beyond the chart's ends, the period's own ends hold
+            start, end = _ms(charted.buckets[0]["start"]), _ms(charted.buckets[-1]["end"])
+            ends = {"since": self.low > start and self.low, "until": self.high < end and self.high}
+            return {name: _time(ms).isoformat() for name, ms in ends.items() if ms}
+        if self.measure == "share":
+            first, last = (math.ceil(charted.tail["runs"] * percent / 100) for percent in (self.low, self.high))
+            return {"cost_rank": f"{first + 1}-{last}"} if first < last else {"where": "steps < 0"}
         fact = "steps" if self.measure == "steps" else "cost_usd"
         below = f" and {fact} < {decimal(self.high)}" if math.isfinite(self.high) else ""
         return {"where": f"{fact} >= {decimal(self.low)}{below}", "order": f"-{fact}"}
@@ -39,6 +52,8 @@ class Pick(NamedTuple):
     def __str__(self) -> str:
         if self.measure == "time":
             return f"that started from {clock.moment(_time(self.low))} to {clock.moment(_time(self.high))}"
+        if self.measure == "share":
+            return f"among the costliest {self.high:g}%" + (f", after the first {self.low:g}%" if self.low else "")
         if self.measure == "steps":
             return f"of {charts.bin_name(self.low, self.high, dollars=False)} steps"
         return f"that cost {money(self.low)} " + (f"to {money(self.high)}" if math.isfinite(self.high) else "or more")
@@ -50,7 +65,7 @@ def _current_pick() -> Pick | None:
         pick = Pick(measure, float(low), float(high))
     except ValueError:
         return None
-    most = {"steps": 1e18, "usd": math.inf, "time": LATEST_MS}.get(measure, -1)
+    most = {"steps": 1e18, "usd": math.inf, "time": LATEST_MS, "share": 100}.get(measure, -1)
     return pick if 0 <= pick.low < pick.high <= most else None
 
 
@@ -77,7 +92,7 @@ def _selectable(name: str, chart: alt.LayerChart, bins: pl.DataFrame, measure: s
         st.session_state["chart_keys"][name] = key
         if ranges:
             low, high = min(low for low, _ in ranges), max(high for _, high in ranges)
-            links.change(pick=f"{measure}_{decimal(low)}_{decimal(high if high < 1e17 else math.inf)}")
+            links.change(pick=f"{measure}_{decimal(low)}_{decimal(high)}")
 
     st.altair_chart(chart, key=key, on_select=write, width="stretch", alt=description)
 
@@ -91,22 +106,28 @@ def _time(unix_ms: float) -> datetime:
     return datetime.fromtimestamp(unix_ms / 1000, UTC)
 
 
-def show(query: Query, tail: api.Json, shares: list[api.Json]) -> None:
-    distributions = {of: api.get("charts/distribution", of=of, **query) for of in ("steps", "cost_usd")}
-    _charts_and_runs(query, tail, distributions, api.get("charts/trend", **query)["buckets"], shares)
+def _ms(time: str) -> float:
+    return datetime.fromisoformat(time).timestamp() * 1000
 
 
-@st.fragment
-@api.errors_shown()
-def _charts_and_runs(
-    query: Query, tail: api.Json, distributions: api.Json, buckets: list[api.Json], shares: list[api.Json]
-) -> None:
+def data(query: Query, tail: api.Json) -> Charted:
+    """Fetched again whenever the tail figures differ, so that a mark and the list of its runs are of one moment."""
+    known: Charted | None = st.session_state.get("charted")
+    if known is None or (known.query, known.tail) != (query, tail):
+        distributions = {of: api.get("charts/distribution", of=of, **query) for of in ("steps", "cost_usd")}
+        buckets, shares = api.get("charts/trend", **query)["buckets"], api.get("charts/spend", **query)["shares"]
+        known = st.session_state["charted"] = Charted(query, tail, distributions, buckets, shares)
+    return known
+
+
+def show(charted: Charted) -> None:
+    _, tail, distributions, buckets, shares = charted
     left, right = st.columns(2)
     with left:
         _distribution("Runs by steps", distributions["steps"], tail["steps"], "steps")
     with right:
         _distribution("Runs by cost", distributions["cost_usd"], tail["cost_usd"], "usd")
-    _worst_runs(query, "-cost_usd" if tail["cost_usd"]["total"] else "-steps")
+    _worst_runs(charted)
     left, middle, right = st.columns([3, 3, 2])
     with left.card("Steps a run, over time"):
         _trend(buckets, "steps")
@@ -127,9 +148,10 @@ def _distribution(title: str, distribution: api.Json, figures: api.Json, measure
             _selectable(measure, charts.distribution(bins, marks, dollars=measure == "usd"), bins, measure, title)
 
 
-def _worst_runs(query: Query, order: str) -> None:
-    pick = _current_pick()
-    listed = query | {"order": order} | (pick.query() if pick else {})
+def _worst_runs(charted: Charted) -> None:
+    pick = _current_pick() if charted.buckets else None
+    order = "-cost_usd" if charted.tail["cost_usd"]["total"] else "-steps"
+    listed = charted.query | {"order": order} | (pick.query(charted) if pick else {})
     total, runs = api.runs(**listed, limit=WORST_RUNS)
     title = f"{plural(total, 'run')} {pick}".replace("$", r"\$") if pick else "The worst runs"
     with st.card(title) as card:
@@ -144,14 +166,15 @@ def _worst_runs(query: Query, order: str) -> None:
             runs,
             [columns.RUN, columns.STATUS, columns.STORY, columns.STEPS, columns.COST, columns.TIME, columns.STARTED],
             link=lambda run: columns.link_to(run.id, listed, runs.index(run)),
+            room=min(WORST_RUNS, charted.tail["runs"]),
         )
 
 
 def _trend(buckets: list[api.Json], of: str) -> None:
     rows = []
     for bucket in buckets:
-        start, end = datetime.fromisoformat(bucket["start"]), datetime.fromisoformat(bucket["end"])
-        times = {"low": start.timestamp() * 1000, "high": end.timestamp() * 1000, "when": clock.moment(start)}
+        low, high = _ms(bucket["start"]), _ms(bucket["end"])
+        times = {"low": low, "high": high, "when": clock.moment(_time(low))}
         rows.append(times | {"runs": bucket["runs"]} | dict(zip(charts.PERCENTILES, bucket[of], strict=True)))
     if rows:
         frame = _marked(pl.DataFrame(rows), "time", otherwise=False)
@@ -166,8 +189,8 @@ def _spend(shares: list[api.Json]) -> None:
         return
     groups = pl.DataFrame(shares).with_columns(
         col("runs", "cost_usd") - col("runs", "cost_usd").shift(fill_value=0),
-        low=col("least_usd"),
-        high=pl.max_horizontal(col("least_usd").shift(fill_value=NO_LIMIT), col("least_usd") + 1e-9),
+        low=col("worst_percent").shift(fill_value=0),
+        high=col("worst_percent"),
     )
-    groups = _marked(groups.filter(col("runs") > 0), "usd")
-    _selectable("spend", charts.spend(groups), groups, "usd", "The share of spend by group of runs")
+    groups = _marked(groups.filter(col("runs") > 0), "share")
+    _selectable("spend", charts.spend(groups), groups, "share", "The share of spend by group of runs")

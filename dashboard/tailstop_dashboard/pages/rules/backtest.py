@@ -4,7 +4,7 @@ import glob
 
 import streamlit as st
 
-from tailstop.core.format import count, money, percent, plural, short
+from tailstop.core.format import count, marked_money, money, percent, plural, short
 from tailstop_dashboard import api, filters, run_columns, widgets
 from tailstop_dashboard.period import ALL_TIME, NAMES
 from tailstop_dashboard.table import Cell, Column, paged
@@ -13,20 +13,30 @@ from tailstop_dashboard.widgets import Figure
 ROWS = 8
 DONE = {"kill": "killed", "nudge": "nudged", "alert": "alerted on"}
 Columns = list[Column[api.Json]]
+Named = tuple[str, str]  # "rule" or "budget", and its name
 
 
 def period() -> str | None:
     """Which runs to replay, as the API's `since`."""
     options = ["24h", "7d", "30d", ALL_TIME]
     default = options.index("7d" if filters.recent_period() != ALL_TIME else ALL_TIME)
-    since = st.selectbox("Runs to replay", options, default, NAMES.__getitem__, width=150, label_visibility="collapsed")
+    since = st.selectbox(
+        "Runs to replay",
+        options,
+        default,
+        NAMES.__getitem__,
+        width=150,
+        label_visibility="collapsed",
+        key="replayed",
+        persist_state="session",
+    )
     return None if since == ALL_TIME else since
 
 
-def button(text: str | None, name: str | None = None, task: str = "*") -> api.Json | None:
-    """The report on this very text, once it has been asked for. `name` is the rule or budget to report on."""
+def button(text: str | None, named: Named | None = None, task: str = "*") -> api.Json | None:
+    """The report on this very text, once it has been asked for. `named` is the rule or budget to report on."""
     runs = {"since": period(), "task": None if glob.has_magic(task) else task}
-    question = (text, name, runs)
+    question = (text, named, runs)
     asked, report = st.session_state.get("backtest", (None, None))
     if (
         st.button("Backtest", icon=":material/history:", type="secondary" if asked == question else "primary")
@@ -35,15 +45,19 @@ def button(text: str | None, name: str | None = None, task: str = "*") -> api.Js
         with st.spinner("Replaying"):
             st.session_state["backtest"] = (
                 question,
-                api.post("rules/backtest", {"text": text, "name": name}, **runs),
+                api.post(
+                    "rules/backtest", {"text": text, "kind": named and named[0], "name": named and named[1]}, **runs
+                ),
             )
         st.rerun()
     return report if asked == question else None
 
 
-def show(report: api.Json, name: str | None = None) -> None:
-    entry = next((entry for entry in report["entries"] if entry["name"] == name), None)
+def show(report: api.Json, named: Named | None = None) -> None:
+    entry = next((entry for entry in report["entries"] if (entry["kind"], entry["name"]) == named), None)
     replayed = f"Replayed {plural(report['runs'], 'run')} and {plural(report['steps'], 'step')}."
+    if entry:
+        replayed += f" Those are the runs that this {entry['kind']} applies to."
     if assumed := report["assumed_successes"]:
         replayed += f" {count(assumed)} finished with no outcome, and count as successes."
     with st.card("Backtest", caption=replayed):
@@ -58,9 +72,13 @@ def show(report: api.Json, name: str | None = None) -> None:
 
 def _figures(report: api.Json, entry: api.Json | None) -> None:
     effect, action = (entry["alone"], entry["action"]) if entry else (report["killed"], "kill")
-    runs, successes = effect["runs"], effect["successes"]
+    runs, successes, estimated = effect["runs"], effect["successes"], report["estimated_runs"]
     tiles = [
-        Figure(f"Would have {DONE[action]}", plural(runs, "run"), f"{percent(runs / max(report['runs'], 1))} of all"),
+        Figure(
+            f"Would have {DONE[action]}",
+            plural(runs, "run"),
+            f"{percent(runs / max(report['runs'], 1))} of those replayed",
+        ),
         Figure(
             "Of which had succeeded",
             count(successes),
@@ -69,11 +87,11 @@ def _figures(report: api.Json, entry: api.Json | None) -> None:
         ),
     ]
     if action == "kill":
-        note = f"of {money(report['cost_usd'])} · {short(effect['saved_tokens'])} tokens"
+        note = f"of {marked_money(report['cost_usd'], estimated)} · {short(effect['saved_tokens'])} tokens"
         tiles.append(
             Figure(
                 "Dollars saved",
-                money(effect["saved_usd"]),
+                marked_money(effect["saved_usd"], estimated),
                 note,
                 hint="What runs that did not succeed spent after the kill.",
             )
@@ -81,7 +99,7 @@ def _figures(report: api.Json, entry: api.Json | None) -> None:
     if entry and action == "kill":
         added = entry["added"]
         note = f"{plural(added['runs'], 'more run')}, {count(added['successes'])} successful"
-        tiles.append(Figure("Beyond the other rules", money(added["saved_usd"]), note))
+        tiles.append(Figure("Beyond the other rules", marked_money(added["saved_usd"], estimated), note))
     widgets.tiles(tiles)
 
 

@@ -2,6 +2,7 @@
 
 import glob
 import re
+from datetime import UTC, datetime, timedelta
 
 import streamlit as st
 
@@ -25,8 +26,18 @@ def show(state: api.Json) -> None:
         return
     silent = api.get("rules/status")["silent"]
     trips = {row["rule"]: row["runs"] for row in api.get("charts/rules", since="7d")["rules"]}
+    week_ago = datetime.now(UTC) - timedelta(days=7)
+    alerts = [
+        alert
+        for alert in api.get("alerts")["alerts"]
+        if alert["kind"] == "rule"
+        and (not alert["resolved_at"] or datetime.fromisoformat(alert["resolved_at"]) > week_ago)
+    ]
 
     def tripped(rule: Rule) -> Cell:
+        if own := [alert for alert in alerts if alert["rule"] == rule.name and rule.over]:
+            firing = any(not alert["resolved_at"] for alert in own)
+            return Cell(plural(len(own), "alert"), "firing now" if firing else "", link="alerts")
         if rule.name not in trips:
             return Cell(NOTHING)
         return Cell(plural(trips[rule.name], "run"), link=links.link("runs", rule=rule.name, since="7d"))
@@ -59,11 +70,11 @@ def _editor(section: Section[Rule]) -> None:
     testable = rule if rule and not rule.over else None
     text = section.text_with(testable) if testable else None
     with actions:
-        report = None if fields["over"] else backtest.button(text, fields["name"], fields["task"])
+        report = None if fields["over"] else backtest.button(text, ("rule", fields["name"]), fields["task"])
         untested = testable and testable.then == "kill" and testable.enabled and not testable.shadow and not report
         section.buttons(rule, blocked="Backtest a rule that kills before you save it." if untested else "")
     if report and testable:
-        backtest.show(report, testable.name)
+        backtest.show(report, ("rule", testable.name))
 
 
 def _draft() -> api.Json:
@@ -93,11 +104,11 @@ def _like(run: RunSummary) -> api.Json:
 
 
 def _fields(section: Section[Rule], start: api.Json) -> api.Json:
-    key, known = section.key, filters.choices()
+    known = filters.choices()
     hint = "A kill refuses the run's next call. A nudge tells the model. An alert goes to the webhooks."
     fields = section.name_and(start, "then", list(ACTIONS), hint)
     box = st.text_area if len(start.get("when", "")) > 80 else st.text_input
-    when = box("When", start.get("when", ""), key=key("when"), placeholder="steps > 1.5 * p99(steps)")
+    when = box("When", start.get("when", ""), **section.kept("when"), placeholder="steps > 1.5 * p99(steps)")
     fields |= {"when": " ".join(when.split()), "over": None, "per": None, "message": None}
     fields |= scope_fields(section, start, known["tasks"], known["labels"])
     if fields["then"] == "nudge":
@@ -110,13 +121,17 @@ def _fields(section: Section[Rule], start: api.Json) -> api.Json:
     if webhooks := [webhook["name"] for webhook in section.state["config"].get("webhooks", [])]:
         named = start.get("notify")
         chosen = st.multiselect(
-            "Notify", webhooks, named, key=key("notify"), placeholder="Nobody" if named == [] else "Every webhook"
+            "Notify",
+            webhooks,
+            named,
+            **section.kept("notify"),
+            placeholder="Nobody" if named == [] else "Every webhook",
         )
         fields["notify"] = chosen or ([] if named == [] else None)
     with st.container(horizontal=True, gap="medium"):
-        fields["enabled"] = st.toggle("On", start.get("enabled", True), key=key("enabled"))
+        fields["enabled"] = st.toggle("On", start.get("enabled", True), **section.kept("enabled"))
         fields["shadow"] = st.toggle(
-            "Shadow: only record what it would do", start.get("shadow", False), key=key("shadow")
+            "Shadow: only record what it would do", start.get("shadow", False), **section.kept("shadow")
         )
     return fields
 

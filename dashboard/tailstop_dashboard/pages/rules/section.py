@@ -15,6 +15,7 @@ from tailstop_dashboard import api, links, widgets
 from tailstop_dashboard.table import Column, table
 
 Entry = TypeVar("Entry", Rule, Budget, Webhook)
+DRAFT = "draft-"
 FORM_PARAMETERS = ("tab", "edit", "new", "like", "when", "task", "label")
 
 
@@ -29,12 +30,20 @@ class Section(Generic[Entry]):
         self.editing = st.query_params.get("edit")
 
     def is_open(self, *openers: str) -> bool:
+        if self.editing is not None and self.editing not in self.entries and self.key("opened") not in st.session_state:
+            widgets.notice("orange", f'There is no {self.noun} named "{self.editing}".')
+            return False
         return any(name in st.query_params for name in ("edit", "new", *openers))
 
     def show_list(self, columns: Sequence[Column[Entry]], explanation: str) -> None:
+        forget_drafts()
         with st.card(self.name.capitalize(), caption=explanation) as card:
             card.header_extras.button(
-                f"New {self.noun}", icon=":material/add:", type="primary", on_click=links.change, kwargs={"new": 1}
+                f"New {self.noun}",
+                icon=":material/add:",
+                type="primary",
+                on_click=links.change,
+                kwargs={"new": 1, "edit": None},
             )
             if self.entries:
                 entries = [msgspec.convert(entry, self.shape) for entry in self.entries.values()]
@@ -46,16 +55,18 @@ class Section(Generic[Entry]):
 
     def key(self, field: str) -> str:
         """A widget's key. Each form has its own, so it never shows what was typed into another."""
-        return json.dumps([field, *map(st.query_params.get_all, FORM_PARAMETERS)])
+        return DRAFT + json.dumps([field, *map(st.query_params.get_all, FORM_PARAMETERS)])
+
+    def kept(self, field: str) -> dict[str, Any]:
+        """Arguments for a field whose typing outlasts a visit to another page, until the list is shown again."""
+        return {"key": self.key(field), "persist_state": "session"}
 
     def opened(self) -> api.Json:
-        """The entry as it was when its form appeared. Call this before drawing the field `name`."""
-        if self.key("name") not in st.session_state:
-            st.session_state["opened"] = self.entries.get(self.editing or "", {})
-        return dict(st.session_state["opened"])
+        """The entry as it was when its form appeared."""
+        return dict(st.session_state.setdefault(self.key("opened"), self.entries.get(self.editing or "", {})))
 
     def typed(self, start: api.Json, field: str, label: str, placeholder: str = "", hint: str | None = None) -> str:
-        text: str = st.text_input(label, start.get(field, ""), key=self.key(field), placeholder=placeholder, help=hint)
+        text: str = st.text_input(label, start.get(field, ""), **self.kept(field), placeholder=placeholder, help=hint)
         return text.strip()
 
     def name_and(self, start: api.Json, field: str, options: Sequence[str], hint: str | None = None) -> api.Json:
@@ -70,7 +81,7 @@ class Section(Generic[Entry]):
             default=default,
             required=True,
             format_func=str.capitalize,
-            key=self.key(field),
+            **self.kept(field),
             help=hint,
         )
         return {"name": name, field: chosen}
@@ -110,15 +121,21 @@ class Section(Generic[Entry]):
     def _save(self, entry: Entry | None) -> None:
         now = self.entries.get(self.editing or "", {})
         if now != self.opened():
-            st.session_state["opened"] = now
+            st.session_state[self.key("opened")] = now
             raise TailstopError(
                 f"Nothing was saved, because someone else has changed this {self.noun} since you opened it. "
                 f"It is now {json.dumps(now, ensure_ascii=False) if now else 'deleted'}. Save again to replace it."
             )
         if entry is not None and entry.name != self.editing and entry.name in self.entries:
             raise TailstopError(f'Nothing was saved, because there is already a {self.noun} named "{entry.name}".')
-        done = f'Removed "{self.editing}".' if entry is None else f'Saved the {self.noun} "{entry.name}".'
+        gone = "Restored the built-in" if any(each.name == self.editing for each in self.built_in) else "Removed the"
+        done = f'{gone} {self.noun} "{self.editing}".' if entry is None else f'Saved the {self.noun} "{entry.name}".'
         save(self.text_with(entry), self.state["version"], done, self.name)
+
+
+def forget_drafts() -> None:
+    for key in [key for key in st.session_state if str(key).startswith(DRAFT)]:
+        del st.session_state[key]
 
 
 def save(text: str, version: str, message: str, tab: str) -> None:
@@ -140,7 +157,7 @@ def scope_fields(section: Section[Any], start: api.Json, tasks: list[str], label
             options.index(task),
             format_func=lambda name: "Any task" if name == "*" else name,
             accept_new_options=True,
-            key=section.key("task"),
+            **section.kept("task"),
             help="Choose one, or type a pattern such as `support-*`.",
         ),
         "labels": parse_labels(
@@ -151,7 +168,7 @@ def scope_fields(section: Section[Any], start: api.Json, tasks: list[str], label
                 accept_new_options=True,
                 select_all=False,
                 placeholder="Any label",
-                key=section.key("labels"),
+                **section.kept("labels"),
                 help="Each is `name=value`, and a run must have them all.",
             )
         ),

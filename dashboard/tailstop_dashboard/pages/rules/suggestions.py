@@ -82,9 +82,12 @@ def _apply(suggestion: api.Json, state: api.Json) -> None:
     with st.expander("The change to the file"):
         st.code(changes(state["text"], suggestion["text"]), language="diff", wrap_lines=True)
     with st.container(horizontal=True):
-        if st.button("Save in shadow", help="The rules only record what they would do, and the budgets only alert."):
-            text = state["text"]
-            for section, harmless in ("rules", {"shadow": True}), ("budgets", {"then": "alert"}):
+        if st.button(
+            "Save in shadow",
+            help="The rules only record what they would do, and the budgets stop nothing and notify nobody.",
+        ):
+            text = suggestion["text"]  # as in the preview, which drops the earlier suggestions
+            for section, harmless in ("rules", {"shadow": True}), ("budgets", {"then": "alert", "notify": []}):
                 entries = [entry | harmless for entry in suggestion[section]]
                 text = api.post("config/edit", {"text": text, "section": section, "entries": entries})["text"]
             save(text, state["version"], "Saved the suggestions in shadow.", "rules")

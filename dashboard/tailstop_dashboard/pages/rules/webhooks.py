@@ -8,7 +8,7 @@ import streamlit as st
 from tailstop.core.webhooks import EventType, Webhook
 from tailstop_dashboard import api
 from tailstop_dashboard.pages.rules.section import Section
-from tailstop_dashboard.table import Column
+from tailstop_dashboard.table import Cell, Column
 
 FORMATS = ["standard", "slack"]
 
@@ -18,22 +18,26 @@ def show(state: api.Json) -> None:
     if section.is_open():
         _editor(section)
         return
+
+    def variable(name: str | None) -> Cell | str:
+        if name in state["unset_variables"]:
+            return Cell(f"${name}", "not set, so nothing is sent", tone="red")
+        return f"${name}" if name else ""
+
     section.show_list(
         [
             Column("Name", lambda webhook: webhook.name, 220),
             # The path of a Slack address is its secret.
-            Column("Host", lambda webhook: urlsplit(webhook.url).hostname or f"${webhook.url_env}"),
+            Column("Host", lambda webhook: urlsplit(webhook.url).hostname or variable(webhook.url_env)),
             Column("Format", lambda webhook: webhook.format, 140),
-            Column(
-                "Signed with", lambda webhook: f"${webhook.secret_env}" if webhook.secret_env else "not signed", 260
-            ),
+            Column("Signed with", lambda webhook: variable(webhook.secret_env) or "not signed", 260),
         ],
         "Each gets every kill, resume and alert, unless a rule says whom to notify. Send a test from the Alerts page.",
     )
 
 
 def _editor(section: Section[Webhook]) -> None:
-    start, key = section.opened(), section.key
+    start = section.opened()
     with st.card("Edit the webhook" if section.editing else "New webhook", width=760):
         fields = section.name_and(start, "format", FORMATS)
         fields["url"] = section.typed(start, "url", "URL", "https://example.com/hook")
@@ -44,7 +48,7 @@ def _editor(section: Section[Webhook]) -> None:
             start, "secret_env", "Variable with the signing secret", "ONCALL_SECRET", hint
         )
         events = st.multiselect(
-            "Events", get_args(EventType), start.get("events"), key=key("events"), placeholder="Every event"
+            "Events", get_args(EventType), start.get("events"), **section.kept("events"), placeholder="Every event"
         )
         fields["events"] = events or None
         webhook = section.checked(fields) if fields["name"] and (fields["url"] or fields["url_env"]) else None

@@ -16,11 +16,18 @@ budgets:
 
 
 def show(state: api.Json) -> None:
-    if "yaml" not in st.session_state:
-        _load(state)
+    typed = st.session_state.get("yaml")
+    opened = st.session_state.get("yaml_opened", state)
+    if typed is None or (opened["version"] != state["version"] and typed in (state["text"], opened["text"])):
+        _load(state)  # no typing is lost by this
     opened = st.session_state["yaml_opened"]
     text = st.text_area(
-        "tailstop.yaml", opened["text"], key="yaml", height=400, placeholder=EXAMPLE, label_visibility="collapsed"
+        "tailstop.yaml",
+        key="yaml",
+        persist_state="session",
+        height=400,
+        placeholder=EXAMPLE,
+        label_visibility="collapsed",
     )
     faults = api.post("config/check", {"text": text})["faults"]
     if faults and text != state["text"]:
