@@ -125,6 +125,7 @@ def test_a_filter_becomes_a_rule(api):
         ("runs", {"since": "soon"}, '"soon" is neither a time'),
         ("runs", {"page": "99"}, "runs"),
         ("run", {"id": "nobody"}, 'There is no run "nobody"'),
+        ("rules", {"edit": "nope"}, 'There is no rule named "nope"'),
         ("rules", {"when": "steps >"}, "end"),
         ("show", {"task": "unheard of", "pick": "steps_nan_x"}, "No run matches"),
     ],
@@ -229,15 +230,17 @@ def test_a_sheet_is_shown_and_then_saved(api):
     assert "ticket" not in saved(api)
     page.click("Save these budgets")
     assert "ticket" in saved(api)
+    assert "in the sheet" not in page.text
 
 
 def test_suggestions_are_saved_in_shadow(api):
+    api.configure(CONFIG + "rules: [{name: suggested-earlier, when: steps > 1, then: kill}]\n")
     Page("rules", tab="suggestions").click("Suggest").click("Save in shadow")
 
     config = api.get("config")["config"]
     added = config["rules"][2:] + config["budgets"][2:]
     assert added
-    assert all(entry.get("shadow") or entry["then"] == "alert" for entry in added)
+    assert all(entry.get("shadow") or (entry["then"], entry.get("notify")) == ("alert", []) for entry in added)
 
 
 def test_a_new_webhook_gets_a_test_that_the_alerts_page_shows(api):
@@ -274,3 +277,24 @@ def test_a_dashboard_with_tokens_guards_a_collector_that_has_none(api, monkeypat
         monkeypatch.setenv(name, token)
 
     assert "not the admin token" in Page("runs").sign_in("guess").text
+
+
+def test_a_daily_budget_must_say_whose_it_is_and_can_be_switched_off(api):
+    page = Page("rules", tab="budgets", new="1").set("text_input", "Name", "daily")
+    page.set("number_input", "Dollars at most", 0.05).set("selectbox", "Starts again every", "day")
+    assert "Choose under For each" in page.click("Save").text
+    assert saved(api) == CONFIG
+
+    page.set("selectbox", "For each", "all").set("toggle", "On", False).click("Save")
+    assert (
+        saved(api) == CONFIG + "  - name: daily\n    per: all\n    every: day\n    max_usd: 0.05\n    enabled: false\n"
+    )
+
+
+def test_a_secret_is_not_taken_for_a_variable_and_an_unset_variable_shows(api):
+    page = Page("rules", tab="webhooks", new="1").set("text_input", "Name", "oncall")
+    page.set("text_input", "URL", f"http://127.0.0.1:{free_port()}/")
+    assert "not the secret itself" in page.set("text_input", "Variable with the signing secret", "s3cr3t+/=").text
+
+    page.set("text_input", "Variable with the signing secret", "NOT_SET_ANYWHERE").click("Save")
+    assert "not set, so nothing is sent" in page.app.get("bidi_component")[0].proto.json
