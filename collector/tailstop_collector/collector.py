@@ -27,6 +27,7 @@ from tailstop_collector.ingest.write_queue import wait_until_stored
 from tailstop_collector.otlp.decoding import decode
 from tailstop_collector.store import Overloaded, open_store
 from tailstop_collector.store.waiting import within
+from tailstop_collector.transcript.outline import Outlines
 
 # Baselines are redone this many times their own cost apart, so a small store's are fresh and a large one's cheap.
 BASELINE_REST = 50
@@ -62,6 +63,7 @@ class Collector:
         self.control = Control(self.ledger, self.store, self.writer, self.take_spooled)
         self.eraser = Eraser(self.store, self.ledger, self.writer, self._erase_snapshots)
         self.usual_runs = UsualRuns(self.store)
+        self.outlines = Outlines(self.store)
         self._upkeep = Upkeep(self.store, self.writer, self.eraser, self.config_file)
         self._starting = [url for url in (address.gateway_url, address.dashboard_url) if url]
         self._closing = threading.Event()
@@ -128,12 +130,15 @@ class Collector:
         finally:
             self._spooling.release()
 
+    def snapshot_files(self, ids: list[str]) -> list[Path]:
+        """Where guards on this machine would have saved these runs' snapshots."""
+        folders = dict.fromkeys([snapshots.folder(self.config_file.current().snapshots), snapshots.folder(None)])
+        local = [folder for folder in folders if not folder.startswith(snapshots.S3) and Path(folder).is_dir()]
+        return [Path(snapshots.location(folder, id)) for folder in local for id in ids]
+
     def _erase_snapshots(self, ids: list[str]) -> None:
-        """Those that guards on this machine saved in a folder."""
-        for folder in {snapshots.folder(None), snapshots.folder(self.config_file.current().snapshots)}:
-            if not folder.startswith(snapshots.S3) and Path(folder).is_dir():
-                for id in ids:
-                    Path(snapshots.location(folder, id)).unlink(missing_ok=True)
+        for path in self.snapshot_files(ids):
+            path.unlink(missing_ok=True)
 
     def _tick_baselines(self) -> None:
         if time.monotonic() >= self._baselines_due:

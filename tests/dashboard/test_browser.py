@@ -52,7 +52,7 @@ def test_from_the_worst_run_to_a_rule_that_kills_a_live_run_which_is_then_resume
     story = page.get_by_role("alert").or_(page.get_by_role("status")).filter(has_text="lookup_account")
     expect(story).to_contain_text(re.compile("the same arguments and result .* in steps 6 to 60"))
     click(page, "Go to step 6")
-    expect(page.get_by_text("no such account")).to_be_visible()
+    expect(page.locator(".row.open").get_by_text("no such account")).to_be_visible()
     expect(page).to_have_url(re.compile("id=worst.*step=6"))
 
     click(page, "Write a rule")
@@ -121,7 +121,7 @@ def test_text_from_traces_stays_text_and_times_are_the_viewers(page, dashboard, 
     check(page.locator(".st-key-runs").get_by_role("link", name=text))
     page.locator(".st-key-runs").get_by_role("link", name=text).click()
     click(page, r"Go to step \d+")
-    check(page.get_by_test_id("stCode").first)
+    check(page.locator(".row.open .whole").get_by_text(text).first)
     expect(page.get_by_role("heading", level=1)).to_have_text(text)
     expect(page.get_by_text("13 Sep 2020, 21:26:40")).to_be_visible()
     click(page, "Write a rule")

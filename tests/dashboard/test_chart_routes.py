@@ -75,17 +75,11 @@ def test_a_selection_with_no_runs_gives_nothing(filled, route):
     assert not any(filled.get(f"charts/{route}", task="unheard of").values())
 
 
-def test_a_loop_is_one_colour_in_the_strip_and_one_row_of_the_steps(filled):
-    drawn = filled.get("charts/run", id="worst", step=6)
+def test_a_loop_is_one_colour_in_the_strip(filled):
+    drawn = filled.get("charts/run", id="worst")
 
     assert [(cell["lane"], cell["call"]) for cell in drawn["strip"]] == [("read", 0)] * 5 + [("lookup_account", 1)] * 55
-    rows = drawn["steps"]["rows"]
-    assert [(row["first"], row["last"], row["repeats"]) for row in rows[-2:]] == [(6, 6, False), (7, 60, True)]
-    assert rows[-1]["calls"] == [{"tool": "lookup_account", "times": 54, "failed": 0}]
-    assert sum(row["cost_usd"] for row in rows) == pytest.approx(60 * STEP_USD)
-    assert [span["kind"] for span in drawn["steps"]["spans"]] == ["step", "tool"]
     assert drawn["series"][-1]["cost_usd"] == pytest.approx(60 * STEP_USD)
-    assert rows[-1]["first_made"] == 6
 
 
 def test_a_run_is_measured_against_the_other_runs_of_its_task_if_there_are_enough(filled):
@@ -101,18 +95,13 @@ def test_rules_are_counted_once_a_run(filled):
     assert trips["loop"] == trips["loop-nudge"] == 1
 
 
-def test_unfolded_steps_open_at_the_page_of_the_chosen_step(filled):
-    steps = filled.get("charts/run", id="worst", fold="false", step=30, limit=25)["steps"]
-
-    assert (steps["total"], steps["page"], steps["rows"][0]["first"]) == (60, 2, 26)
-
-
 def test_a_cycle_between_agents_folds_and_its_moves_are_counted(filled):
     turn = [("planner", "ask", {"to": "coder"}, "over to you"), ("coder", "answer", {"to": "planner"}, "back to you")]
     send(filled, scripted("a/cycle", turn * 4, ended=False))
     drawn = filled.get("charts/run", id="a/cycle")
 
-    assert [(row["first"], row["last"]) for row in drawn["steps"]["rows"]] == [(1, 1), (2, 2), (3, 8)]
+    rows = filled.get("runs/a/cycle/transcript")["rows"]
+    assert [(row["step"], row["last_step"]) for row in rows] == [(1, 1), (2, 2), (3, 8)]
     assert drawn["moves"]["agents"] == [
         {"source": "planner", "target": "coder", "times": 4},
         {"source": "coder", "target": "planner", "times": 3},
@@ -135,7 +124,7 @@ def test_calls_without_content_are_never_repeats(filled):
     send(filled, scripted("blind", [("agent", "read", None, None)] * 5))
     drawn = filled.get("charts/run", id="blind")
 
-    assert drawn["steps"]["total"] == 5
+    assert len(filled.get("runs/blind/transcript")["rows"]) == 5
     assert {cell["call"] for cell in drawn["strip"]} == {0}
 
 

@@ -43,7 +43,7 @@ QUESTIONS = [
     *(f"charts/{name}" for name in ("choices", "trend", "spend", "models", "tools", "rules", "distribution")),
     *(f"charts/{name}?task=none" for name in ("trend", "spend", "models", "distribution")),
     *("charts/distribution?of=cost_usd", "charts/yardstick?id=job-3", "charts/yardstick?id=job-50"),
-    *("charts/run?id=stuck", "rules/status", "limits?id=stuck&id=job-3"),
+    *("charts/run?id=stuck", "runs/stuck/transcript", "rules/status", "limits?id=stuck&id=job-3"),
 ]
 
 

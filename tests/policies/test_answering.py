@@ -71,7 +71,7 @@ def test_by_api(call, admin, run_id):
     assert "Entered billing" in run["story"]
     assert admin.post(f"approvals/team/{run_id}/deny", {"reason": "Not ours"})["status"] == "denied"
     assert "Not ours" in str(call.exception(30))
-    eventually(lambda: "approval: waits for apr_" in str(admin.get("charts/run", id=run["id"])["steps"]))
+    eventually(lambda: "approval: waits for apr_" in str(admin.get(f"runs/{run['id']}/transcript")["rows"]))
     assert [write["status"] for write in admin.get("writes", run=run["id"])["writes"]] == ["unapplied"]
     with pytest.raises(ApiError) as raised:
         admin.post("approvals/unknown/approve")

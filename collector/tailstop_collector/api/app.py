@@ -30,6 +30,7 @@ from tailstop_collector.api import (
     runs,
     spend,
     tokens,
+    transcript,
 )
 from tailstop_collector.api import otlp as otlp
 from tailstop_collector.api.plumbing import SCHEMAS, BodyTooLarge, NotFound, answer
@@ -65,8 +66,9 @@ def build_app(collector: Collector, access: Access) -> FastAPI:
     app.include_router(otlp.router)
     app.include_router(health.router)
     app.include_router(metrics.router)
+    app.include_router(runs.escaped, prefix=roles.PREFIX)
     # A run's id may hold slashes, so `runs` goes last: its route for one run would swallow any after it.
-    for module in (charts, compare, config, control, data, ledger, limits, rules, spend, tokens, runs):
+    for module in (charts, compare, config, control, data, ledger, limits, rules, spend, tokens, transcript, runs):
         app.include_router(module.router, prefix=roles.PREFIX)
     for kind in (TailstopError, RequestValidationError, HTTPException):
         app.add_exception_handler(kind, _explain)

@@ -74,34 +74,9 @@ def yardstick(parts: Parts, run_id: RunId) -> Response:
 
 
 @router.get("/run")
-def run(
-    parts: Parts,
-    run_id: RunId,
-    first: Ordinal = None,
-    last: Ordinal = None,
-    step: Ordinal = None,
-    page: Ordinal = None,
-    fold: bool = True,
-    limit: Annotated[int, Query(ge=1, le=200)] = 25,
-) -> Response:
-    """A run's strip from step `first` to `last`, its series, waterfall and moves, and a page of its folded steps.
-
-    Without `page`, the page is the one that holds `step`.
-    """
+def run(parts: Parts, run_id: RunId, first: Ordinal = None, last: Ordinal = None) -> Response:
+    """A run's strip from step `first` to `last`, and its series, waterfall and moves."""
     # Polars takes a quarter of a second and 50 MB to load, which a collector that nobody looks at can spare.
     from tailstop_collector.analytics import run_charts
 
-    spans = run_charts.load(parts.store, find(parts, run_id).id)
-    last = min(last or 10**9, run_charts.last_step(spans))
-    first = min(first or 1, last)
-    return answer(
-        {
-            "first": first,
-            "last": last,
-            "strip": run_charts.strip(spans, first, last),
-            "series": run_charts.series(spans),
-            "waterfall": run_charts.waterfall(spans),
-            "moves": run_charts.moves(spans),
-            "steps": run_charts.page(spans, fold=fold, size=limit, number=page, step=step),
-        }
-    )
+    return answer(run_charts.drawn(parts.outlines.of(find(parts, run_id)), first, last))

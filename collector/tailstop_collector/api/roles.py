@@ -27,12 +27,13 @@ OWNERS_ROUTES = {
     "GET /runs/{run_id}",
     "GET /runs/{run_id}/steps",
     "GET /runs/{run_id}/spans/{span_id}",
+    "GET /runs/{run_id}/transcript",
     "GET /runs/{run_id}/spend",
     "GET /runs/{run_id}/context",
     "POST /runs/{run_id}/kill",
     "POST /runs/{run_id}/outcome",
 }
-ADMINS_READS = {"GET /tokens"}
+ADMINS_READS = {"GET /tokens", "GET /runs/{run_id}/snapshot"}  # a snapshot has text even where none is captured
 READERS_POSTS = {
     "POST /sql",
     "POST /budgets/sheet",

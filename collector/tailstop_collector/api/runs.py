@@ -4,7 +4,10 @@ import re
 from typing import Annotated
 
 from fastapi import APIRouter, Query, Response
+from fastapi.routing import APIRoute
 from msgspec import Struct
+from starlette.routing import Match
+from starlette.types import Scope
 
 from tailstop.core.runs import Outcome, RunSummary, SpanDetail, TrajectoryEntry
 from tailstop.errors import TailstopError
@@ -34,7 +37,7 @@ class StepPage(Struct):
 
 
 class NewOutcome(Struct, forbid_unknown_fields=True):
-    outcome: Outcome
+    outcome: Outcome | None  # null takes back what a person has said
 
 
 def find(parts: Collector, run_id: str) -> RunSummary:
@@ -106,6 +109,18 @@ def set_outcome(parts: Parts, run_id: str, body: Annotated[NewOutcome, body_of(N
 def get_run(parts: Parts, run_id: str) -> Response:
     parts.writer.sync_ledger()
     return answer(parts.usual_runs.tell([find(parts, run_id)])[0])
+
+
+class EscapedId(APIRoute):
+    """Paths are matched after decoding, so the id `job%2Fsteps` would be taken for the steps of the run `job`."""
+
+    def matches(self, scope: Scope) -> tuple[Match, Scope]:
+        escaped = b"/" not in scope.get("raw_path", b"").partition(b"/runs/")[2]
+        return super().matches(scope) if escaped else (Match.NONE, {})
+
+
+escaped = APIRouter(route_class=EscapedId, include_in_schema=False)
+escaped.get("/runs/{run_id:path}")(get_run)
 
 
 @router.get("/tail", openapi_extra=returns(Tail))

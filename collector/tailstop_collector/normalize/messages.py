@@ -23,7 +23,7 @@ _HOLDERS = (
     *("parts", "choices", "candidates", "generations", "message", "message_content", "kwargs", "data"),
     *("content", "contents", "output", "text"),
 )
-_MODEL_ROLES = ("assistant", "model", "ai", "tool-call")
+MODEL_ROLES = ("assistant", "model", "ai", "tool-call")
 
 
 class _Part(Struct, gc=False):
@@ -81,8 +81,8 @@ def since_last_reply(latest_first: Iterator[Any], instructions: Any) -> Said:
     tail = Said([], [], [])
     system = [str(instructions)] if instructions else []
     for _, message in zip(range(_MAX_TAIL), latest_first, strict=False):
-        role = _role(message)
-        if role in _MODEL_ROLES:
+        role = role_of(message)
+        if role in MODEL_ROLES:
             return tail
         said = said_in(message)
         if role in ("tool", "function") and not said.results:
@@ -149,7 +149,7 @@ def bare_arguments(arguments: Any) -> Any:
     return arguments
 
 
-def _role(message: Any) -> Any:
+def role_of(message: Any) -> Any:
     if not isinstance(message, dict):
         return None
     if isinstance(inner := message.get("kwargs"), dict):

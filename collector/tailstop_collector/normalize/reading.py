@@ -77,7 +77,7 @@ def read(batch: Batch, config: Config, prices: Prices) -> tuple[list[Record], li
 
 def texts(attributes: Attributes) -> tuple[str, str]:
     """What went into a stored step or tool call, and what came out, for people to read."""
-    span, plan = _restated(ReceivedSpan("", "", "-", "", 0, 0, False, attributes, Source({}, "")))
+    span, plan = restated(ReceivedSpan("", "", "-", "", 0, 0, False, attributes, Source({}, "")))
     keys, attributes = plan.keys, span.attributes
     if _role(span, plan) == "tool" or (keys.tool and not keys.reply):
         return _shown(attributes, keys.arguments, []), _shown(attributes, keys.result, [])
@@ -94,7 +94,7 @@ class _Reader:
     def record(self, span: ReceivedSpan) -> Record | None:
         plan = plan_of(span)
         if plan.restaters:
-            span, plan = _restated(span)
+            span, plan = restated(span)
         role = _role(span, plan) if plan.roles else plan.default_role
         if role == "dropped" or COPY in span.attributes or (self.logs and not _tells_of_run(span, role, plan)):
             return None
@@ -196,7 +196,7 @@ def _tells_of_run(event: ReceivedSpan, role: Role | None, plan: ReadPlan) -> boo
     return bool(role) and plan.by_session
 
 
-def _restated(span: ReceivedSpan) -> tuple[ReceivedSpan, ReadPlan]:
+def restated(span: ReceivedSpan) -> tuple[ReceivedSpan, ReadPlan]:
     plan = plan_of(span)
     more: Attributes = {}
     for restate in plan.restaters:

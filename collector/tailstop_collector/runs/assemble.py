@@ -51,6 +51,11 @@ class Assembly:
         self._subagents: set[str] = set()  # the sessions that this run's tool calls started
         self._agent_usage: Record | None = None
 
+    @property
+    def nodes(self) -> list[Node]:
+        """In the run's order. Each one that is counted has given one step or one tool call of `events`."""
+        return self._order
+
     def __len__(self) -> int:
         return len(self._tree.spans)
 

@@ -191,8 +191,8 @@ class Store(ABC):
         """A consistent copy, made while writing goes on."""
 
     @abstractmethod
-    def _detail(self, run_id: str, seq: int) -> bytes:
-        """A span's attributes as JSON. Empty when they have been erased."""
+    def attributes_of(self, run_id: str, seqs: Sequence[int]) -> dict[int, bytes]:
+        """As JSON, by `seq`, which is sorted. Those that have been erased are empty or missing."""
 
     def stream(self, sql: str, params: Parameters = None) -> AbstractContextManager[pa.RecordBatchReader]:
         return self.database.stream(sql, params)
@@ -257,20 +257,20 @@ class Store(ABC):
     def trajectory(self, run_id: str, limit: int = 100, offset: int = 0) -> list[TrajectoryEntry]:
         spans = f"SELECT * FROM spans WHERE {OF_RUN} ORDER BY {trajectory.ORDER} LIMIT {offset + limit:d}"
         sql = f"SELECT * FROM ({trajectory.entries(spans)}) AS entries WHERE position >= {offset:d} ORDER BY position"
-        return msgspec.convert(self.query(sql, self._place(run_id)).to_pylist(), list[TrajectoryEntry])
+        return msgspec.convert(self.query(sql, self.place(run_id)).to_pylist(), list[TrajectoryEntry])
 
-    def query_run(self, run_id: str, sql: str, params: Parameters = None) -> pa.Table:
-        """`sql` reads the run's entries from the table `trajectory`."""
-        entries = trajectory.entries(f"SELECT * FROM spans WHERE {OF_RUN}")
-        return self.query(f"WITH trajectory AS ({entries}) {sql}", {**(params or {}), **self._place(run_id)})
+    def spans_at(self, place: Parameters) -> pa.Table:
+        """The `run_id`, `seq` and `record` of one run's spans."""
+        return self.query(f"SELECT run_id, seq, record FROM spans WHERE {OF_RUN}", place)
 
     def span(self, run_id: str, span_id: str) -> SpanDetail | None:
         sql = f"SELECT run_id, seq, record FROM spans WHERE {OF_RUN} AND span_id = $span_id LIMIT 1"
-        rows = self.query(sql, {**self._place(run_id), "span_id": span_id})
+        rows = self.query(sql, {**self.place(run_id), "span_id": span_id})
         if not rows:
             return None
         [record] = records_in(rows)
-        attributes = msgspec.json.decode(self._detail(run_id, rows["seq"][0].as_py()) or b"{}")
+        seq = rows["seq"][0].as_py()
+        attributes = msgspec.json.decode(self.attributes_of(run_id, [seq]).get(seq) or b"{}")
         given, got = texts(attributes)
         return SpanDetail(
             span_id=span_id,
@@ -319,7 +319,7 @@ class Store(ABC):
             ORDER BY session, start_ns, id"""
         return [SessionRun(**row) for row in self.query(sql, {"all": list(sessions)}).to_pylist()]
 
-    def _place(self, run_id: str) -> dict[str, object]:
+    def place(self, run_id: str) -> dict[str, object]:
         """The parameters of OF_RUN."""
         rows = self.rows_of([run_id], f"id, {_SEQ_RANGE}").drop_columns("id").to_pylist()
         return {"run_id": run_id, **(rows[0] if rows else {"first_seq": 0, "last_seq": 0})}

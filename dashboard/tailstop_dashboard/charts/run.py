@@ -9,7 +9,7 @@ import altair as alt
 import polars as pl
 from polars import col
 
-from tailstop.core.format import duration, money, short
+from tailstop.core.format import duration, marked_money, money, short
 from tailstop_dashboard.charts.style import (
     BLUE,
     GREEN,
@@ -33,33 +33,31 @@ MOST_POINTS_DRAWN = 50
 LABEL_WIDTH = 0.2  # as a share of the chart
 CALL_GROUPS = {"model call": BLUE, "tool call": GREEN, "failed": ORANGE}
 SECONDS_PER = {"hours": 3600, "minutes": 60, "seconds": 1, "milliseconds": 0.001}
-AGENT_LANE_PIXELS = 24
+SLOT_PIXELS = 12
 BOX_HALF_WIDTH = 0.4  # the chart runs from -1 to 1
 NAME_LETTERS = 24
 ARC_POINTS = 17
 ROW_PIXELS = 40
 
 
-def strip(cells: pl.DataFrame, marks: pl.DataFrame, first: int, last: int, chosen: int) -> alt.LayerChart:
-    """Columns: lane, first, last, calls, failed, call and times. The cells of the step `chosen` are outlined."""
+def strip(cells: pl.DataFrame, marks: pl.DataFrame, first: int, last: int) -> alt.LayerChart:
+    """Columns: lane, first, last, calls, failed, call and times."""
     cells, palette = _with_call_names(cells.with_columns(col("lane").replace("", NO_TOOL)))
     cells = cells.with_columns(
         start=col("first") - 0.5,
         middle=(col("first") + col("last")) / 2,
         end=col("last") + 0.5,
         steps=pl.Series([step_range(*pair) for pair in cells.select("first", "last").rows()]),
-        chosen=pl.lit(chosen).is_between("first", "last"),
     )
     lanes = cells["lane"].unique(maintain_order=True).to_list()
     y = alt.Y("lane:N", sort=lanes, axis=LANES, scale=alt.Scale(paddingInner=0.18))
     tooltip = tooltips(steps="Steps", lane="Tool", calls="Calls", failed="Failed", times="Times made in this run")
-    boxes = alt.Chart(cells).mark_bar(xOffset=0.75, x2Offset=-0.75, cornerRadius=2, strokeWidth=2, cursor="pointer")
+    boxes = alt.Chart(cells).mark_bar(xOffset=0.75, x2Offset=-0.75, cornerRadius=2, cursor="pointer")
     boxes = boxes.encode(
         x=_step_axis("start", first, last),
         x2="end:Q",
         y=y,
         color=colours("name", palette, gap=6 if marks.is_empty() else 22),
-        stroke=alt.when(alt.datum.chosen).then(alt.value(INK)).otherwise(alt.value(None)),
         tooltip=tooltip,
     )
     failed = alt.Chart(cells.filter(col("failed") * 2 >= col("calls")))
@@ -147,14 +145,14 @@ def _marks(marks: pl.DataFrame, first: int, last: int) -> list[alt.Chart]:
 
 
 def waterfall(bars: pl.DataFrame) -> alt.LayerChart:
-    """Columns: lane, kind, start and end (seconds), name, calls, failed, cost_usd and step."""
+    """Columns: lane, kind, slot, start and end (seconds), name, calls, failed, cost_usd and step."""
     seconds = bars.select(col("end").max()).item() or 0.001
     unit = next((name for name, size in SECONDS_PER.items() if seconds >= 2 * size), "milliseconds")
     kind = col("kind").replace({"step": "model call", "tool": "tool call"})
     bars = bars.with_columns(
-        group=pl.when(col("failed") * 2 >= col("calls")).then(pl.lit("failed")).otherwise(kind),
+        group=pl.when("failed").then(pl.lit("failed")).otherwise(kind),
         took=worded(bars["end"] - bars["start"], duration),
-        cost=worded(bars["cost_usd"], money),
+        cost=pl.Series([marked_money(*pair) for pair in bars.select("cost_usd", "estimated").rows()]),
         start=col("start") / SECONDS_PER[unit],
         end=pl.max_horizontal("end", col("start") + seconds / 250) / SECONDS_PER[unit],  # an instant must show
     )
@@ -164,12 +162,12 @@ def waterfall(bars: pl.DataFrame) -> alt.LayerChart:
         x=alt.X("start:Q", title=f"{unit} from the start", scale=alt.Scale(nice=False), axis=alt.Axis(tickCount=6)),
         x2="end:Q",
         y=alt.Y("lane:N", sort=lanes, axis=LANES, scale=alt.Scale(paddingInner=0.25)),
-        yOffset=alt.YOffset("kind:N", sort=["step", "tool"]),
+        yOffset=alt.YOffset("slot:O"),
         color=colours("group", CALL_GROUPS),
         tooltip=tooltips(lane="Agent", step="Step", name="Call", calls="Calls", took="Took", cost="Cost"),
     )
     click = alt.selection_point("click", fields=["step"])
-    return layers(boxes.add_params(click), height=max(len(lanes) * AGENT_LANE_PIXELS, 64) + 70)
+    return layers(boxes.add_params(click), height=max(len(lanes) * bars["slot"].n_unique() * SLOT_PIXELS, 64) + 70)
 
 
 def move_graph(moves: pl.DataFrame) -> alt.LayerChart:

@@ -22,7 +22,7 @@ def test_a_run_has_its_figures_trajectory_and_text(pipeline):
     assert pipeline.store.span("a", entries[4].span_id).output == "page 1"
     assert pipeline.rows("SELECT model, model_steps, model_output_tokens FROM run_models") == [(MODEL, 3, 300)]
     assert pipeline.rows("SELECT tool, tool_uses FROM run_tools") == [("read", 3)]
-    assert pipeline.store.query_run("a", "SELECT max(step) AS last FROM trajectory").to_pylist() == [{"last": 3}]
+    assert pipeline.store.trajectory("a")[-1].step == 3
     assert (pipeline.store.run("b"), pipeline.store.trajectory("b"), pipeline.store.span("a", "0")) == (None, [], None)
 
 

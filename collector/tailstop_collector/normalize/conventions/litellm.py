@@ -9,6 +9,7 @@ from tailstop_collector.otlp.spans import Attributes, ReceivedSpan
 _RAW = "raw_gen_ai_request"
 _USAGE = "metadata.usage_object"
 _MAX_REPR_CHARS = 20_000
+_MAX_READ_CHARS = 200_000
 # The last word of a raw span's `llm.<provider>.<field>`, and what the GenAI conventions call it.
 _RAW_FIELDS = {
     "model": "gen_ai.response.model",
@@ -32,13 +33,25 @@ def _restate(span: ReceivedSpan) -> Attributes:
     return found
 
 
-def _literal(value: Any) -> Any:
+def _literal(value: Any, most_chars: int = _MAX_REPR_CHARS) -> Any:
     if not isinstance(value, str) or not value.startswith(("{", "[")):
         return value
     try:
-        return ast.literal_eval(value) if len(value) <= _MAX_REPR_CHARS else None
+        return ast.literal_eval(value) if len(value) <= most_chars else None
     except (ValueError, TypeError, SyntaxError, MemoryError, RecursionError):
         return value
+
+
+def raw_request(attributes: Attributes) -> Attributes:
+    """A raw span's prompt and reply, for reading. A prompt is too long to be parsed as each span arrives."""
+    fields = {key.rpartition(".")[2]: value for key, value in attributes.items() if key.startswith("llm.")}
+    if not (isinstance(prompt := fields.get("messages"), str) and prompt.startswith("[{'")):
+        return {}
+    reply = next((fields[name] for name in ("choices", "content", "candidates") if name in fields), None)
+    found = {"gen_ai.input.messages": prompt, "gen_ai.output.messages": reply}
+    return {"gen_ai.operation.name": "chat"} | {
+        key: _literal(value, _MAX_READ_CHARS) or value for key, value in found.items() if value
+    }
 
 
 DIALECT = Dialect(

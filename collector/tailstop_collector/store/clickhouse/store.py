@@ -214,10 +214,12 @@ class ClickHouseStore(Store):
                     details = list(source.details.get_all(rows["seq"].to_pylist()))
                     self.database.insert("span_rows", _span_rows(rows, records_in(rows), details, version))
 
-    def _detail(self, run_id: str, seq: int) -> bytes:
-        sql = "SELECT detail FROM span_rows FINAL WHERE run_id = $run_id AND seq = $seq AND NOT deleted"
-        found = self.database.read(sql, {"run_id": run_id, "seq": seq})["detail"].cast(pa.binary())
-        return found[0].as_py() if len(found) else b""
+    def attributes_of(self, run_id: str, seqs: Sequence[int]) -> dict[int, bytes]:
+        if not seqs:
+            return {}
+        sql = "SELECT seq, detail FROM span_rows FINAL WHERE run_id = $run_id AND has($seqs, seq) AND NOT deleted"
+        found = self.database.read(sql, {"run_id": run_id, "seqs": list(seqs)})
+        return dict(zip(found["seq"].to_pylist(), found["detail"].cast(pa.binary()).to_pylist(), strict=True))
 
     def _states(self, ids: Collection[str]) -> dict[str, StoredVersions]:
         """Numbers taken afterwards are higher than any in these runs, whatever the other collectors' clocks say."""

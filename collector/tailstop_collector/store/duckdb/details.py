@@ -40,12 +40,6 @@ class Details:
                 self._put(first_seq, frame)
                 first_seq += frame.spans
 
-    def get(self, seq: int) -> bytes:
-        """Empty when it has been erased."""
-        with self._lock:
-            found = self._frame_holding(seq)
-        return found[1].details()[seq - found[0]] if found else b""
-
     def get_all(self, seqs: Sequence[int]) -> Iterator[bytes]:
         """`seqs` is sorted, so that each frame is unpacked once."""
         first, details = 0, list[bytes]()

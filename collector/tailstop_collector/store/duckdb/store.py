@@ -152,8 +152,8 @@ class DuckDBStore(Store):
         self.database.copy_to(folder)
         self.details.copy_to(folder)
 
-    def _detail(self, run_id: str, seq: int) -> bytes:
-        return self.details.get(seq)
+    def attributes_of(self, run_id: str, seqs: Sequence[int]) -> dict[int, bytes]:
+        return dict(zip(seqs, self.details.get_all(seqs), strict=True))
 
     def _read_runs(self, ids: list[str]) -> dict[str, StoredRun]:
         if not ids:

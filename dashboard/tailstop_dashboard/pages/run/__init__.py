@@ -1,4 +1,4 @@
-"""The Run page: why is this run in the tail? Its charts and steps are in `run_steps`."""
+"""The Run page: why is this run in the tail? Its charts are in `chart_cards`, and its transcript in `reading`."""
 
 import math
 from datetime import UTC, datetime
@@ -10,12 +10,13 @@ from tailstop.client import run_path
 from tailstop.core.events import NS_PER_SECOND
 from tailstop.core.format import cost_of, count, duration, money, percent, plural, short, status_of
 from tailstop.core.runs import RunSummary
-from tailstop_dashboard import api, ceilings, clock, controls, links, run_columns, widgets
-from tailstop_dashboard.pages import run_steps
+from tailstop.core.transcript import flag_name
+from tailstop_dashboard import api, ceilings, clock, controls, links, live, run_columns, widgets
+from tailstop_dashboard.pages.run import chart_cards, reading
 from tailstop_dashboard.widgets import Figure, Tone
 
 REFRESH_SECONDS = 3
-NEARBY = 10  # how far a run may have moved in a live list and still be found
+NEARBY = (10, 499)  # how far a run is looked for in a live list, in which it may have moved
 LIST_QUERY = ("task", "status", "model", "session", "rule", "label", "since", "until", "search", "where", "order")
 MAX_REMARKS = 5
 
@@ -24,47 +25,58 @@ def show() -> None:
     if not st.query_params.get("id"):
         links.follow("runs")
     run = api.run(st.query_params["id"])
-    _header(run)
-    if run.status == "running":
-        st.fragment(_live_body, run_every=REFRESH_SECONDS)(run.id)
+    resumes = api.get("ceilings", id=run.id).get(run.id, {}).get("resumes", [])
+    _header(run, waiting=_waits(run, resumes))
+    if run.status == "running" or (run.kill and not run.kill.enforced):
+        _live_body(run)
     else:
         _body(run)
+        live.redraw_when(lambda: _progress(api.run(run.id)) != _progress(run))  # an ended run can be entered again
 
 
-@api.errors_shown()
-def _live_body(run_id: str) -> None:
-    run = api.run(run_id)
-    if run.status != "running":
-        st.rerun()  # the buttons change with the status
+@live.every(REFRESH_SECONDS)
+def _live_body(shown: RunSummary) -> None:
+    run = api.run(shown.id)
+    if (run.status, run.looped, run.outcome) != (shown.status, shown.looped, shown.outcome):
+        st.rerun()  # the header changes with these
     _body(run)
+
+
+def _progress(run: RunSummary) -> tuple[object, ...]:
+    """A killed run that keeps trying sends spans all the while, which must not close the Resume dialog."""
+    return run.status, run.steps, run.tool_calls, run.outcome, run.kill or run.spans
+
+
+def _waits(run: RunSummary, resumes: list[api.Json]) -> bool:
+    """The kill was lifted, and nothing has been heard of the run since."""
+    lifted_ns = max((resume["at_ns"] for resume in resumes if resume["rule"]), default=0)
+    return run.status in ("failed", "abandoned") and lifted_ns > run.updated_at.timestamp() * NS_PER_SECOND
 
 
 def _body(run: RunSummary) -> None:
     state = api.get("ceilings", id=run.id).get(run.id, {})
     used = ceilings.uses_of(run)[run.id]
-    view = {name: links.number(name) for name in ("first", "last", "step", "page") if name in st.query_params}
-    fold = st.query_params.get("fold") != "False"
-    drawn = api.get("charts/run", id=run.id, fold=fold, limit=run_steps.PAGE_SIZE, **view)
+    zoom = {name: links.number(name) for name in ("first", "last") if name in st.query_params}
+    drawn = api.get("charts/run", id=run.id, **zoom)
     task = api.get("charts/yardstick", id=run.id) or {}
     _story(run, state, drawn["series"], task)
-    with st.container():
+    with st.container():  # keeps what follows in place as these come and go
         controls.approvals(run.id)
+        reading.snapshot(run)
     _figures(run, used, task)
     if not drawn["waterfall"]:
         widgets.quiet("This run has made no model call and no tool call so far.")
         return
-    run_steps.strip(run, drawn)
-    with st.container():  # keeps the charts below in place when a step opens
-        run_steps.chosen(run, drawn["steps"]["spans"])
-    run_steps.growth(run, drawn["series"], used, task)
-    run_steps.structure(run, drawn)
-    run_steps.folded(run, drawn["steps"])
+    chart_cards.strip(run, drawn)
+    reading.card(run)
+    chart_cards.growth(run, drawn["series"], used, task)
+    chart_cards.structure(run, drawn)
 
 
-def _header(run: RunSummary) -> None:
+def _header(run: RunSummary, waiting: bool) -> None:
     about = [run.id, clock.moment(run.started_at), *run.models[:3], *map("=".join, run.labels.items())]
     about += [f"session {run.session}"] if run.session else []
-    badges = [run_columns.badge(run)]
+    badges: list[tuple[Tone, str]] = [("blue", "resumed, waiting for the run") if waiting else run_columns.badge(run)]
     badges += [
         ("orange", text) for text, holds in [("looped", run.looped), ("hit a ceiling", run.hit_ceiling)] if holds
     ]
@@ -74,7 +86,7 @@ def _header(run: RunSummary) -> None:
             _outcome(run)
             if run.status == "killed" and st.button("Resume", icon=":material/play_arrow:"):
                 controls.resume(run)
-            if run.status in ("running", "abandoned") and st.button("Kill", icon=":material/stop:"):
+            if (waiting or run.status in ("running", "abandoned")) and st.button("Kill", icon=":material/stop:"):
                 controls.kill(run)
             _neighbours(run)
 
@@ -88,12 +100,12 @@ def _outcome(run: RunSummary) -> None:
         default=run.outcome,
         format_func=options.__getitem__,
         key=key,
-        required=True,
         size="large",
         label_visibility="collapsed",
     )
-    if outcome and outcome != run.outcome:
+    if outcome != run.outcome:
         api.post(run_path(run.id, "outcome"), {"outcome": outcome})
+        del st.session_state[key]  # the application's own outcome may stand again
         st.rerun()
 
 
@@ -102,9 +114,11 @@ def _neighbours(run: RunSummary) -> None:
         return
     listed = {name: values for name, values in parse_qs(st.query_params["list"]).items() if name in LIST_QUERY}
     at = links.number("at", 0, least=0)
-    start = max(0, at - NEARBY)
-    _, nearby = api.runs(**listed, offset=start, limit=2 * NEARBY + 1)
-    ids = [other.id for other in nearby]
+    for reach in NEARBY:
+        start = max(0, at - reach)
+        ids = [other.id for other in api.runs(**listed, offset=start, limit=2 * reach + 1)[1]]
+        if run.id in ids[1:-1] or len(ids) <= reach:
+            break
     # The run may have left the list, say by being killed. Its place is then between two of the remaining runs.
     place = ids.index(run.id) if run.id in ids else at - start - 0.5
     before, after = math.ceil(place) - 1, math.floor(place) + 1
@@ -122,7 +136,7 @@ def _story(run: RunSummary, state: api.Json, series: list[api.Json], task: api.J
         widgets.notice(tone, run.story or "No steps yet.", "\n".join(filter(None, [why, *_remarks(run, state)])))
         with st.container(width=160, gap="xsmall", key="next-moves"):
             if step:
-                view = {"step": step, "page": None, "first": None, "last": None}
+                view = {"step": step, **dict.fromkeys(["first", "last", *chart_cards.UNFILTERED])}
                 st.button(f"Go to step {step:,}", on_click=links.change, kwargs=view, type="primary", width="stretch")
             links.button("Write a rule", links.link("rules", like=run.id), ":material/rule:")
 
@@ -172,13 +186,15 @@ def _remarks(run: RunSummary, state: api.Json) -> list[str]:
         events.append(
             (
                 flag.step,
-                f"Rule `{flag.rule}` {run_steps.flag_name(run, flag)}{_at(flag.step)}",
+                f"Rule `{flag.rule}` {flag_name(run, flag)}{_at(flag.step)}",
                 "" if retold else flag.reason,
             )
         )
     for resume in state.get("resumes", []):
         when = clock.moment(datetime.fromtimestamp(resume["at_ns"] / NS_PER_SECOND, UTC))
         lifted = f", which lifted the kill by `{resume['rule']}`{_at(resume['step'])}" if resume["rule"] else ""
+        if why := resume.get("kill_reason"):
+            events.append((resume["step"], f"Killed by `{resume['rule']}`{_at(resume['step'])}", why))
         events.append((resume["step"], f"Resumed by {resume['by']} on {when}{lifted}", resume["reason"]))
     events = sorted(events, key=lambda event: event[0])[-MAX_REMARKS:]
     lines = [remark(text, reason) for _, text, reason in events]
