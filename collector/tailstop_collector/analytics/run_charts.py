@@ -47,7 +47,9 @@ def load(outline: Outline) -> pl.DataFrame:
         for call in step.calls:
             figures = call.event.start_ns, call.event.end_ns, call.event.cost_nanos, 0
             rows.append(("tool", call.event.tool, *where, *figures, call.key, call.failed, False))
-    spans = pl.DataFrame(rows, SCHEMA, orient="row").with_row_index("position")
+    # Polars reads columns several times as fast as rows.
+    columns = dict(zip(SCHEMA, zip(*rows, strict=True), strict=False))
+    spans = pl.DataFrame(columns or None, SCHEMA).with_row_index("position")
     return spans.with_columns(cost_usd=col("cost_nanos") / NANOS_PER_USD)
 
 
@@ -118,8 +120,9 @@ def waterfall(spans: pl.DataFrame, outline: Outline) -> Rows:
     if spans.is_empty():
         return []
     names = [agent.name for agent in tree_of(outline).agents]
-    overlaps = (col("start_ns") < col("end_ns").cum_max().shift()).any()
-    slot = pl.when(overlaps).then(pl.int_range(pl.len()) % MAX_SLOTS).otherwise(0).over("step", "kind") + IS_TOOL
+    overlaps = IS_TOOL & IS_TOOL.shift() & (col("step").diff() == 0) & (col("start_ns") < col("end_ns").shift())
+    first_of_them = pl.when(overlaps).then(None).otherwise("position").forward_fill()
+    slot = (col("position") - first_of_them) % MAX_SLOTS + IS_TOOL.cast(pl.UInt32)
     calls = spans.with_columns(
         (col("start_ns", "end_ns") - col("start_ns").min()) / 1e9,
         slot=slot,

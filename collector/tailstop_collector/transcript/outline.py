@@ -5,11 +5,12 @@ a long run takes a while, and so `Outlines` keeps those that were asked for late
 """
 
 import threading
+import time
 from collections import defaultdict
 from functools import cached_property
 from heapq import nlargest
 from operator import attrgetter
-from typing import Any
+from typing import Any, NamedTuple
 
 from msgspec import Struct
 
@@ -26,6 +27,9 @@ from tailstop_collector.store.tables import records_in
 
 CACHED_SPANS = 120_000
 LEAST_WEIGHT = 2_000  # spans, so that many small runs do not fill the memory either
+LONG_RUN_SPANS = 10_000
+REST = 20  # a long run that still grows is read again only after so many times as long as reading it took
+LONGEST_REST_SECONDS = 10
 LOOP_STEPS = 3  # in a row that only repeat
 COSTLIEST = 10
 
@@ -212,24 +216,31 @@ def _waits(step: OutlineStep) -> bool:
     return isinstance(step.event, Step) and step.event.tools_asked > len(step.calls)
 
 
+class _Kept(NamedTuple):
+    outline: Outline
+    version: object
+    rests_until: float
+
+
 class Outlines:
     def __init__(self, store: Store) -> None:
         self._store = store
-        self._cache: LruCache[str, tuple[object, Outline]] = LruCache(CACHED_SPANS)
+        self._cache: LruCache[str, _Kept] = LruCache(CACHED_SPANS)
         self._long = threading.Lock()  # a page asks for several things at once, and one reading serves them all
 
     def of(self, run: RunSummary) -> Outline:
-        if run.spans < LEAST_WEIGHT:
-            return self._current(run)
+        if run.spans < LONG_RUN_SPANS:
+            return self._current(run, may_lag=False)
         with self._long:
-            return self._current(run)
+            return self._current(run, may_lag=run.status == "running")
 
-    def _current(self, run: RunSummary) -> Outline:
-        place = self._store.place(run.id)
+    def _current(self, run: RunSummary, *, may_lag: bool) -> Outline:
+        place, began = self._store.place(run.id), time.monotonic()
         version = (place, run.spans, run.cost_usd)
-        if (known := self._cache.get(run.id)) and known[0] == version:
-            return known[1]
+        if (kept := self._cache.get(run.id)) and (kept.version == version or (may_lag and began < kept.rests_until)):
+            return kept.outline
         rows = self._store.spans_at(place)
         outline = Outline(run, records_in(rows), rows["seq"].to_pylist())
-        self._cache.put(run.id, (version, outline), max(run.spans, LEAST_WEIGHT))
+        rests_until = began + min(REST * (time.monotonic() - began), LONGEST_REST_SECONDS)
+        self._cache.put(run.id, _Kept(outline, version, rests_until), max(run.spans, LEAST_WEIGHT))
         return outline

@@ -139,11 +139,14 @@ def tool_content(arguments: object, result: object) -> Attributes:
 
 
 def shown(value: object) -> str:
-    """As text, without credentials, and not too long to store."""
-    if isinstance(value, str) and value.startswith(("{", "[")):
-        value = _parsed(value)
+    """As text, without credentials, and not too long to store. JSON is rewritten only if it held a credential."""
+    if isinstance(value, str) and value.startswith(("{", "[")) and scrub(found := _parsed(value)) != found:
+        value = found
     text = scrub_text(value) if isinstance(value, str) else encode(scrub(plain(value))).decode()
-    return text[:LONGEST_CONTENT_CHARS].encode(errors="replace").decode()
+    if (over := len(text) - LONGEST_CONTENT_CHARS) > 0:
+        half = LONGEST_CONTENT_CHARS // 2  # the newest part of a history is its end
+        text = f"{text[:half]}\n… [{over:,} characters were not kept] …\n{text[-half:]}"
+    return text.encode(errors="replace").decode()
 
 
 def plain(value: object) -> object:
