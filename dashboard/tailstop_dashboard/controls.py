@@ -7,7 +7,7 @@ import msgspec
 import streamlit as st
 from msgspec import structs
 
-from tailstop.client import run_path
+from tailstop.client import ApiError, run_path
 from tailstop.core.approvals import Approval
 from tailstop.core.format import plural
 from tailstop.core.runs import RunSummary
@@ -38,22 +38,49 @@ def kill(run: RunSummary) -> None:
 @st.dialog("Resume this run?")
 @api.errors_shown()
 def resume(run: RunSummary) -> None:
-    used = ceilings.uses_of(run)[run.id]
+    breach = api.get("ceilings", id=run.id).get(run.id, {}).get("spent_ceiling")
+    spent = ceilings.CeilingUse(breach["setting"], breach["spent"], breach["most"]) if breach else None
+    of_agent = bool(breach and breach["of_agent"])  # new ceilings then go to that agent
+    known = {} if of_agent else {use.ceiling: use for use in ceilings.uses_of(run)[run.id]}
+    known |= {spent.ceiling: spent} if spent else {}
     widgets.quiet(f"{run.task} · {run.id}")
-    st.text("Its calls will be let through again. A ceiling that it has spent must be raised.")
-    known = {use.ceiling: use for use in used}
+    whose = "One of its agents has spent a ceiling of its own" if of_agent else "It has spent a ceiling"
+    st.text("Its calls will be let through again." + (f" {whose}: {spent}." if spent else ""))
     raised: dict[str, float | None] = {}
     with st.form("resume", border=False):
         with st.grid(2, min_column_width=150):
             for name in [name for name in ceilings.KINDS if name != "max_tool_calls" or name in known]:
-                use = known.get(name)
-                hit = run.hit_ceiling and use in used[:1]
-                twice = float(f"{2 * max(use.most, use.spent):.2g}") if use and hit else None
-                raised[name] = ceilings.number_input(name, twice, f"Now {use}" if use else "No change")
+                use, key = known.get(name), f"resume-{run.id}-{name}"
+                if use and use is spent:  # not as the field's default, which would come back when it is cleared
+                    twice = float(f"{2 * max(use.most, use.spent):.2g}")
+                    st.session_state.setdefault(key, int(twice) if name in ceilings.UNITS else twice)
+                raised[name] = ceilings.number_input(name, None, f"Now {use}" if use else "No change", key)
         reason = st.text_input("Reason", placeholder="Optional", max_chars=2000)
-        if st.form_submit_button("Resume run", type="primary"):
-            api.post(run_path(run.id, "resume"), {"by": BY, "reason": reason, **raised})
-            st.rerun()
+        if not st.form_submit_button("Resume run", type="primary"):
+            return
+    used = {} if of_agent else api.get("limits", id=run.id)[run.id]["spent"]
+    for name, value in raised.items():
+        if value is not None and name in used and value <= used[name]:  # it would only be killed again
+            widgets.notice(
+                "red", f"{_field(name)} must be above the {ceilings.amount(name, used[name])} that it has used."
+            )
+            return
+    try:
+        api.post(run_path(run.id, "resume"), {"by": BY, "reason": reason, **raised})
+    except ApiError as error:
+        raise ApiError(error.status, _with_field_names(str(error))) from error
+    st.rerun()
+
+
+def _field(name: str) -> str:
+    return f"“{ceilings.KINDS[name][0]} at most”"
+
+
+def _with_field_names(refusal: str) -> str:
+    """The ledger names the command's options."""
+    for name in ceilings.KINDS:
+        refusal = refusal.replace("--" + name.replace("_", "-"), _field(name))
+    return refusal
 
 
 def _check_unchanged(seen: RunSummary) -> None:

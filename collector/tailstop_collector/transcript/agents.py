@@ -50,9 +50,9 @@ def tree_of(outline: Outline) -> AgentTree:
 def _workers(outline: Outline) -> tuple[list[Worker], list[tuple[str, str]]]:
     """Each comes after its parent. Also gives the handoffs."""
     enclosing = {
-        node.record.span_id: node.above.record.span_id
+        node.record.span_id: node.above.record.span_id if node.above else node.record.parent_id
         for node in outline.nodes
-        if node.record.kind == "agent" and node.above
+        if node.record.kind == "agent"
     }
     workers: dict[Lane, Worker] = {}
     by_id: dict[str, Worker] = {}

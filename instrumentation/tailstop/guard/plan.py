@@ -118,7 +118,9 @@ class CallPlan(Struct, kw_only=True):
         limit = [f"limit: at most {count(self.limit)} output tokens"] if self.limit else []
         span = spans.step_span(scope, guard.name, request.route, step, charge, reply, self.actions + limit)
         if guard.config.capture_content:
-            span.attributes |= spans.step_content(request.transcript.tail, reply)
+            transcript = request.transcript
+            system = b"" if transcript.reply else bytes(transcript.request.system)  # once for each conversation
+            span.attributes |= spans.step_content(transcript.tail, reply, system)
         guard.emit(span)
 
     def _user_message(self, request: ModelRequest, reply: Reply) -> int:

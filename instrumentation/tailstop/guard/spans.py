@@ -126,9 +126,10 @@ def note_span(scope: Scope, guard: str, name: str, fields: Attributes) -> Span:
     )
 
 
-def step_content(new: list[Message], reply: Reply) -> Attributes:
+def step_content(new: list[Message], reply: Reply, system: bytes) -> Attributes:
+    """`system` is the JSON of a system prompt that stands apart from the messages, or empty."""
     said = Message("assistant", reply.text, reply.asked)
-    return {
+    return ({"gen_ai.system_instructions": shown(read_any(system))} if system not in (b"", b"null") else {}) | {
         "gen_ai.input.messages": encode([_message(message) for message in new if message.role != "assistant"]).decode(),
         "gen_ai.output.messages": encode([_message(said) | {"finish_reason": reply.finish_reason}]).decode(),
     }

@@ -6,8 +6,8 @@ from typing import ClassVar
 
 from msgspec import Struct
 
-from tailstop.core.accounts import RUN
-from tailstop.core.budgets import NO_CEILINGS, Amount, Ceilings, limits_of
+from tailstop.core.accounts import RUN, Breach
+from tailstop.core.budgets import NO_CEILINGS, SETTINGS, Amount, Ceilings, limits_of
 from tailstop.core.events import NANOS_PER_USD, NS_PER_SECOND
 from tailstop.core.meter import ceilings_in_force
 from tailstop.core.refusal import Refusal
@@ -17,6 +17,15 @@ from tailstop.ledger.records import Resumed, RunRecord
 from tailstop.ledger.transaction import Operation, Transaction, decode_account, decode_run
 
 PAGE = 500
+
+
+class SpentCeiling(Struct):
+    """The ceiling that killed a run, in the unit of its setting."""
+
+    setting: str
+    most: float
+    spent: float
+    of_agent: bool  # else it is the run's own
 
 
 class RunState(Struct, kw_only=True):
@@ -41,6 +50,7 @@ class RunState(Struct, kw_only=True):
     resumes: list[Resumed]
     given: Ceilings = NO_CEILINGS  # by code, to the run or to one around it; the backstop gives way to these
     turn_start: Amount | None = None
+    spent_ceiling: SpentCeiling | None = None
 
 
 def state_of(tx: Transaction, run: RunRecord) -> RunState:
@@ -70,7 +80,24 @@ def state_of(tx: Transaction, run: RunRecord) -> RunState:
         resumes=history.resumes,
         given=reduce(Ceilings.lowered, given, NO_CEILINGS),
         turn_start=run.turn_start,
+        spent_ceiling=_spent_ceiling(tx, run, history.breach) if history.breach else None,
     )
+
+
+def used_of(tx: Transaction, run: RunRecord, breach: Breach) -> int:
+    """What the account that broke a ceiling has used by now, in the ceiling's measure."""
+    account = run.account_for(breach.account, tx.now)
+    return (
+        run.clock_ns(tx.now) - account.opened_ns
+        if breach.measure == "time_ns"
+        else int(getattr(account, breach.measure))
+    )
+
+
+def _spent_ceiling(tx: Transaction, run: RunRecord, breach: Breach) -> SpentCeiling:
+    unit = {"nanos": NANOS_PER_USD, "time_ns": NS_PER_SECOND}.get(breach.measure, 1)
+    spent = used_of(tx, run, breach) / unit
+    return SpentCeiling(SETTINGS[breach.measure], breach.limit / unit, spent, of_agent=breach.account != RUN)
 
 
 class GetRuns(Operation[dict[str, RunState]]):
