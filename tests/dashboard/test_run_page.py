@@ -54,7 +54,7 @@ def test_a_session_is_read_searched_and_walked_by_keyboard(page, dashboard, fill
         expect(page.locator(".row.open")).to_be_in_viewport()
 
     page.goto(f"{dashboard.url}/run?id=session")
-    expect(page.locator(".message.person .text")).to_have_text(["The totals are wrong.", "Then fix it."])
+    expect(page.locator(".turn .person .text")).to_have_text(["The totals are wrong.", "Then fix it."])
     boxes = [call.bounding_box() for call in page.locator("[data-step='4'] .call").all()]
     assert (len({box["x"] for box in boxes}), len({box["y"] for box in boxes})) == (3, 1)
 

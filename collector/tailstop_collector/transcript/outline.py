@@ -160,7 +160,7 @@ class Outline:
                 own = step
             if isinstance(event, Step):
                 step.node, step.cost_nanos, step.failed = next(step_nodes), event.cost_nanos, event.failed
-                step.key = hash(("failed", event.model)) if event.failed else event.reply or None
+                step.key = _step_key(event)
             elif steps:
                 self._add_call(_asker(own, steps[-1]), event, next(tool_nodes, None))
             else:  # it came before any step, and stands with the first
@@ -201,6 +201,13 @@ def _key(call: ToolCall) -> int | None:
     if call.result and (call.failed or call.arguments):
         return hash((call.tool, 0 if call.failed else call.arguments, call.result))
     return None
+
+
+def _step_key(step: Step) -> int | None:
+    """The same answer to another question is no repeat."""
+    if step.failed:
+        return hash(("failed", step.model))
+    return hash((step.user_message, step.reply)) if step.reply else None
 
 
 def _asker(own: OutlineStep | None, latest: OutlineStep) -> OutlineStep:

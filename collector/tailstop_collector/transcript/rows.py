@@ -155,7 +155,9 @@ class RowReader:
                 if told[1] and (len(alike) == 1 or not own.arguments):  # a library may wrap what the model wrote
                     own.arguments = told[1]
             result = own.result or (own.error if made.failed else "")
-            calls.append(self._timed(self._call(made.event.tool, own.arguments, result, whole), made))
+            calls.append(call := self._timed(self._call(made.event.tool, own.arguments, result, whole), made))
+            if call.result_chars is None and own.result:
+                call.result_chars = len(own.result)
         return calls + [self._call(*one, whole) for one in waiting]  # asked for, with no sign that they ran
 
     def _call(self, tool: str, arguments: str, result: str, whole: bool) -> Call:

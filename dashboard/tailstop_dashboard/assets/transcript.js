@@ -134,7 +134,7 @@ function stepRow(row, before, view, headed) {
     "div",
     "body",
     tags.length > 0 && el("div", "tags", tags),
-    headed ? [] : row.messages.map((one) => message(one, open, view.search)),
+    headed ? [] : row.messages.map((one) => message(one, open, view.search, one.role === "user")),
     row.error && el("div", "error", marked(`The model call failed: ${row.error}`, view.search)),
     open ? labelled("assistant", whole("text", row.reply.text, view.search)) : preview("reply", row.reply, view.search),
     calls.length > 0 && el("div", `calls ${row.parallel && !open ? "parallel" : ""}`, calls),

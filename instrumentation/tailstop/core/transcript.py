@@ -40,11 +40,10 @@ class Call(Struct, kw_only=True):
 
     @property
     def figures(self) -> list[str]:
-        size = self.result.chars if self.result_chars is None else self.result_chars
         told = [
             "failed" * self.failed,
             f"as in step {self.repeats_step:,}" * bool(self.repeats_step),
-            f"{short(size)} chars" * bool(size),
+            f"{short(self.result_chars)} chars" * bool(self.result_chars),
             money(self.cost_usd) * bool(self.cost_usd),
             duration(self.seconds) * (self.seconds >= 0.0005),
         ]
