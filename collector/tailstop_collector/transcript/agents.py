@@ -11,6 +11,7 @@ from msgspec import Struct
 
 from tailstop.core.events import NANOS_PER_USD, Mark
 from tailstop.core.transcript import Agent
+from tailstop_collector.runs.dedupe import Node
 from tailstop_collector.transcript.outline import Lane, Outline, OutlineStep
 
 MAX_AGENTS = 60
@@ -80,10 +81,19 @@ def _workers(outline: Outline) -> tuple[list[Worker], list[tuple[str, str]]]:
 
     see(outline.marks.get(0, []))
     for step in outline.steps:
+        if step.node and step.lane not in workers and step.lane[1] not in enclosing:  # it has no span of its own
+            enclosing[step.lane[1]] = _agent_above(step.node, step.lane[1])
         seen(step.lane, step.event.depth).steps.append(step)
         if step.number in outline.marks:
             see(outline.marks[step.number])
     return _without_idle(list(workers.values())), handoffs
+
+
+def _agent_above(node: Node, own: str) -> str:
+    """The id of the nearest agent's span around this one, unless that is its own worker."""
+    while node.above and node.record.kind != "agent":
+        node = node.above
+    return node.record.span_id if node.record.kind == "agent" and node.record.span_id != own else "-"
 
 
 def _without_idle(workers: list[Worker]) -> list[Worker]:

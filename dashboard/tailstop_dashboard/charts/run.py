@@ -167,7 +167,8 @@ def waterfall(bars: pl.DataFrame) -> alt.LayerChart:
         tooltip=tooltips(lane="Agent", step="Step", name="Call", calls="Calls", took="Took", cost="Cost"),
     )
     click = alt.selection_point("click", fields=["step"])
-    return layers(boxes.add_params(click), height=max(len(lanes) * bars["slot"].n_unique() * SLOT_PIXELS, 64) + 70)
+    lane_pixels = max(bars["slot"].n_unique(), 2) * SLOT_PIXELS
+    return layers(boxes.add_params(click), height=max(len(lanes) * lane_pixels, 64) + 70)
 
 
 def move_graph(moves: pl.DataFrame) -> alt.LayerChart:
