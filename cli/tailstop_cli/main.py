@@ -17,6 +17,7 @@ COMMANDS = {
     "show": ["show"],
     "control": ["kill", "resume", "approvals", "approve", "deny"],
     "data": ["import", "export", "sql", "backup", "delete", "reprice", "move"],
+    "coding_clis": ["connect", "hook"],
     "spend": ["spend"],
     "compare": ["compare"],
     "rules": ["rules"],

@@ -8,6 +8,7 @@ from tailstop.core.events import Mark
 from tailstop.core.policies import State, ToolPolicy
 from tailstop.core.tokens import Token
 from tailstop.ledger import (
+    AddNextStep,
     AddToken,
     Admit,
     Alerts,
@@ -33,6 +34,7 @@ from tailstop.ledger import (
     FollowThread,
     ForGuards,
     GetRuns,
+    Hook,
     Kill,
     LoadCheckpoint,
     Move,
@@ -44,6 +46,7 @@ from tailstop.ledger import (
     Publish,
     Recall,
     Redeliver,
+    Refusal,
     Resume,
     ResumeRule,
     RevokeToken,
@@ -112,6 +115,10 @@ OPERATIONS = {
     "FollowThread": FollowThread("thread", run(), resumes=True),
     "ForGuards": ForGuards(),
     "GetRuns": GetRuns(["run"]),
+    "Hook after a tool": Hook(run("session"), "after", tool_call(), "call"),
+    "Hook before a tool": Hook(run("session"), "before", tool_call(), "call"),
+    "Hook of a prompt": Hook(run("killed"), "prompt"),
+    "AddNextStep": AddNextStep(Refusal("killed", "manual", "why", killed=True)),
     "Kill": Kill("run"),
     "LoadCheckpoint": LoadCheckpoint("run"),
     "Move": Move(run(), STATES, "act", 3),

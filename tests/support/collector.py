@@ -57,7 +57,9 @@ class Collector:
         return response.json()
 
     def send(self, body, content_type="application/x-protobuf", signal="traces"):
-        response = self.request("POST", f"/v1/{signal}", body=body, headers={"Content-Type": content_type})
+        response = self.request(
+            "POST", f"/v1/{signal}", body=body, headers=self.http.headers | {"Content-Type": content_type}
+        )
         assert response.status == 200, response.data
 
     def _ready(self):

@@ -2,6 +2,7 @@
 
 import os
 import shutil
+import subprocess
 from pathlib import Path
 
 import pytest
@@ -31,3 +32,12 @@ def shared(name):
     if not (SHARED / name).exists():
         pytest.skip(f"needs ../shared/{name}")
     return SHARED / name
+
+
+def no_network():
+    """The start of a command that runs in a network namespace of its own."""
+    program("ip")
+    isolated = [program("unshare"), "--map-root-user", "--net"]
+    if subprocess.run([*isolated, "true"]).returncode:
+        pytest.skip("needs a network namespace")
+    return isolated

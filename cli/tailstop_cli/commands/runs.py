@@ -6,7 +6,7 @@ import click
 import msgspec
 
 from tailstop.client import Client
-from tailstop.core.format import cost_of, count, duration, marked_money, percent, plural, status_of
+from tailstop.core.format import cost_of, count, duration, marked_money, money, percent, plural, status_of
 from tailstop.core.runs import RunSummary
 from tailstop_cli.options import json_option, selection_options
 from tailstop_cli.terminal import print_json, print_table
@@ -54,6 +54,9 @@ def report(as_json: bool, **query: Any) -> None:
     print_table(["steps", ">runs", *headings, ">loops", ">ceilings", ">escalated"], map(_steps_row, tails))
     click.echo()
     print_table(["cost", ">total", ">mean", *headings, ">variance"], map(_cost_row, tails))
+    if overall["notional_usd"]:
+        billed, notional = money(overall["billed_usd"]), money(overall["notional_usd"])
+        click.echo(f"\n{billed} is billed. The other {notional} is notional, since subscriptions cover it.")
     if overall["estimated_runs"]:
         click.echo(f"\n~ The cost of {plural(overall['estimated_runs'], 'run')} is partly an estimate.")
     return None

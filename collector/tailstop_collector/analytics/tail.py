@@ -37,6 +37,8 @@ class Tail(Struct):
     loop_rate: float
     ceiling_rate: float
     escalation_rate: float
+    notional_usd: float  # the part of the total that subscriptions cover
+    billed_usd: float  # the rest
 
 
 class TaskTail(Tail):
@@ -56,6 +58,7 @@ FIGURES = """
     quantile_disc(seconds, [0.5, 0.95, 0.99, 1.0]) AS seconds_spread,
     quantile_disc(cost_usd, [0.5, 0.95, 0.99, 1.0]) AS cost_spread,
     CAST(coalesce(sum(cost_nanos), 0) AS DOUBLE) AS total_nanos,
+    CAST(coalesce(sum(cost_nanos) FILTER (labels['billing'] = 'subscription'), 0) AS DOUBLE) AS notional_nanos,
     var_samp(cost_usd) AS cost_variance
 """
 
@@ -93,4 +96,6 @@ def _tail(row: dict[str, Any]) -> Tail:
         loop_rate=row["loop_count"] / max(runs, 1),
         ceiling_rate=row["ceiling_count"] / max(runs, 1),
         escalation_rate=row["escalation_count"] / max(runs, 1),
+        notional_usd=row["notional_nanos"] / NANOS_PER_USD,
+        billed_usd=(row["total_nanos"] - row["notional_nanos"]) / NANOS_PER_USD,
     )

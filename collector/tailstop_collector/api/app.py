@@ -22,6 +22,8 @@ from tailstop_collector.api import (
     control,
     data,
     health,
+    hook,
+    jobs,
     ledger,
     limits,
     metrics,
@@ -68,7 +70,22 @@ def build_app(collector: Collector, access: Access) -> FastAPI:
     app.include_router(metrics.router)
     app.include_router(runs.escaped, prefix=roles.PREFIX)
     # A run's id may hold slashes, so `runs` goes last: its route for one run would swallow any after it.
-    for module in (charts, compare, config, control, data, ledger, limits, rules, spend, tokens, transcript, runs):
+    for module in (
+        charts,
+        compare,
+        config,
+        control,
+        data,
+        hook,
+        jobs,
+        ledger,
+        limits,
+        rules,
+        spend,
+        tokens,
+        transcript,
+        runs,
+    ):
         app.include_router(module.router, prefix=roles.PREFIX)
     for kind in (TailstopError, RequestValidationError, HTTPException):
         app.add_exception_handler(kind, _explain)

@@ -21,7 +21,13 @@ PREFIX = "/api/v1"
 NOTE_SECONDS = 2
 
 OTLP_ROUTES = {"POST /v1/traces", "POST /v1/logs", "POST /v1/metrics"}
-AGENTS_ROUTES = {*OTLP_ROUTES, "GET /me"}
+JOB_ROUTES = {
+    "GET /runs/{run_id}/status",
+    "POST /runs/{run_id}/end",
+    "POST /runs/{run_id}/outcome",
+    "POST /runs/{run_id}/progress",
+}
+AGENTS_ROUTES = {*OTLP_ROUTES, *JOB_ROUTES, "GET /me", "POST /hook"}
 OWNERS_ROUTES = {
     "GET /runs",
     "GET /runs/{run_id}",
@@ -31,7 +37,6 @@ OWNERS_ROUTES = {
     "GET /runs/{run_id}/spend",
     "GET /runs/{run_id}/context",
     "POST /runs/{run_id}/kill",
-    "POST /runs/{run_id}/outcome",
 }
 ADMINS_READS = {"GET /tokens", "GET /runs/{run_id}/snapshot"}  # a snapshot has text even where none is captured
 READERS_POSTS = {
@@ -54,11 +59,9 @@ async def check_role(request: Request) -> None:
     route = route_of(request)
     if caller.role == "reader" and _only_reads(route) and route not in ADMINS_READS:
         return
-    if caller.role == "agent" and route in AGENTS_ROUTES:
-        return
-    if not (caller.owner and route in OWNERS_ROUTES):
+    if not (caller.role == "agent" and route in AGENTS_ROUTES) and not (caller.owner and route in OWNERS_ROUTES):
         raise role_refused(caller)
-    if "run_id" in request.path_params:
+    if caller.owner and "run_id" in request.path_params:
         await run_in_threadpool(_check_owner, request.app.state.collector, request.path_params["run_id"], caller.owner)
 
 

@@ -9,10 +9,10 @@ from msgspec import Struct
 from starlette.routing import Match
 from starlette.types import Scope
 
-from tailstop.core.runs import Outcome, RunSummary, SpanDetail, TrajectoryEntry
+from tailstop.core.runs import RunSummary, SpanDetail, TrajectoryEntry
 from tailstop.errors import TailstopError
 from tailstop_collector.analytics.tail import Tail, tail, tails_by_task
-from tailstop_collector.api.plumbing import NotFound, Parts, Selected, answer, body_of, returns
+from tailstop_collector.api.plumbing import NotFound, Parts, Selected, answer, returns
 from tailstop_collector.collector import Collector
 
 router = APIRouter(tags=["runs"])
@@ -34,10 +34,6 @@ class RunPage(Struct):
 class StepPage(Struct):
     total: int
     steps: list[TrajectoryEntry]
-
-
-class NewOutcome(Struct, forbid_unknown_fields=True):
-    outcome: Outcome | None  # null takes back what a person has said
 
 
 def find(parts: Collector, run_id: str) -> RunSummary:
@@ -97,12 +93,6 @@ def get_span(parts: Parts, run_id: str, span_id: str) -> Response:
     if (span := parts.store.span(run_id, span_id)) is None:
         raise NotFound(f'run "{run_id}" has no span "{span_id}"')
     return answer(span)
-
-
-@router.post("/runs/{run_id:path}/outcome", openapi_extra=returns(RunSummary, takes=NewOutcome))
-def set_outcome(parts: Parts, run_id: str, body: Annotated[NewOutcome, body_of(NewOutcome)]) -> Response:
-    parts.writer.set_outcome(find(parts, run_id).id, body.outcome)
-    return answer(find(parts, run_id))
 
 
 @router.get("/runs/{run_id:path}", openapi_extra=returns(RunSummary))

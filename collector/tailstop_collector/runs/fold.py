@@ -90,6 +90,7 @@ class Fold(Struct, array_like=True):
             now.kill_rules = ()
             if restart.rule:
                 now.facts.resume(restart.rule, restart.stopped_ns)
+                now.facts.turns.end()
             now.restarts += 1
 
 

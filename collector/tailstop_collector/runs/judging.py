@@ -52,17 +52,21 @@ class Judging:
         if real and verdict.action == "kill" and (memo.kill or run.killable):
             if not memo.kill:
                 self._kill(run, verdict)
-            return
+            if memo.kill:
+                return
         new = memo.flag(Flag(verdict.rule, verdict.action, verdict.reason, verdict.step, verdict.shadow))
         if new and real and verdict.action == "alert" and memo.live:
             self._ledger.do(Notify(run.info(), verdict.rule, verdict.reason, verdict.step, notify=verdict.notify))
 
     def charge(self, runs: Iterable[Tracked]) -> None:
-        """Tells the budgets that many runs share what these have spent in all."""
-        if self._meter.has_shared_budgets:
-            totals = [Total(run.info(), run.spent(), run.heard_ns) for run in runs if run.memo.live and not run.guarded]
-            if totals:
-                self._ledger.do(Charge(totals))
+        """Tells the budgets that many runs share, and a session's hook, what these have spent in all."""
+        totals = [
+            Total(run.info(), run.spent(), run.heard_ns, run.summary.by_session)
+            for run in runs
+            if (self._meter.has_shared_budgets or run.summary.by_session) and run.memo.live and not run.guarded
+        ]
+        if totals:
+            self._ledger.do(Charge(totals))
 
     def _observed(self, memo: Memo, info: RunInfo, killable: bool) -> ObservedRun:
         def wanted(name: str, kills: bool) -> bool:
@@ -88,4 +92,5 @@ class Judging:
             loop=verdict.loop,
             breach=verdict.breach,
         )
-        run.memo.kill = kill_of(self._ledger.do(run.describe(kill)))
+        if (refusal := self._ledger.do(run.describe(kill))).killed:  # else the run's hook decides
+            run.memo.kill = kill_of(refusal)

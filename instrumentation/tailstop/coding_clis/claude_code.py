@@ -1,12 +1,14 @@
-"""Claude Code: its telemetry, its headers and its session logs.
+"""Claude Code: its telemetry, its headers, its session logs and its hook.
 
 A log has one line for each block of a reply, and each repeats the reply's id and its usage so far. A subagent has a
 file of its own, or in early versions lines among its parent's. A fork copies its parent's lines, with their `uuid`.
 """
 
+import re
 from collections.abc import Mapping
 from functools import lru_cache
 from pathlib import Path
+from typing import Any
 
 from tailstop.coding_clis.session_log import (
     Line,
@@ -19,7 +21,18 @@ from tailstop.coding_clis.session_log import (
     text_of,
     time_of,
 )
-from tailstop.coding_clis.types import Attributes, CodingCli, Role, Telemetry
+from tailstop.coding_clis.types import (
+    Attributes,
+    CodingCli,
+    Connection,
+    Hooks,
+    Role,
+    Settings,
+    Telemetry,
+    deny_tool,
+    stop_turn,
+)
+from tailstop.core.attributes import SUBSCRIPTION
 from tailstop.core.values import count_of, name_of
 
 _PREFIX = "claude_code."
@@ -173,6 +186,66 @@ def _wrote(line: Line) -> bool:
     return "type" in line and "payload" not in line and ("sessionId" in line or "leafUuid" in line)
 
 
+_REMINDER = re.compile(r"<system-reminder>.*?(?:</system-reminder>|\Z)", re.DOTALL)
+
+
+def _is_prompt(text: str) -> bool:
+    text = _REMINDER.sub("", text).strip()
+    return bool(text) and not text.startswith("<task-notification>")
+
+
+def _sent(headers: Mapping[str, str]) -> bool:
+    """The Claude Agent SDK runs the same program, with nobody at it."""
+    agent = headers.get("user-agent", "")
+    return agent.startswith("claude-cli/") and "sdk-ts" not in agent and "sdk-py" not in agent
+
+
+def _outcome(line: Line) -> tuple[Any, bool]:
+    if "error" in line:
+        return line["error"], not line.get("is_interrupt")
+    match line.get("tool_response"):
+        case {"stdout": str(out), "stderr": str(err)}:
+            return out + err, False
+        case {"structuredPatch": _}:  # the model gets only a receipt
+            return "The file has been updated successfully.", False
+        case other:
+            return other, False
+
+
+def _stop(event: str, message: str) -> Line:
+    """Ending the turn does not by itself keep the tool from running."""
+    return stop_turn(event, message) | (deny_tool(event, message) if event == "PreToolUse" else {})
+
+
+def _telemetry_settings(to: Connection) -> Settings:
+    """The variables are those for logs alone, so that metrics and traces go where they went before."""
+    variables = {
+        "CLAUDE_CODE_ENABLE_TELEMETRY": "1",
+        "OTEL_LOGS_EXPORTER": "otlp",
+        "OTEL_EXPORTER_OTLP_LOGS_PROTOCOL": "http/protobuf",
+        "OTEL_EXPORTER_OTLP_LOGS_ENDPOINT": f"{to.url}/v1/logs",
+        "OTEL_LOGS_EXPORT_INTERVAL": "1000",  # milliseconds, by which a budget lags
+    }
+    if to.token:
+        variables["OTEL_EXPORTER_OTLP_LOGS_HEADERS"] = f"Authorization=Bearer {to.token}"
+    if to.subscription:  # its telemetry does not say so
+        variables["OTEL_RESOURCE_ATTRIBUTES"] = ",".join(map("=".join, SUBSCRIPTION.items()))
+    return {("env", name): value for name, value in variables.items()}
+
+
+_HOOKS = Hooks(
+    file="settings.json",
+    events={
+        "UserPromptSubmit": "prompt",
+        "PreToolUse": "before",
+        "PostToolUse": "after",
+        "PostToolUseFailure": "after",
+    },
+    timeout=5,
+    outcome=_outcome,
+    stop=_stop,
+)
+
 CLI = CodingCli(
     name="claude",
     title="Claude Code",
@@ -185,4 +258,11 @@ CLI = CodingCli(
     logs_pattern="*/*.jsonl",
     wrote=_wrote,
     reader=_Reader,
+    task="claude-code",
+    sent=_sent,
+    on_subscription=lambda headers: "oauth-" in headers.get("anthropic-beta", ""),
+    is_prompt=_is_prompt,
+    hooks=_HOOKS,
+    telemetry_file="settings.json",
+    telemetry_settings=_telemetry_settings,
 )

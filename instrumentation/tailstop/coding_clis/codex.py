@@ -1,4 +1,4 @@
-"""Codex: its telemetry, its headers and its session logs.
+"""Codex: its telemetry, its headers, its session logs and its hook.
 
 In telemetry a subagent has a conversation id of its own, and only the result of `spawn_agent` ties it to its parent.
 Its spans repeat the counts of its log events, so only those are read.
@@ -26,7 +26,19 @@ from tailstop.coding_clis.session_log import (
     text_of,
     time_of,
 )
-from tailstop.coding_clis.types import SPAWNED, Attributes, CodingCli, Role, Telemetry
+from tailstop.coding_clis.types import (
+    SPAWNED,
+    Attributes,
+    CodingCli,
+    Connection,
+    Hooks,
+    Role,
+    Settings,
+    Telemetry,
+    deny_tool,
+    stop_turn,
+)
+from tailstop.core.attributes import SUBSCRIPTION
 from tailstop.core.values import count_of, name_of, parsed
 
 _PREFIX = "codex."
@@ -66,6 +78,8 @@ def _restate(name: str, attributes: Attributes) -> Attributes:
     found: Attributes = {"error.type": "error"} if failed else {}
     if attributes.get("tool_name") == "spawn_agent" and isinstance(result := parsed(attributes.get("output")), dict):
         found[SPAWNED] = name_of(result.get("agent_id"))
+    if name_of(attributes.get("auth_mode")).lower() == "chatgpt":
+        found |= SUBSCRIPTION
     return found
 
 
@@ -222,6 +236,34 @@ def _in_openais_shape(usage: Line) -> dict[str, Any]:
     }
 
 
+# How user messages start that no person typed.
+_NOT_PROMPTS = ("<subagent_notification>", "<environment_context>", "<turn_aborted>")
+
+
+def _stop(event: str, message: str) -> Line:
+    """A hook can refuse a prompt or a tool call, but cannot end a turn. So the model is asked to."""
+    for_model = f"{message}\nNo tool will run now. Make no more calls: end your turn and show the user this message."
+    if event == "PreToolUse":
+        return deny_tool(event, for_model)
+    return stop_turn(event, for_model if event == "PostToolUse" else message)
+
+
+def _telemetry_settings(to: Connection) -> Settings:
+    exporter: dict[str, Any] = {"endpoint": f"{to.url}/v1/logs", "protocol": "binary"}
+    if to.token:
+        exporter["headers"] = {"Authorization": f"Bearer {to.token}"}
+    return {("otel", "exporter"): {"otlp-http": exporter}}
+
+
+_HOOKS = Hooks(
+    file="hooks.json",
+    events={"UserPromptSubmit": "prompt", "PreToolUse": "before", "PostToolUse": "after"},
+    mark="turn_id",
+    timeout=5,
+    outcome=lambda line: (line.get("tool_response"), _command_failed(line.get("tool_response"))),
+    stop=_stop,
+)
+
 CLI = CodingCli(
     name="codex",
     title="Codex",
@@ -234,4 +276,12 @@ CLI = CodingCli(
     logs_pattern="**/rollout-*.jsonl*",
     wrote=lambda line: line.get("type") in ("session_meta", "turn_context", "response_item") and "payload" in line,
     reader=_Reader,
+    task="codex",
+    sent=lambda headers: headers.get("originator", "").startswith("codex") and "sdk" not in headers["originator"],
+    on_subscription=lambda headers: "chatgpt-account-id" in headers,
+    is_prompt=lambda text: bool(text.strip()) and not text.lstrip().startswith(_NOT_PROMPTS),
+    hooks=_HOOKS,
+    telemetry_file="config.toml",
+    telemetry_settings=_telemetry_settings,
+    left_to_do=lambda to: "Codex runs a new hook only once you have trusted it: start Codex and type /hooks.",
 )

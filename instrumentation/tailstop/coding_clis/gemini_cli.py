@@ -1,4 +1,4 @@
-"""Gemini CLI: its telemetry and its session logs. Its model calls have no header that names a session.
+"""Gemini CLI: its telemetry, its session logs and its hook. Its model calls have no header that names a session.
 
 Its log events have the whole counts. Its spans have the content, and an output count that leaves out the thoughts.
 
@@ -12,7 +12,8 @@ from pathlib import Path
 from typing import Any
 
 from tailstop.coding_clis.session_log import Line, LogReader, Speaker, Thread, project_of, text_of, time_of
-from tailstop.coding_clis.types import SUBAGENT, Attributes, CodingCli, Role, Telemetry
+from tailstop.coding_clis.types import SUBAGENT, Attributes, CodingCli, Connection, Hooks, Role, Settings, Telemetry
+from tailstop.core.attributes import SUBSCRIPTION
 from tailstop.core.values import count_of, name_of, parsed
 
 _PREFIX = "gemini_cli."
@@ -59,6 +60,8 @@ def _restate_event(name: str, attributes: Attributes) -> Attributes:
     refused = name.endswith(".api_error") or name_of(attributes.get("success")) == "false"
     if refused or _command_failed(parsed(attributes.get("metadata"))):
         found["error.type"] = name_of(attributes.get("error_type")) or "error"
+    if attributes.get("auth_type") == "oauth-personal":
+        found |= SUBSCRIPTION
     return found | _subagent(attributes.get("prompt_id"))
 
 
@@ -199,6 +202,36 @@ def _wrote(line: Line) -> bool:
     return "projectHash" in line and "sessionId" in line
 
 
+def _outcome(line: Line) -> tuple[Any, bool]:
+    if not isinstance(response := line.get("tool_response"), dict):
+        return response, False
+    result = response.get("llmContent")
+    exited = line.get("tool_name") == "run_shell_command" and _EXIT_CODE.search(text_of(result)[-300:])
+    return result, bool(response.get("error") or exited)
+
+
+def _telemetry_settings(to: Connection) -> Settings:
+    settings = {"enabled": True, "target": "local", "otlpEndpoint": to.url, "otlpProtocol": "http", "logPrompts": False}
+    return {("telemetry", name): value for name, value in settings.items()}
+
+
+def _left_to_do(to: Connection) -> str:
+    if not to.token:
+        return ""
+    return (
+        "Gemini CLI's settings cannot hold a token for its telemetry. Put this in your shell's profile:\n"
+        '  export OTEL_EXPORTER_OTLP_HEADERS="Authorization=Bearer $TAILSTOP_TOKEN"'
+    )
+
+
+_HOOKS = Hooks(
+    file="settings.json",
+    events={"BeforeAgent": "prompt", "BeforeTool": "before", "AfterTool": "after"},
+    mark="timestamp",
+    timeout=5000,
+    outcome=_outcome,
+)
+
 CLI = CodingCli(
     name="gemini",
     title="Gemini CLI",
@@ -210,4 +243,11 @@ CLI = CodingCli(
     logs_pattern="*/chats/session-*.json*",
     wrote=_wrote,
     reader=_Reader,
+    task="gemini-cli",
+    sent=lambda headers: headers.get("user-agent", "").startswith("GeminiCLI"),
+    is_prompt=lambda text: bool(text.strip()) and not text.startswith("System: "),
+    hooks=_HOOKS,
+    telemetry_file="settings.json",
+    telemetry_settings=_telemetry_settings,
+    left_to_do=_left_to_do,
 )

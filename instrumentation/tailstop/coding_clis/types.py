@@ -8,9 +8,12 @@ from typing import Any, Literal
 from msgspec import Struct
 
 from tailstop.coding_clis.session_log import Line, LogReader
+from tailstop.core.values import name_of
 
 Attributes = dict[str, Any]
 Role = Literal["step", "tool", "agent", "other"]
+Moment = Literal["prompt", "before", "after"]  # the last two are of a tool call
+Settings = dict[tuple[str, ...], Any]  # each value by the keys that lead to it
 
 # Attributes that `Telemetry.restate` may add, beside those of the GenAI conventions.
 SUBAGENT = "tailstop.cli.subagent"  # the id of the subagent that made the call
@@ -29,6 +32,47 @@ class Telemetry(Struct, frozen=True, kw_only=True):
     partial_usage: bool = False  # its counts are known to fall short
 
 
+class HookEvent(Struct, frozen=True, kw_only=True):
+    """What a CLI has told its hook."""
+
+    moment: Moment
+    session: str
+    worker: str = ""  # empty for the main agent
+    tool: str = ""
+    call_id: str = ""
+    arguments: Any = None
+    result: Any = None
+    failed: bool = False
+
+
+class Connection(Struct, frozen=True, kw_only=True):
+    """How a CLI is to reach a collector."""
+
+    url: str
+    token: str
+    subscription: bool = False
+
+
+def stop_turn(event: str, message: str) -> Line:
+    return {"continue": False, "stopReason": message}
+
+
+def deny_tool(event: str, reason: str) -> Line:
+    denial = {"hookEventName": event, "permissionDecision": "deny", "permissionDecisionReason": reason}
+    return {"hookSpecificOutput": denial}
+
+
+class Hooks(Struct, frozen=True, kw_only=True):
+    """A CLI's hooks. All three list them alike in a JSON file, and give a hook one JSON object on standard input."""
+
+    file: str  # in the settings folder
+    events: Mapping[str, Moment]  # by the CLI's names
+    mark: str = ""  # a field that only this CLI's events have
+    timeout: int  # in the CLI's unit
+    outcome: Callable[[Line], tuple[Any, bool]]  # a finished tool call's result, and whether it failed
+    stop: Callable[[str, str], Line] = stop_turn  # the answer that refuses, given the event's name and the message
+
+
 class CodingCli(Struct, frozen=True, kw_only=True):
     name: str  # its command
     title: str
@@ -43,6 +87,34 @@ class CodingCli(Struct, frozen=True, kw_only=True):
     logs_pattern: str  # inside that
     wrote: Callable[[Line], bool]  # whether a line shows that a file is one of its session logs
     reader: Callable[[Path], LogReader]
+    task: str  # the usual name of its service
+    sent: Callable[[Mapping[str, str]], bool]  # whether a model call with these headers is from a person's session
+    on_subscription: Callable[[Mapping[str, str]], bool] = lambda headers: False
+    is_prompt: Callable[[str], bool]  # whether a person wrote some of this user message
+    hooks: Hooks
+    telemetry_file: str  # in the settings folder
+    telemetry_settings: Callable[[Connection], Settings]
+    left_to_do: Callable[[Connection], str] = lambda connection: ""  # what no settings file can do for the user
+
+    def hook_event(self, line: Line) -> HookEvent | None:
+        """None for an event that says nothing to Tailstop."""
+        moment = self.hooks.events.get(name_of(line.get("hook_event_name")))
+        worker, prompt = name_of(line.get("agent_id")), line.get("prompt")
+        if not moment or not (session := name_of(line.get("session_id"))):
+            return None
+        if moment == "prompt" and (worker or not self.is_prompt(prompt if isinstance(prompt, str) else "")):
+            return None
+        result, failed = self.hooks.outcome(line) if moment == "after" else (None, False)
+        return HookEvent(
+            moment=moment,
+            session=session,
+            worker=worker,
+            tool=name_of(line.get("tool_name")),
+            call_id=name_of(line.get("tool_use_id")),
+            arguments=line.get("tool_input"),
+            result=result,
+            failed=failed,
+        )
 
     def settings_path(self) -> Path:
         if not (moved := os.environ.get(self.folder_variable)):

@@ -173,6 +173,7 @@ class Breach(Struct, array_like=True, gc=False):
     account: str
     measure: Measure
     limit: int
+    for_turn: bool = False  # the next turn has a higher limit
 
 
 class Overrun(Struct, gc=False):
@@ -193,7 +194,9 @@ class Overrun(Struct, gc=False):
     @property
     def breach(self) -> Breach:
         limit = self.applied.limit
-        return Breach(limit.name, self.applied.key, self.measure, getattr(limit, self.measure))
+        counts_turn = limit.turn_start is None or getattr(limit.turn_start, self.measure) > 0
+        for_turn = limit.backstop and counts_turn and self.measure != "time_ns"
+        return Breach(limit.name, self.applied.key, self.measure, getattr(limit, self.measure), for_turn)
 
 
 class SharedBudget(Struct, gc=False):

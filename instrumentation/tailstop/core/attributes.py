@@ -6,6 +6,9 @@ TASK = "tailstop.task"
 OUTCOME = "tailstop.run.outcome"
 ESCALATED = "tailstop.run.escalated"  # the reason
 LABEL = "tailstop.label."  # followed by the label's name
+# The label of a run whose dollars are notional, since a subscription covers them, and the same as an attribute.
+SUBSCRIPTION_LABEL = {"billing": "subscription"}
+SUBSCRIPTION = {LABEL + name: value for name, value in SUBSCRIPTION_LABEL.items()}
 GUARD = "tailstop.guard"  # sdk, gateway or mcp; on every span that a guard writes
 BOUNDARY = "tailstop.run.boundary"  # "start" on a span of no length, "end" on the run's own span
 COPY = "tailstop.copy"  # on a copy for the application's own backend; the collector has the original

@@ -16,8 +16,10 @@ class Refusal(Struct, gc=False, omit_defaults=True):
     # A guard adds these two for the application. They never reach the ledger.
     last_answer: str | None = None
     snapshot: str | None = None
+    next_step: str = ""  # for a person at a coding CLI: how to go on, and a link to the run
 
     @property
     def message(self) -> str:
         stopped = f"stopped run {self.run_id}" if self.killed else "refused this call"
-        return f"Tailstop {stopped} ({self.rule}): {self.reason}"
+        message = f"Tailstop {stopped} ({self.rule}): {self.reason}"
+        return f"{message.rstrip('.')}. {self.next_step}" if self.next_step else message

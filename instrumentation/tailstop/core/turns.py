@@ -25,6 +25,10 @@ class Turns(Struct, array_like=True, gc=False):
         """Whether the next step can be expected to begin a turn."""
         return self.answered and self.uses_tools and not self.ran_on
 
+    def end(self) -> None:
+        """The turn was cut short, so the next user message begins another."""
+        self.answered, self.uses_tools, self.ran_on = True, True, False
+
     def begins(self, event: Event) -> bool:
         """Takes in the event, and says whether it is the first step of a turn after the first."""
         outermost = self.depth is None or event.depth <= self.depth

@@ -27,10 +27,10 @@ LONGEST_CACHED_TEXT = 200
 
 def encode(lines: bytes) -> bytes:
     """A segment as the body of an ExportTraceServiceRequest."""
-    return _request(*spool.parse(lines))
+    return request_of(*spool.parse(lines))
 
 
-def _request(resource: dict[str, Any], spans: list[Span]) -> bytes:
+def request_of(resource: dict[str, Any], spans: list[Span]) -> bytes:
     request = trace_pb2.TracesData()
     group = request.resource_spans.add()
     for key, value in resource.items():
@@ -65,7 +65,7 @@ class Sender:
         return False
 
     def _post(self, http: HttpClient, resource: dict[str, Any], spans: list[Span]) -> bool:
-        body, headers = _request(resource, spans), {}
+        body, headers = request_of(resource, spans), {}
         if len(body) > GZIP_ABOVE_BYTES:
             body, headers = gzip.compress(body, 1), {"Content-Encoding": "gzip"}
         response, data = http.post("/v1/traces", body, TIMEOUT_SECONDS, headers)

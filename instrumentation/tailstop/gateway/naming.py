@@ -9,6 +9,7 @@ from multidict import MultiMapping
 
 from tailstop.access import Denied
 from tailstop.coding_clis import CLIS
+from tailstop.core.attributes import SUBSCRIPTION_LABEL
 from tailstop.core.identity import MAX_LABELS, RESERVED_LABELS
 from tailstop.core.tokens import Token, foreign_run
 from tailstop.gateway.addresses import CEILINGS, NAMES
@@ -31,17 +32,20 @@ def scope_of(in_path: dict[str, str], headers: MultiMapping[str]) -> Scope:
     session = said.get("session") or next(filter(None, map(headers.get, SESSION_HEADERS)), "")
     worker, depth = _worker(headers, session)
     agent = _name("agent", said.get("agent", "subagent" if worker else ""))
+    cli = next((cli for cli in CLIS if cli.sent(headers)), None)
+    billing = SUBSCRIPTION_LABEL if cli and cli.on_subscription(headers) else {}
     run = RunInfo(
         id=_name("run", said.get("run", "")),
         task=_name("task", said.get("task", "")),
         session=_name("session", session) or None,
-        labels=_labels(in_headers.get("labels")) | _labels(in_path.get("labels")),
+        labels=_labels(in_headers.get("labels")) | _labels(in_path.get("labels")) | billing,
         ceilings=Ceilings() if said.keys().isdisjoint(CEILINGS) else _lowest(in_path, in_headers),
         lower_only=True,
     )
     agents = [Agent(agent, _name("worker", worker))] if agent else []
     state, blocker = _name("state", said.get("state", "")), _name("blocker", said.get("blocker", ""))
-    return Scope(run, agents, depth=max(depth, len(agents)), state=state, blocker=blocker)
+    attended = cli.name if cli and not run.id else ""  # whoever names the run has made it a job
+    return Scope(run, agents, depth=max(depth, len(agents)), state=state, blocker=blocker, cli=attended)
 
 
 def traced_scope_of(in_path: dict[str, str], headers: MultiMapping[str]) -> Scope:

@@ -251,6 +251,9 @@ class Guard:
     def describe_refusal(self, scope: Scope, refusal: Refusal) -> Flow[Refusal]:
         """The ledger's refusal with the run's last answer and, for a kill, the place of its snapshot."""
         memory = self.memory(scope.run.id)
+        if scope.cli:
+            with suppress(TailstopError):  # the ledger may be away
+                refusal = yield ledger.AddNextStep(refusal)
         refusal = structs.replace(refusal, last_answer=memory.last_answer)
         if refusal.killed:
             try:

@@ -12,7 +12,7 @@ from tailstop.export import new_trace_id
 from tailstop.guard.driver import Flow
 from tailstop.guard.scope import Scope
 from tailstop.guard.transcript import UNIQUE_ID_LENGTH, Transcript, key_of, reply_key
-from tailstop.ledger import SESSION_NOTE, Own, Recall, Recalled
+from tailstop.ledger import SESSION_NOTE, Own, Recall, Recalled, session_key
 from tailstop.providers.types import Reply, RequestedCall
 
 ANSWERED = b"answered"  # so the same request is no retry, but the start of another conversation
@@ -22,7 +22,7 @@ def find_run(scope: Scope, transcript: Transcript | None) -> Flow[Scope]:
     """The scope with its run, and with the notes that let the next call of its trace or session find that run."""
     trace, session, now_ns = scope.caller_trace, scope.run.session or scope.connection, time.time_ns()
     trace_key, trace_began_ns = key_of("trace", trace) if trace else 0, now_ns
-    keys = [_session_key(session)] if session else _transcript_keys(transcript)
+    keys = [session_key(session)] if session else _transcript_keys(transcript)
     owner = owner_in(scope.run.labels)
     note = yield from _recall([trace_key, *keys] if trace else keys, owner)
     if trace and note and note.key == trace_key:
@@ -39,7 +39,7 @@ def find_run(scope: Scope, transcript: Transcript | None) -> Flow[Scope]:
     if scope.caller_trace and not scope.connection:
         notes[trace_key] = b"%d" % trace_began_ns
     if run_session and run_id != trace and (session or run_session != run_id):
-        notes[_session_key(run_session)] = SESSION_NOTE
+        notes[session_key(run_session)] = SESSION_NOTE
     if owner:  # another token may have a session or a trace of this name
         run_id = (yield Own(owner, [run_id])).get(run_id, run_id)
     run = structs.replace(scope.run, id=run_id, session=run_session)
@@ -68,10 +68,6 @@ def notes_left(transcript: Transcript, reply: Reply, failed: bool) -> dict[int, 
         return {retry: b""}
     keys = [key_of(transcript.key, reply_key(reply.text, reply.asked)), *_call_keys(reply.asked), transcript.key]
     return dict.fromkeys(keys, b"") | ({} if transcript.earlier else {retry: ANSWERED})
-
-
-def _session_key(session: str) -> int:
-    return key_of("session", session)
 
 
 def held_key(name: str) -> int:

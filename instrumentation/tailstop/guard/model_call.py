@@ -38,6 +38,7 @@ from tailstop.guard.guard import Guard
 from tailstop.guard.plan import ESCALATION, CallPlan, plan_call
 from tailstop.guard.request import ModelRequest
 from tailstop.guard.scope import Scope
+from tailstop.guard.transcript import brings_prompt
 from tailstop.guard.transport import Edits, OpenReply, ReplyStream, Transport, close_connection, sending
 from tailstop.guard.watchdog import Interrupter, next_check_in
 from tailstop.process import in_garbage_collector
@@ -183,6 +184,7 @@ class ModelCall:
             return plan
         admit = plan.admit
         admit.takes_over = takes_over
+        admit.prompted = bool(scope.cli) and brings_prompt(self._request.transcript, scope)
         # The driver hands the operation to the ledger, which runs `Admit.apply` in ledger/calls.py.
         while isinstance(answer := (yield admit), ledger.Wait):
             yield Sleep(answer.seconds)

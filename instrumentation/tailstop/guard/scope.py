@@ -20,6 +20,7 @@ class Scope(Struct, frozen=True, omit_defaults=True):
     trace_id: str = ""  # empty: derived from the run's id
     parent_id: str = ""
     unnamed: bool = False  # nothing opened the run by name, so silence finishes it
+    cli: str = ""  # the coding CLI whose session this is, so that a person is present
 
     # What the guard needs to find and describe the run. None of it outlasts one call.
     sources: tuple[Attributes, ...] = ()  # resources, baggage and spans, weakest first

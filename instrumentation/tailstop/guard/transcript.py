@@ -7,6 +7,7 @@ from collections.abc import Sequence
 from msgspec import Raw, Struct
 from xxhash import xxh3_64_intdigest
 
+from tailstop.coding_clis import BY_NAME
 from tailstop.core import fingerprints
 from tailstop.core.events import ToolCall
 from tailstop.core.tool_dedupe import TRANSCRIPT, Report
@@ -134,6 +135,14 @@ class Transcript:
             return self._wire.message(raw)
         except ValueError:
             return Message("system")
+
+
+def brings_prompt(transcript: Transcript | None, scope: Scope) -> bool:
+    """Whether a person has added to a coding CLI's conversation. Its calls on the side have no earlier reply."""
+    if not transcript or scope.depth or not (transcript.earlier or transcript.request.continues):
+        return False
+    is_prompt = BY_NAME[scope.cli].is_prompt
+    return any(is_prompt(message.text) for message in transcript.tail if message.role in ("user", "tool"))
 
 
 class SeenCall(Struct, gc=False):

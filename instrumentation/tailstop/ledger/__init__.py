@@ -12,12 +12,13 @@ from tailstop.ledger.errors import LedgerUnreachable, NotAllowed, UnknownRun, Wo
 from tailstop.ledger.journal import Checkpoint, FollowThread, LoadCheckpoint, SaveCheckpoint
 from tailstop.ledger.kills import Kill, Resume, ResumeRule
 from tailstop.ledger.maintenance import Erase, ForGuards, Publish, Tick
-from tailstop.ledger.memory import SESSION_NOTE, Recall, Recalled
+from tailstop.ledger.memory import SESSION_NOTE, Recall, Recalled, session_key
 from tailstop.ledger.moves import Move, Origins
 from tailstop.ledger.outbox import CancelDelivery, Deliveries, Delivery, Redeliver, SendTest
 from tailstop.ledger.queries import AccountUse, BudgetUse, Changed, Changes, Figures, Gauges, GetRuns, RunState
 from tailstop.ledger.records import Admitted, Rejected, Resumed, RunStatus, Wait
 from tailstop.ledger.runs import Charge, Check, End, Observe, Start, Total
+from tailstop.ledger.sessions import AddNextStep, Hook, HookAnswer
 from tailstop.ledger.settings import merge_configs
 from tailstop.ledger.tokens import AddToken, Edit, Edits, FindToken, NoteEdit, Own, RevokeToken, Tokens, UnknownToken
 from tailstop.ledger.tool_records import (
@@ -37,6 +38,7 @@ from tailstop.ledger.transaction import Operation
 __all__ = [
     "SESSION_NOTE",
     "AccountUse",
+    "AddNextStep",
     "AddToken",
     "Admit",
     "Admitted",
@@ -72,6 +74,8 @@ __all__ = [
     "ForGuards",
     "Gauges",
     "GetRuns",
+    "Hook",
+    "HookAnswer",
     "Kill",
     "Ledger",
     "LedgerUnreachable",
@@ -117,4 +121,5 @@ __all__ = [
     "merge_configs",
     "open_ledger",
     "serve",
+    "session_key",
 ]

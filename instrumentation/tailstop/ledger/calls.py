@@ -25,7 +25,7 @@ from tailstop.core.meter import overspent
 from tailstop.core.refusal import Refusal
 from tailstop.core.tool_dedupe import Report
 from tailstop.ledger import alerts, handover, holds, memory
-from tailstop.ledger.kills import enforce, kill, note_ceiling_hit
+from tailstop.ledger.kills import begin_turn, enforce, kill, note_ceiling_hit
 from tailstop.ledger.records import LEASE_NS, Admitted, Hold, Receipt, Rejected, RunRecord, RunStatus, Wait
 from tailstop.ledger.runs import enter, judge_clock, kill_in, lacks_ceiling, limits_on, see, status_of, too_many_agents
 from tailstop.ledger.transaction import Operation, Transaction
@@ -54,6 +54,7 @@ class Admit(Operation[Admitted | Wait | Rejected]):
     allowance: Allowance | None = None
     takes_advice: bool = True  # the guard can pass a nudge or budget pressure on to the model
     patient: bool = True  # False turns a wait into a refusal
+    prompted: bool = False  # the request brings a new prompt from a person at a coding CLI
 
     def sole_run(self) -> str:
         return self.takes_over[0] if self.takes_over else self.run.id
@@ -66,6 +67,9 @@ class Admit(Operation[Admitted | Wait | Rejected]):
         run = chain[0]
         if first_answer := self._first_answer(chain):
             return first_answer
+        if self.prompted and run.kill:
+            begin_turn(tx, run)
+            enter(tx, info)
 
         agents, labels = (earlier.hold.agents, earlier.hold.labels) if earlier else (self.agents, self.labels_in(run))
         reported = {report.call.tool for report in self.reports} if self.reports and self.tool is None else ()

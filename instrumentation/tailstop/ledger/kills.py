@@ -18,6 +18,7 @@ from tailstop.core.budgets import (
 )
 from tailstop.core.meter import by_turn
 from tailstop.core.refusal import Refusal
+from tailstop.core.rules import BUILT_IN_RULES, LOOP
 from tailstop.core.runs import Flag
 from tailstop.core.verdicts import Verdict
 from tailstop.errors import TailstopError
@@ -40,7 +41,7 @@ def kill(
         return run.kill
     tx.changed(run)
     tx.count("kills")
-    run.kill = refusal = structs.replace(refusal, killed=True, enforced=run.guarded)
+    run.kill = refusal = structs.replace(refusal, killed=True, enforced=run.guarded or run.history.hooked)
     run.stop_clock(tx.now)
     history = run.history
     history.killed_ns, history.breach, history.notify = tx.now, breach, notify
@@ -112,11 +113,16 @@ class Kill(Operation[Refusal]):
     def apply(self, tx: Transaction) -> Refusal:
         tx.once(self.request_id, bool, lambda: self._kill(tx))  # a second copy must not undo a resume
         run = tx.known_run(self.run_id)
-        return run.kill or structs.replace(self._refusal(run), killed=True, enforced=run.guarded)
+        killed = not self._is_for_the_hook(run)
+        return run.kill or structs.replace(self._refusal(run), killed=killed, enforced=run.guarded)
+
+    def _is_for_the_hook(self, run: RunRecord) -> bool:
+        """Telemetry tells of a loop later than the hook does, perhaps when the person has begun another turn."""
+        return run.history.hooked and self.loop and self.rule == LOOP
 
     def _kill(self, tx: Transaction) -> bool:
         run = tx.run_or_new(structs.replace(self.run, id=self.run_id)) if self.run else tx.known_run(self.run_id)
-        if run.kill:
+        if run.kill or self._is_for_the_hook(run):
             return False
         if self.spent and not run.guarded:
             run.account.set_spent(self.spent)
@@ -232,3 +238,37 @@ def _lift(tx: Transaction, run: RunRecord, refusal: Refusal) -> None:
     history.breach, history.killed_ns, history.restart_due = None, 0, True
     history.usage_missing = history.errors = history.not_before_ns = 0
     history.nudges.clear()
+
+
+def ends_only_the_turn(run: RunRecord) -> bool:
+    """Whether a person's next prompt lifts the run's kill: it is by a built-in rule, or by the backstop of one turn."""
+    if not run.kill or run.history.erased:
+        return False
+    return breach.for_turn if (breach := run.history.breach) else run.kill.rule == LOOP
+
+
+def begin_turn(tx: Transaction, run: RunRecord) -> None:
+    """A person at a coding CLI has sent a prompt. Unlike a resume, this leaves the rules as they were."""
+    facts, history, refusal = run.facts, run.history, run.kill
+    if refusal and not ends_only_the_turn(run):
+        return
+    facts.resume(LOOP)
+    built_in = [rule.name for rule in BUILT_IN_RULES]
+    facts.tripped = tuple(rule for rule in facts.tripped if rule not in built_in)
+    facts.nudged_for = {rule: steps for rule, steps in (facts.nudged_for or {}).items() if rule not in built_in}
+    facts.turns.end()
+    history.nudges.clear()
+    if refusal:
+        resumed = Resumed(tx.now, "a new prompt", "", refusal.rule, refusal.step, NO_CEILINGS)
+        history.resumes.append(resumed)
+        run.kill, run.active_ns, run.due_ns = None, tx.now, tx.now
+        history.breach, history.killed_ns, history.restart_due = None, 0, False
+        tx.changed(run)
+        more = {
+            "rule": resumed.rule,
+            "step": resumed.step,
+            "by": resumed.by,
+            "reason": "",
+            "ceilings": NO_CEILINGS.given(),
+        }
+        outbox.send_about_run(tx, "run.resumed", run, history.notify, **more)

@@ -3,6 +3,7 @@
 from typing import ClassVar
 
 from msgspec import Struct
+from xxhash import xxh3_64_intdigest
 
 from tailstop.core.events import NS_PER_SECOND
 from tailstop.core.identity import owner_in
@@ -25,6 +26,11 @@ class Recalled(Struct):
 def _private(key: int, owner: str) -> int:
     """Each personal token has notes of its own, so that none can steer a call of another's."""
     return int.from_bytes(digest_of(f"{owner}\n{key}")[:8]) >> 1 if owner else key
+
+
+def session_key(session: str) -> int:
+    """Of the note that names a session's latest run."""
+    return xxh3_64_intdigest(repr(("session", session)).encode()) >> 1
 
 
 def keep(tx: Transaction, run_id: str, notes: dict[int, bytes]) -> None:

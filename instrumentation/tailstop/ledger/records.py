@@ -123,6 +123,9 @@ class History(Struct, gc=False, omit_defaults=True):
     has_journal: bool = False
     itinerary: Itinerary | None = None
     waiting_since_ns: int = 0  # for a person, with the clock stopped
+    hooked: bool = False  # a coding CLI's hook reports its tool calls; see sessions.py
+    tools_begun: dict[str, int] = {}  # when each of those that are open began
+    tools_ended: dict[str, int] = {}  # by worker, when its latest ended
 
     def keep_receipt(self, key: str, receipt: Receipt) -> None:
         self.receipts[key] = receipt

@@ -9,9 +9,10 @@ from tailstop.core.accounts import DAY_NS, RUN, Agent, Allowance, AppliedLimit, 
 from tailstop.core.budgets import NO_CEILINGS, UNLIMITED, Amount
 from tailstop.core.events import NS_PER_SECOND, Event, Mark
 from tailstop.core.facts import PEAK_COLUMNS, Facts
+from tailstop.core.identity import SILENCE_NS, owner_in
 from tailstop.core.meter import by_turn, ceilings_in_force, exhausted, note_turn, share_used, time_left
 from tailstop.core.refusal import Refusal
-from tailstop.ledger import alerts, holds
+from tailstop.ledger import alerts, holds, memory
 from tailstop.ledger.kills import enforce, obey
 from tailstop.ledger.records import Receipt, RunRecord, RunStatus
 from tailstop.ledger.transaction import Operation, Transaction, encode, new_request_id
@@ -28,6 +29,8 @@ def enter(tx: Transaction, info: RunInfo) -> list[RunRecord]:
         if info.ceilings not in (known.ceilings, NO_CEILINGS):
             known.lower_only = info.lower_only and (known.lower_only or known.ceilings == NO_CEILINGS)
             known.ceilings = known.ceilings.lowered(info.ceilings)
+        if run.history.hooked and not run.guarded:  # the hook could only guess the task
+            known.task = info.task
         known.labels = {**info.labels, **known.labels}
         known.session = known.session or info.session
         known.trace_id = known.trace_id or info.trace_id
@@ -233,6 +236,7 @@ class Total(Struct):
     run: RunInfo
     spent: Amount
     at_ns: int  # of its latest step, which decides the window that its growth is charged to
+    by_session: bool = False  # so a coding CLI's hook may be reporting it too
 
 
 class Charge(Operation[None]):
@@ -243,6 +247,8 @@ class Charge(Operation[None]):
     def apply(self, tx: Transaction) -> None:
         meter, charges = tx.settings.meter, []
         for total in sorted(self.totals, key=lambda total: total.run.id):
+            if total.by_session:
+                _update_hooked(tx, total)
             budgets = meter.shared_budgets([RunRecord(total.run)], min(total.at_ns, tx.now))
             if budgets and not (run := tx.run_or_new(total.run)).guarded and not run.history.erased:
                 charges.append((run, total.spent, budgets))
@@ -257,3 +263,20 @@ class Charge(Operation[None]):
                 shared.account.add(spent.minus(run.history.charged.get(name, Amount())))
                 run.history.charged[name] = spent
                 alerts.watch(tx, limits, after_the_fact=True)
+
+
+def _update_hooked(tx: Transaction, total: Total) -> None:
+    """Tells a session's hook what the telemetry says: its task, labels and totals, and after a silence its new run."""
+    key = memory.session_key(total.run.session or "")
+    noted = memory.Recall([key], owner_in(total.run.labels)).apply(tx)
+    earlier = noted and tx.run(noted.run_id)
+    if not earlier or not earlier.history.hooked or earlier.guarded or tx.now - total.at_ns >= SILENCE_NS:
+        return
+    if earlier.kill and earlier.info.id != total.run.id:  # a break lifts no kill
+        return
+    run = tx.run_or_new(total.run)
+    if not run.guarded and not run.history.erased:
+        run.history.hooked, run.active_ns = True, tx.now
+        run.info.task, run.info.labels = total.run.task, total.run.labels | run.info.labels
+        run.account.set_spent(total.spent)
+        memory.keep(tx, run.info.id, {key: memory.SESSION_NOTE})
