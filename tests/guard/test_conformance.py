@@ -327,7 +327,7 @@ def test_no_text_passes_a_ceiling(agent, text, characters_a_token):
 def test_a_conversation_in_prose_uses_nine_tenths_of_its_ceiling(agent, provider):
     messages = []
     for number in range(200):
-        messages.append({"role": "user", "content": f"Page {number}. {TEXT[:2000]}"})
+        messages.append({"role": "user", "content": f"Page {number}. {TEXT[number : number + 2000]}"})
         provider.script.text = f"Noted page {number} of the lease."
         if agent.ask(messages=messages, scope=in_run(max_usd=1), limit=200).refusal:
             break

@@ -248,7 +248,11 @@ def _with_password_escaped(address: str) -> str:
 
 def _prepare(session: Session, place: str) -> None:
     session.write("SELECT pg_advisory_xact_lock(hashtext('tailstop'))")
-    [(schema, table)] = session.rows("SELECT to_regnamespace('tailstop'), to_regclass('tailstop.published')")
+    # `to_regclass` reads this connection's cache, which misses what another made while we waited for the lock.
+    [(schema, table)] = session.rows(
+        "SELECT (SELECT 1 FROM pg_namespace WHERE nspname = 'tailstop'),"
+        " (SELECT 1 FROM pg_tables WHERE schemaname = 'tailstop' AND tablename = 'published')"
+    )
     if schema is None:
         session.write("CREATE SCHEMA tailstop")
     found = 0 if table is None else session.rows("SELECT format FROM published")[0][0]
