@@ -17,7 +17,7 @@ def main() -> None:
         killed = api.get("runs", rule="loop", status="killed", order="-steps")["runs"]
         pictures = {
             "tail": ("", "light", "The worst runs"),
-            "run": (f"run?id={killed[0]['id']}", "dark", "Waterfall by agent"),
+            "run": (f"run?id={killed[0]['id']}", "dark", "Transcript"),
         }
         for name, (path, scheme, last_card) in pictures.items():
             page = browser.new_page(viewport=SIZE, color_scheme=scheme, device_scale_factor=1.5)

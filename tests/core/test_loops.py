@@ -681,3 +681,12 @@ def test_facts_of_format_1_keep_their_totals_and_story_and_go_on():
     assert (run.facts.steps, run.facts.errors, run.facts.peak_signs["repeats"]) == (4, 4, 4)
     assert story(run.facts).endswith("4 times in steps 1 to 4, which cost $0.04 of $0.04.")
     assert until_killed(same_call, run).kill.step == 10
+
+
+def test_an_agent_that_enters_its_run_again_is_still_one_agent():
+    run = Play()
+    for entry, name in enumerate(["support"] * 3 + ["billing"]):
+        assert "agents" not in story(run.facts)
+        run.mark("agent", agent=name, worker=str(entry), depth=1)
+
+    assert "with 2 agents" in story(run.facts)

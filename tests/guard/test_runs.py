@@ -350,6 +350,37 @@ class TestContent:
         assert agent.tool_calls[0]["gen_ai.tool.call.result"].startswith("Ann")
         assert "hunter2" not in repr(agent.spans) and KEY not in repr(agent.spans)
 
+    def test_captured_text_keeps_its_numbers_its_system_prompt_and_both_ends(self, agent):
+        agent.configure("capture_content: true")
+
+        agent.ask(RESPONSES, more={"instructions": "Be brief."})
+        use_tool(agent, "price", {}, '{"price": 1.10}')
+        use_tool(agent, "log", {}, "start " + "a line\n" * 20_000 + "end")
+
+        price, log = (call["gen_ai.tool.call.result"] for call in agent.tool_calls)
+        assert (agent.steps[0]["gen_ai.system_instructions"], price) == ("Be brief.", '{"price": 1.10}')
+        assert log.startswith("start") and log.endswith("end") and "40,009 characters were not kept" in log
+
+    @pytest.mark.parametrize(("captured", "error"), [("true", "429: Slow down."), ("false", "429")])
+    def test_a_providers_error_message_is_text_like_any_other(self, agent, provider, captured, error):
+        agent.configure(f"capture_content: {captured}")
+        provider.reset(in_turn(Reply("Slow down.", status=429)))
+
+        agent.ask()
+
+        assert [span.error for span in agent.spans if span.client] == [error]
+
+    def test_a_tool_call_follows_its_own_step_when_the_middle_of_the_history_is_dropped(self, agent, provider):
+        provider.reset(looping())
+        history = [CHAT.user("Go")]
+        for number in range(4):
+            said = agent.ask(CHAT, history).json["choices"][0]["message"]
+            history[1:] = said, {"role": "tool", "tool_call_id": said["tool_calls"][0]["id"], "content": f"p{number}"}
+
+        calls = [span for span in agent.spans if span.name.startswith(("chat", "execute_tool"))]
+        order = [span.name.split()[0] for span in sorted(calls, key=lambda span: span.start_ns)]
+        assert order == ["chat", "execute_tool"] * 3 + ["chat"]
+
     @pytest.mark.parametrize("run_id", ["job", "../../Job/ü"])
     def test_a_kill_saves_a_snapshot_for_the_owner_only(self, agent, home, run_id):
         agent.ask(CHAT, list(self.MESSAGES[:1]), in_run(run_id, max_steps=1))

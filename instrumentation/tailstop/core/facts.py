@@ -54,6 +54,8 @@ class Facts(Struct, array_like=True, gc=False):
     stale: bool = False  # the latest event brought nothing new
     stale_nanos: int = 0  # what such calls have cost, each with its share of the step that asked for it
     profile: Profile | None = None  # a guard keeps it only if a rule needs it
+    outer_agent: str = ""  # the outermost one that started last
+    reentries: int = 0  # of `agents`, the starts of that same agent once more
 
     @property
     def cost_usd(self) -> float:
@@ -210,6 +212,10 @@ class Facts(Struct, array_like=True, gc=False):
     def _add_mark(self, mark: Mark) -> None:
         if mark.kind == "agent":
             self.agents += 1
+            if mark.depth <= 1:
+                name = mark.agent[:MAX_NAME]
+                self.reentries += bool(name) and name == self.outer_agent
+                self.outer_agent = name
         elif mark.kind == "handoff":
             self.handoffs += 1
             self._lengthen(self.talk.after_handoff(mark.agent, mark.name, self.steps))

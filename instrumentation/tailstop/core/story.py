@@ -42,8 +42,8 @@ def _of_loop(loop: Loop, facts: Facts) -> str:
 
 def _of_totals(facts: Facts) -> str:
     text = f"Made {plural(facts.steps, 'step')} and {plural(facts.tool_calls, 'tool call')}"
-    if facts.agents > 1:
-        text += f" with {facts.agents:,} agents" + (f", nested {facts.depth} deep," if facts.depth > 1 else "")
+    if (agents := facts.agents - facts.reentries) > 1:
+        text += f" with {agents:,} agents" + (f", nested {facts.depth} deep," if facts.depth > 1 else "")
     text += f" for {_dollars(facts.cost_nanos)}."
     if facts.errors:
         text += f" {plural(facts.errors, 'call')} failed"

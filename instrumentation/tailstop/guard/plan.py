@@ -121,6 +121,8 @@ class CallPlan(Struct, kw_only=True):
             transcript = request.transcript
             system = b"" if transcript.reply else bytes(transcript.request.system)  # once for each conversation
             span.attributes |= spans.step_content(transcript.tail, reply, system)
+            if charge.error.isdecimal() and (said := spans.error_message(reply.body_start)):  # it may quote the prompt
+                span.error = f"{charge.error}: {said}"
         guard.emit(span)
 
     def _user_message(self, request: ModelRequest, reply: Reply) -> int:
@@ -182,8 +184,12 @@ def plan_call(
         actions, escalation = actions + shaped[0], shaped[1]
 
     last_reply, last_size = (transcript.earlier and guard.replies.get(transcript.earlier)) or (None, None)
-    if not last_reply or (memory.last_reply and memory.last_reply.digests == transcript.digests):
-        last_reply = memory.last_reply
+    # An agent that drops the middle of its history seems to go on from its first request, but holds the latest reply.
+    latest = memory.last_reply
+    if not last_reply or (
+        latest and (latest.digests == transcript.digests or latest.reply == transcript.reply != last_reply.reply)
+    ):
+        last_reply = latest
     if last_size is None or last_size.model != request.model:  # another model counts the same text differently
         last_size = memory.sizes.get(request.model)
     shown = request.shown

@@ -19,6 +19,7 @@ from tailstop.providers.routes import Route
 from tailstop.providers.types import Message, Reply, RequestedCall
 
 LONGEST_CONTENT_CHARS = 100_000
+LONGEST_ERROR_CHARS = 4000
 Attributes = dict[str, Any]
 _encode_any = msgspec.json.Encoder(enc_hook=repr).encode
 
@@ -133,6 +134,14 @@ def step_content(new: list[Message], reply: Reply, system: bytes) -> Attributes:
         "gen_ai.input.messages": encode([_message(message) for message in new if message.role != "assistant"]).decode(),
         "gen_ai.output.messages": encode([_message(said) | {"finish_reason": reply.finish_reason}]).decode(),
     }
+
+
+def error_message(body: bytes) -> str:
+    """What a provider said with an error status."""
+    found = _parsed(body[:LONGEST_ERROR_CHARS].decode(errors="replace"))
+    while isinstance(found, dict) and (inner := found.get("error") or found.get("message")):
+        found = inner
+    return shown(found)
 
 
 def tool_content(arguments: object, result: object) -> Attributes:

@@ -55,6 +55,7 @@ class Reading:
         """Reads what is left, and gives the bytes that the caller has yet to see. Once is enough; more is harmless."""
         if self.splitter is None:
             if self.chunks and not self.reply.ended:
+                self.reply.body_start = self.chunks[0]
                 try:
                     self.wire.read_reply(self.reply, self.body)
                 except ValueError:

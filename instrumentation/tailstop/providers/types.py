@@ -103,6 +103,7 @@ class Reply(Struct):
     hosted_calls: list[tuple[str, Any]] = []  # these two are for `hosted_tools.add_used`
     tool_usage: Any = None
     usage_so_far: Json = {}  # for a stream that reports its usage in parts
+    body_start: bytes = b""  # of a reply that is no stream; an error has its message there
 
     @property
     def text(self) -> str:

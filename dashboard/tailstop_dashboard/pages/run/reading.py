@@ -51,7 +51,9 @@ def _transcript(run: RunSummary) -> None:
     step, page, search = links.number("step", 0), links.number("page", 0), st.query_params.get("search", "").strip()
     agent = links.number("agent", 0, least=0) if "agent" in st.query_params else None
     view = {"search": search, "agent": agent, "fold": st.query_params.get("fold") != "False"}
-    if run.status == "running" and not (step or page or search):
+    if run.status == "running":
+        st.session_state["watched"] = run.id  # so that the page stays at its end when it ends
+    if st.session_state.get("watched") == run.id and not (step or page or search):
         page = LAST_PAGE
     read = msgspec.convert(
         api.get(run_path(run.id, "transcript"), step=step or None, page=page or None, **view), Transcript
