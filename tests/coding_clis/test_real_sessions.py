@@ -91,7 +91,15 @@ def test_a_session_has_its_bill_its_turns_its_subagent_and_its_failure(session, 
 
 
 @pytest.mark.parametrize(
-    "sources", ["logs logs", "logs telemetry", "telemetry logs", "logs gateway", "gateway telemetry logs logs"]
+    "sources",
+    [
+        "logs logs",
+        "logs telemetry",
+        "telemetry logs",
+        "logs gateway",
+        "gateway telemetry",
+        "gateway telemetry logs logs",
+    ],
 )
 def test_a_session_counts_once_however_many_ways_it_came(session, receiver, sources):
     for source in sources.split():

@@ -13,7 +13,7 @@ from msgspec import Struct
 
 from tailstop.core.events import NS_PER_SECOND
 from tailstop.core.identity import SILENCE_NS, session_run_id
-from tailstop_collector.normalize.record import Record
+from tailstop_collector.normalize.record import LOG, Record
 from tailstop_collector.runs.dedupe import ids_differ
 
 REMEMBERED = 50_000  # traces, calls and sessions, of each at least so many
@@ -67,9 +67,14 @@ class _SeenCall(Struct, gc=False):
     response_id: str
     start_ns: int
     end_ns: int
-    imported: bool  # from a session log, whose times are rough
+    roughly_timed: bool
     owner: str
     moved: bool = False
+
+
+def _is_roughly_timed(step: Record) -> bool:
+    """A log's times include the program's own work around the call, which can take longer than the call."""
+    return step.from_session_log or step.library.endswith(LOG)
 
 
 class _SeenCalls:
@@ -83,7 +88,7 @@ class _SeenCalls:
 
     def add(self, step: Record) -> None:
         call = _SeenCall(
-            step.run_id, step.span_id, step.response_id, step.start_ns, step.end_ns, step.from_session_log, step.owner
+            step.run_id, step.span_id, step.response_id, step.start_ns, step.end_ns, _is_roughly_timed(step), step.owner
         )
         for key in self._keys(step, 0):
             calls = self._by_key.get(key) or self._by_key.put(key, [])
@@ -96,7 +101,7 @@ class _SeenCalls:
             for call in reversed(self._by_key.get(key) or ()):
                 if key == step.response_id:
                     same = call.start_ns - _BUCKET_NS <= step.end_ns and step.start_ns <= call.end_ns + _BUCKET_NS
-                elif call.imported or step.from_session_log:
+                elif call.roughly_timed or _is_roughly_timed(step):
                     same = abs(call.end_ns - step.end_ns) <= _BUCKET_NS
                     same = same and not ids_differ(call.response_id, step.response_id)
                 else:
