@@ -82,6 +82,18 @@ def disconnect(cli: CodingCli) -> bool:
     return changed
 
 
+def installed_hook(cli: CodingCli) -> list[str] | None:
+    """The words of our hook's command. They are empty if the CLI was connected and an event has lost its hook."""
+    if not (cli.settings_path() / RECORD).exists():
+        return None
+    file, commands = SettingsFile(cli.settings_path() / cli.hooks.file), []
+    for event in cli.hooks.events:
+        others = _others(file, event)
+        groups = [group for group in file.get(("hooks", event)) or [] if group not in others]
+        commands.append(next((hook["command"] for group in groups for hook in group["hooks"] if _is_ours(hook)), ""))
+    return shlex.split(commands[0]) if all(commands) else []
+
+
 def _unconnected(cli: CodingCli) -> dict[str, str | None]:
     """Each file's text without our settings, or None where there should be no file."""
     folder, texts = cli.settings_path(), dict[str, str | None]()

@@ -10,12 +10,14 @@ from msgspec import Struct
 
 from tailstop import webhooks
 from tailstop.client import ApiError, Client, CollectorDown
+from tailstop.coding_clis import CLIS
 from tailstop.config.file import ConfigError, ConfigFile
 from tailstop.core.config import Config
 from tailstop.errors import TailstopError
 from tailstop.export import spool
-from tailstop.home import home, remote_url
+from tailstop.home import collector_address, home, remote_url
 from tailstop.ledger import Deliveries, Figures, NotAllowed, open_ledger
+from tailstop_cli import cli_setup
 
 LOW_DISK_BYTES = 1 << 30
 
@@ -143,6 +145,23 @@ def _failed_deliveries() -> Iterator[Finding]:
             yield Finding("fault", f"{name}: its latest delivery failed: {delivery.error}", advice)
 
 
+def _hooks() -> Iterator[Finding]:
+    connected = [(cli, words) for cli in CLIS if (words := cli_setup.installed_hook(cli)) is not None]
+    address = collector_address()
+    for cli, words in connected:
+        advice = f"Run: tailstop connect {cli.name} --write"
+        if not words:
+            yield Finding("fault", f"{cli.title} was connected, but its hook is gone", advice)
+        elif not shutil.which(words[0]):
+            yield Finding("fault", f"{cli.title}'s hook runs {words[0]}, which is gone", advice)
+        elif address and address.url not in words:
+            yield Finding("fault", f"{cli.title}'s hook does not report to {address.url}", advice)
+        else:
+            yield Finding("ok", f"{cli.title} is connected")
+    if not connected:
+        yield Finding("ok", "no coding CLI is connected")
+
+
 CHECKS: dict[str, Callable[[], Iterator[Finding]]] = {
     "home": _home,
     "configuration": _configuration,
@@ -150,4 +169,5 @@ CHECKS: dict[str, Callable[[], Iterator[Finding]]] = {
     "token": _token,
     "ledger": _ledger,
     "webhooks": _webhooks,
+    "hooks": _hooks,
 }

@@ -6,6 +6,7 @@ from typing import Any
 import click
 
 from tailstop.errors import TailstopError
+from tailstop_cli.help import add_examples, list_by_job
 from tailstop_cli.options import config_option
 
 # The commands in each module of `tailstop_cli.commands`.
@@ -36,7 +37,12 @@ class LazyCommands(click.Group):
         if cmd_name not in _MODULES:
             return None
         members = vars(importlib.import_module(f"tailstop_cli.commands.{_MODULES[cmd_name]}")).values()
-        return next(member for member in members if isinstance(member, click.Command) and member.name == cmd_name)
+        command = next(member for member in members if isinstance(member, click.Command) and member.name == cmd_name)
+        add_examples(command, cmd_name)
+        return command
+
+    def format_commands(self, ctx: click.Context, formatter: click.HelpFormatter) -> None:
+        list_by_job(self, ctx, formatter)
 
     def invoke(self, ctx: click.Context) -> Any:
         try:
@@ -50,7 +56,7 @@ class LazyCommands(click.Group):
             raise click.ClickException(f"{error.filename}: {cause}" if error.filename else cause) from error
 
 
-@click.group(cls=LazyCommands, context_settings={"help_option_names": ["-h", "--help"]})
+@click.group(cls=LazyCommands, context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 120})
 @click.version_option(package_name="tailstop")
 @config_option
 def main() -> None:

@@ -1,7 +1,9 @@
 """Tables and figures for people. Text from traces is shown as text, never as markup or escape codes."""
 
 import json
-from collections.abc import Iterable, Sequence
+import sys
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
 from typing import Any
 
 import click
@@ -9,6 +11,20 @@ import click
 
 def printable(value: object) -> str:
     return "".join(char if char.isprintable() else ascii(char)[1:-1] for char in str(value))
+
+
+@contextmanager
+def working(doing: str) -> Iterator[None]:
+    """On a terminal, shows for how long the block has been waiting. It must print nothing itself."""
+    if not sys.stderr.isatty():
+        yield
+        return
+    from rich.console import Console
+    from rich.progress import Progress, SpinnerColumn, TimeElapsedColumn
+
+    with Progress(SpinnerColumn(), doing, TimeElapsedColumn(), console=Console(stderr=True), transient=True) as bar:
+        bar.add_task(doing, total=None)
+        yield
 
 
 def print_json(value: object) -> None:

@@ -52,3 +52,16 @@ def test_tokens_and_webhooks_of_a_running_collector(doctor, home, receiver):
     assert status == 1
     assert "answered 500" in finding
     assert "tailstop webhooks retry" in finding
+
+
+def test_a_coding_clis_hook_that_was_lost_or_points_elsewhere(doctor, home, tmp_path, monkeypatch):
+    monkeypatch.setenv("CLAUDE_CONFIG_DIR", str(tmp_path / "claude"))
+    assert tailstop("connect", "claude", "--write").returncode == 0
+    with Collector(home):
+        assert "does not report to" in doctor()[1][0]
+        tailstop("connect", "claude", "--write")
+        assert doctor() == (0, [])
+        (tmp_path / "claude" / "settings.json").write_text("{}")
+        status, [finding] = doctor()
+    assert status == 1
+    assert "its hook is gone Run: tailstop connect claude --write" in finding

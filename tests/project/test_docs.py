@@ -10,6 +10,7 @@ from pathlib import Path
 import click
 import msgspec
 import pytest
+from click.testing import CliRunner
 
 from tailstop.config.file import parse
 from tailstop.core.config import Config
@@ -57,6 +58,17 @@ def test_every_command_is_documented():
     table = (ROOT / "docs/commands.md").read_text()
     missing = [path for path, _ in commands() if " ".join(path) not in (table if len(path) == 2 else MANUAL)]
     assert missing == []
+
+
+def test_help_lists_each_command_whole_and_gives_it_an_example():
+    listing = " ".join(CliRunner().invoke(main, ["--help"]).output.split())
+    assert "..." not in listing.partition("Options:")[2]
+    for path, command in commands():
+        example = CliRunner().invoke(main, [*path[1:], "--help"]).output.rpartition("Example:")[2].strip()
+        assert example.startswith(" ".join(path))
+        assert len(path) > 2 or f" {path[1]} {command.help.split()[0]} " in listing
+        if not isinstance(command, click.Group):
+            command.make_parser(click.Context(command)).parse_args(shlex.split(example)[len(path) :])
 
 
 def test_commands_in_the_manual_exist_with_their_options():

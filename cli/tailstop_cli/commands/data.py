@@ -16,7 +16,7 @@ from tailstop.core.format import exact_money, plural
 from tailstop.errors import TailstopError
 from tailstop_cli.options import config_option, json_option, selection_options
 from tailstop_cli.stack import require_server_extra
-from tailstop_cli.terminal import print_json, print_table
+from tailstop_cli.terminal import print_json, print_table, working
 
 FORMATS = ("parquet", "csv", "json")
 
@@ -105,7 +105,9 @@ def export(file: Path, steps: bool, format_: str | None, **selection: Any) -> No
     Without FILE, CSV goes to standard output.
     """
     query = {"of": "steps" if steps else "runs", "format": format_of(file, format_), **selection}
-    save(Client().request("GET", "export", **query), file)
+    with working("Exporting"):
+        rows = Client().request("GET", "export", **query)
+    save(rows, file)
 
 
 TABLE_ROWS = 1000
@@ -127,7 +129,8 @@ def sql(query: str, output: Path | None, format_: str | None, as_json: bool) -> 
         output = output or Path("-")
         body = json.dumps({"sql": query, "format": format_of(output, format_)}).encode()
         return save(Client().request("POST", "sql", body), output)
-    answer = Client().post("sql", {"sql": query})
+    with working("Asking"):
+        answer = Client().post("sql", {"sql": query})
     columns, rows = answer["columns"], answer["rows"]
     if as_json:
         return print_json([dict(zip(columns, row, strict=True)) for row in rows])
@@ -145,7 +148,9 @@ def backup(file: Path) -> None:
 
     To restore it, unpack it into an empty folder and start a collector with TAILSTOP_HOME set to that.
     """
-    save(Client().request("POST", "backup"), file)
+    with working("Copying the store"):
+        archive = Client().request("POST", "backup")
+    save(archive, file)
 
 
 @click.command()
@@ -179,7 +184,8 @@ def delete(
         if dry_run:
             return click.echo(f"Would delete {extent}.")
         click.confirm(f"Delete {extent} for good?", abort=True)
-    erased = client.post("delete", deletion)
+    with working("Deleting"):
+        erased = client.post("delete", deletion)
     if (ids or runs) and not erased["spans"]:
         raise click.ClickException("no such run is stored")
     return click.echo(f"Deleted {_extent(erased)}.")
@@ -195,7 +201,8 @@ def _extent(erased: dict[str, int]) -> str:
 @json_option
 def reprice(as_json: bool, **query: Any) -> None:
     """Price stored runs again, after a price has changed."""
-    done = Client().post("reprice", **query)
+    with working("Pricing"):
+        done = Client().post("reprice", **query)
     if as_json:
         return print_json(done)
     if not done["runs"]:

@@ -11,7 +11,7 @@ from tailstop.config.file import ConfigFile
 from tailstop.core.config import needed_labels
 from tailstop.core.format import count, marked_money, money, percent, plural
 from tailstop_cli.options import config_option, json_option, selection_options
-from tailstop_cli.terminal import print_json, print_table, printable
+from tailstop_cli.terminal import print_json, print_table, printable, working
 
 file_argument = click.argument("file", required=False, type=click.Path(exists=True, dir_okay=False))
 
@@ -54,7 +54,8 @@ def check(file: str | None) -> None:
 @json_option
 def backtest(file: str | None, name: str | None, limit: int, as_json: bool, **query: Any) -> None:
     """Show what the rules and budgets would have done to the stored runs."""
-    report = Client().post("rules/backtest", {"text": _text(file), "name": name, "limit": limit}, **query)
+    with working("Replaying the stored runs"):
+        report = Client().post("rules/backtest", {"text": _text(file), "name": name, "limit": limit}, **query)
     if as_json:
         return print_json(report)
     if not report["runs"]:
@@ -99,7 +100,8 @@ def suggest(file: str | None, false_kills: float, as_json: bool, **query: Any) -
 
     How they did on held-out runs goes to stderr. Redirect the output to a new file, not to the one being read.
     """
-    suggestion = Client().post("rules/suggest", {"text": _text(file), "false_kills": false_kills}, **query)
+    with working("Learning from the stored runs"):
+        suggestion = Client().post("rules/suggest", {"text": _text(file), "false_kills": false_kills}, **query)
     if as_json:
         return print_json(suggestion)
     click.echo(suggestion["text"], nl=False)
