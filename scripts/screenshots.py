@@ -17,6 +17,7 @@ def main() -> None:
         killed = api.get("runs", rule="loop", status="killed", order="-steps")["runs"]
         pictures = {
             "tail": ("", "light", "The worst runs"),
+            "spend": ("spend", "light", "Where it went"),
             "run": (f"run?id={killed[0]['id']}", "dark", "Transcript"),
         }
         for name, (path, scheme, last_card) in pictures.items():

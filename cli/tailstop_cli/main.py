@@ -19,7 +19,7 @@ COMMANDS = {
     "control": ["kill", "resume", "approvals", "approve", "deny"],
     "data": ["import", "export", "sql", "backup", "delete", "reprice", "move"],
     "coding_clis": ["connect", "hook"],
-    "spend": ["spend"],
+    "spend": ["spend", "explain"],
     "compare": ["compare"],
     "rules": ["rules"],
     "doctor": ["doctor"],

@@ -12,7 +12,7 @@ from tailstop.client import ApiError
 from tailstop.core.tokens import PREFIX
 from tailstop.errors import TailstopError
 from tailstop_dashboard import api, filters, widgets
-from tailstop_dashboard.pages import alerts, rules, run, runs, tail
+from tailstop_dashboard.pages import alerts, rules, run, runs, spend, tail
 
 
 class Page(NamedTuple):
@@ -25,6 +25,7 @@ class Page(NamedTuple):
 # By path, in the navigation's order.
 PAGES = {
     ".": Page(tail.show, "Tail", ":material/bar_chart:", filtered=True),
+    "spend": Page(spend.show, "Spend", ":material/payments:", filtered=True),
     "runs": Page(runs.show, "Runs", ":material/list:", filtered=True),
     "run": Page(run.show, "Run"),
     "rules": Page(rules.show, "Rules", ":material/rule:"),

@@ -8,7 +8,7 @@ import streamlit as st
 from tailstop.core.format import NOTHING, count, duration, marked_money, money, percent, plural, short
 from tailstop_dashboard import api, filters, links, live, widgets
 from tailstop_dashboard.links import Query
-from tailstop_dashboard.pages import tail_charts
+from tailstop_dashboard.pages import spend_change, tail_charts
 from tailstop_dashboard.table import Cell, Column, paged
 from tailstop_dashboard.widgets import Figure, Tone
 
@@ -53,6 +53,8 @@ def _figures(query: Query, versus: str | None) -> None:
     charted = tail_charts.data(query, tail)
     other, other_name = _compared(query, versus)
     widgets.heading(_headline(tail, charted.shares), _summary(tail, other, other_name))
+    if other:
+        spend_change.headline(query, versus)
     if versus and other is None:
         widgets.notice("orange", f"Under Label, choose another {versus.partition('=')[0]} to compare with {versus}.")
     _figure_cards(query, tail, other if other and other["runs"] else None, other_name)

@@ -34,9 +34,7 @@ def _outliers(sample: Sample, findings: list[Finding], lead: Finding) -> str:
         f"the {'' if lead.usd > 0 else 'earlier '}run `{sample.ids[run].as_py()}` cost {money(sample.usd[run])}"
         f" through {reason.replace('_', ' ')}, where {money(float(np.median(sample.usd[peers])))} is usual"
     )
-    return text + (
-        f", and there {'is' if len(findings) == 2 else 'are'} {len(findings) - 1} more" * (len(findings) > 1)
-    )
+    return f"{text}, and {len(findings) - 1} more stood out too" if len(findings) > 1 else text
 
 
 def _change(sample: Sample, lead: Finding, before: Ints, after: Ints) -> str:

@@ -12,7 +12,7 @@ from tailstop.core.format import cost_of, count, duration, money, percent, plura
 from tailstop.core.runs import RunSummary
 from tailstop.core.transcript import flag_name
 from tailstop_dashboard import api, ceilings, clock, controls, links, live, run_columns, widgets
-from tailstop_dashboard.pages.run import chart_cards, reading
+from tailstop_dashboard.pages.run import chart_cards, context, reading
 from tailstop_dashboard.widgets import Figure, Tone
 
 REFRESH_SECONDS = 3
@@ -70,6 +70,7 @@ def _body(run: RunSummary) -> None:
     chart_cards.strip(run, drawn)
     reading.card(run)
     chart_cards.growth(run, drawn["series"], used, task)
+    context.show(run.id)
     chart_cards.structure(run, drawn)
 
 
