@@ -85,7 +85,10 @@ def _sign_in() -> None:
         st.session_state.update(token=token, turned_away=not (token.isascii() and token.isprintable()))
 
     with st.container(horizontal_alignment="center"), st.form("sign-in", width=440, clear_on_submit=True):
-        widgets.heading("Sign in", "The token is kept until you close or reload this tab.")
+        widgets.heading(
+            "Sign in",
+            "An admin's or a reader's personal token works too. It is kept until you close or reload this tab.",
+        )
         st.text_input("Admin token", type="password", key="typed_token", autocomplete="off")
         if st.session_state.get("token"):
             widgets.notice("red", "That is not the admin token, nor a valid token of an admin or a reader.")

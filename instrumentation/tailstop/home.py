@@ -8,7 +8,7 @@ from typing import BinaryIO
 import msgspec
 import platformdirs
 
-from tailstop.core.tokens import PREFIX
+from tailstop.core.tokens import PREFIX, digest_of
 from tailstop.errors import TailstopError
 
 
@@ -97,6 +97,11 @@ def own_secret() -> str:
     """This process's token, if that is a personal one."""
     secret = os.environ.get("TAILSTOP_TOKEN", "").strip()
     return secret if secret.startswith(PREFIX) else ""
+
+
+def with_own_token(url: str) -> str:
+    """Names what waits on disk for a collector. Sent with another personal token, it would become that one's."""
+    return f"{url} {digest_of(secret).hex()}" if (secret := own_secret()) else url
 
 
 def authorization(token: str | None = None) -> dict[str, str]:

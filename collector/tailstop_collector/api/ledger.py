@@ -6,8 +6,7 @@ from fastapi import APIRouter, Query, Request, Response
 
 from tailstop.core.tokens import Token
 from tailstop.ledger import Alerts, BudgetUse, CancelDelivery, Deliveries, Ledger, Redeliver, SendTest, serve
-from tailstop_collector.api.plumbing import Parts, answer, on_guard_threads, on_ledger_threads, read_body
-from tailstop_collector.api.roles import role_refused
+from tailstop_collector.api.plumbing import Parts, answer, on_guard_threads, on_ledger_threads, read_body, role_refused
 
 router = APIRouter(tags=["alerts"])
 

@@ -13,6 +13,7 @@ from typing import Annotated, Any, ParamSpec, TypeVar
 import msgspec
 from fastapi import Depends, Query, Request, Response
 
+from tailstop.access import Denied
 from tailstop.core.identity import OWNER_LABEL
 from tailstop.core.runs import Status
 from tailstop.core.tokens import Token
@@ -46,6 +47,12 @@ async def _caller(request: Request) -> Any:
 
 
 Asker = Annotated[Token, Depends(_caller)]
+
+
+def role_refused(caller: Token) -> Denied:
+    if not caller.is_personal:
+        return Denied(403, "this needs the admin token")
+    return Denied(403, f'the token "{caller.name}" has the role {caller.role}, which may not do this')
 
 
 async def read_body(request: Request) -> bytes:

@@ -5,6 +5,8 @@ An admin may use every route. A reader may use those that change nothing: each G
 Any other route is for admins alone.
 """
 
+from contextlib import nullcontext, suppress
+
 from fastapi import Request
 from fastapi.concurrency import run_in_threadpool
 
@@ -14,7 +16,8 @@ from tailstop.core.tokens import Token
 from tailstop.deadline import Deadline
 from tailstop.errors import TailstopError, log
 from tailstop.ledger import GetRuns, NoteEdit
-from tailstop_collector.api.plumbing import NotFound, on_ledger_threads
+from tailstop_collector.api.plumbing import NotFound, on_ledger_threads, role_refused
+from tailstop_collector.api.runs import find
 from tailstop_collector.collector import Collector
 
 PREFIX = "/api/v1"
@@ -65,12 +68,6 @@ async def check_role(request: Request) -> None:
         await run_in_threadpool(_check_owner, request.app.state.collector, request.path_params["run_id"], caller.owner)
 
 
-def role_refused(caller: Token) -> Denied:
-    if not caller.is_personal:
-        return Denied(403, "this needs the admin token")
-    return Denied(403, f'the token "{caller.name}" has the role {caller.role}, which may not do this')
-
-
 def route_of(request: Request) -> str:
     return f"{request.method} {request.scope['route'].path_format.removeprefix(PREFIX)}"
 
@@ -96,9 +93,9 @@ def _note(parts: Collector, note: NoteEdit) -> None:
 
 def _check_owner(parts: Collector, run_id: str, owner: str) -> None:
     """The ledger and the store may each know a run that the other does not. Neither may say that it is another's."""
-    state, stored = parts.ledger.do(GetRuns([run_id])).get(run_id), parts.store.run(run_id)
-    owners = {owner_in(run.labels) for run in (state, stored) if run}
-    if not owners:
-        raise NotFound(f'there is no run "{run_id}"')
+    state = parts.ledger.do(GetRuns([run_id])).get(run_id)
+    owners = {owner_in(state.labels)} if state else set()
+    with suppress(NotFound) if state else nullcontext():
+        owners.add(owner_in(find(parts, run_id).labels))
     if owners != {owner}:
         raise Denied(403, f'the run "{run_id}" belongs to another token')

@@ -12,6 +12,7 @@ from typing import Any
 
 import msgspec
 
+from tailstop.core.tokens import Forbidden
 from tailstop.errors import TailstopError, log
 from tailstop.ledger import Charge, GetRuns, Kill, Ledger, LedgerUnreachable, Notify, Own, Refusal
 
@@ -38,6 +39,9 @@ class LedgerBacklog:
             except LedgerUnreachable as error:
                 log.warning("%s; spans are still stored, and the ledger is told when it is back", error)
                 self._away = True
+            except Forbidden as error:  # other senders' spans are in the same commit, and must not fail for it
+                log.warning("the ledger took no record of a run: %s", error)
+                return _provisional(operation)
         return self._defer(operation)
 
     def replay_some(self, refresh: Callable[[list[str]], None]) -> None:
@@ -87,7 +91,11 @@ class LedgerBacklog:
         except OSError:
             self._away = False  # there may be nothing to replay, so the next operation tries the ledger itself
             raise
-        if isinstance(operation, Kill):
-            step = operation.step or 0
-            return Refusal(operation.run_id, operation.rule, operation.reason, step, killed=True, enforced=False)
-        return {} if isinstance(operation, GetRuns) else None
+        return _provisional(operation)
+
+
+def _provisional(operation: object) -> Any:
+    if isinstance(operation, Kill):
+        step = operation.step or 0
+        return Refusal(operation.run_id, operation.rule, operation.reason, step, killed=True, enforced=False)
+    return {} if isinstance(operation, GetRuns) else None

@@ -63,7 +63,7 @@ class Judging:
         totals = [
             Total(run.info(), run.spent(), run.heard_ns, run.summary.by_session)
             for run in runs
-            if (self._meter.has_shared_budgets or run.summary.by_session) and run.memo.live and not run.guarded
+            if (self._meter.has_shared_budgets or run.summary.by_session) and run.is_charged_by_spans
         ]
         if totals:
             self._ledger.do(Charge(totals))

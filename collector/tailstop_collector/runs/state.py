@@ -218,6 +218,13 @@ class Tracked:
         return self.memo.guarded or (self.summary.guarded and not self.owner)
 
     @property
+    def is_charged_by_spans(self) -> bool:
+        """After an outage a guard's spans can arrive before its ledger's records, which will charge those calls."""
+        if self.guarded or not self.memo.live:
+            return False
+        return not self.summary.guarded or any(record.counted and not record.guard for record in self.records)
+
+    @property
     def killable(self) -> bool:
         return self.memo.live and not self.summary.ended
 

@@ -17,7 +17,7 @@ _KEYS = (
     r"(?:sk-[\w-]{20,}|AIza[\w-]{30,}|(?:AKIA|ASIA)[0-9A-Z]{16}\b|ABSK[\w+/=]{40,}|ya29\.[\w.-]{20,}"
     r"|(?:gsk|hf|gh[pousr]|github_pat|whsec|lsv2|sk_live|rk_live)_[\w+/=]{20,}|(?:xai|pplx|xox[abps])-[\w-]{20,}"
     r"|AQ\.[\w.-]{30,}|bedrock-api-key-[\w+/=%-]{20,}|(?:csk|nvapi|tvly|xapp)-[\w-]{24,}"
-    r"|(?:fw|ek|r8|npm|sk_test)_[A-Za-z0-9]{20,}|(?:pcsk|tgp_v1)_[\w-]{20,}|glpat-[\w.-]{20,}"
+    r"|(?:fw|ek|r8|npm|sk_test)_[A-Za-z0-9]{20,}|(?:pcsk|tgp_v1)_[\w-]{20,}|tailstop_[0-9a-f]{48}|glpat-[\w.-]{20,}"
     r"|hooks\.slack\.com/(?:services|workflows|triggers)/[\w/]{20,}|discord(?:app)?\.com/api/webhooks/[\w/-]{20,}"
     r"|eyJ[\w-]{10,300}\.eyJ[\w-]{10,}\.[\w-]+|Bearer [\w.~+/=-]{12,})"
 )

@@ -39,7 +39,7 @@ class Token(Struct, frozen=True):
     created_at: datetime | None = None  # None for a shared token
     expires_at: datetime | None = None
     revoked_at: datetime | None = None
-    others_labels: list[tuple[str, str]] = []  # fixed by other tokens, so not for this one to give
+    others_labels: frozenset[tuple[str, str]] = frozenset()  # fixed by other tokens, so not for this one to give
 
     @property
     def is_personal(self) -> bool:

@@ -19,7 +19,7 @@ from tailstop.core.attributes import LABEL
 from tailstop.errors import log
 from tailstop.export import spool
 from tailstop.export.span import Span, read_resource_again
-from tailstop.home import Address, address_file, local_address, remote_url
+from tailstop.home import Address, address_file, local_address, remote_url, with_own_token
 
 if TYPE_CHECKING:
     from opentelemetry.sdk.trace.export import SpanExporter
@@ -43,7 +43,7 @@ class Exporter:
         read_resource_again()
         self._url = remote_url()
         self._address_file = address_file()
-        self._folder = spool.folder_for(self._url)
+        self._folder = spool.folder_for(self._url and with_own_token(self._url))
         self._limit_bytes = spool.limit_bytes()
         self._copier: BackendCopier | None = None
         self.application: ApplicationCopier | None = None

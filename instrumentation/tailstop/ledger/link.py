@@ -14,6 +14,7 @@ from typing import Any
 from tailstop.config.file import ConfigFile
 from tailstop.deadline import Deadline
 from tailstop.errors import TailstopError, report_own_fault
+from tailstop.home import with_own_token
 from tailstop.ledger import remote
 from tailstop.ledger.backlog import PROBE, Backlog
 from tailstop.ledger.calls import Admit
@@ -34,7 +35,8 @@ class Link:
     def __init__(self, backend: Engine | remote.Remote, config_file: ConfigFile | None) -> None:
         self.backend = backend
         self.outage = Outage(backend.address, config_file)
-        self.backlog = Backlog(backend.address, remote.OwnLimits(config_file).encoded)
+        address = with_own_token(backend.address) if isinstance(backend, remote.Remote) else backend.address
+        self.backlog = Backlog(address, remote.OwnLimits(config_file).encoded)
         self._remembered, self._patience_seconds = self.outage.remembered, _patience_seconds()
         self.backlogs = [self.backlog]
         self._upkeep_at = 0.0

@@ -1,6 +1,7 @@
 """A run between its calls: starting, ending, marks, its status, and the totals of a run that has no guard."""
 
 from collections.abc import Collection, Sequence
+from contextlib import suppress
 from typing import ClassVar
 
 from msgspec import Struct, field, msgpack
@@ -12,6 +13,7 @@ from tailstop.core.facts import PEAK_COLUMNS, Facts
 from tailstop.core.identity import SILENCE_NS, owner_in
 from tailstop.core.meter import by_turn, ceilings_in_force, exhausted, note_turn, share_used, time_left
 from tailstop.core.refusal import Refusal
+from tailstop.core.tokens import Forbidden
 from tailstop.ledger import alerts, holds, memory
 from tailstop.ledger.kills import enforce, obey
 from tailstop.ledger.records import Receipt, RunRecord, RunStatus
@@ -247,11 +249,12 @@ class Charge(Operation[None]):
     def apply(self, tx: Transaction) -> None:
         meter, charges = tx.settings.meter, []
         for total in sorted(self.totals, key=lambda total: total.run.id):
-            if total.by_session:
-                _update_hooked(tx, total)
             budgets = meter.shared_budgets([RunRecord(total.run)], min(total.at_ns, tx.now))
-            if budgets and not (run := tx.run_or_new(total.run)).guarded and not run.history.erased:
-                charges.append((run, total.spent, budgets))
+            with suppress(Forbidden):  # another token took the id while the ledger did not know the run
+                if total.by_session:
+                    _update_hooked(tx, total)
+                if budgets and not (run := tx.run_or_new(total.run)).guarded and not run.history.erased:
+                    charges.append((run, total.spent, budgets))
         accounts = tx.accounts(key for _, _, budgets in charges for key in budgets)
         for run, spent, budgets in charges:
             run.active_ns = tx.now

@@ -61,7 +61,7 @@ class AddToken(Operation[Token]):
             raise TailstopError(f'there is a token "{name}" already; revoke it first, or choose another name')
         if (expires_at := self.token.expires_at) and expires_at <= now:
             raise TailstopError(f"the time of expiry, {expires_at.isoformat()}, is not in the future")
-        token = structs.replace(self.token, created_at=now, revoked_at=None, others_labels=[])
+        token = structs.replace(self.token, created_at=now, revoked_at=None, others_labels=frozenset())
         tx.write("INSERT INTO tokens VALUES (?, ?)", (self.digest, encode(token)))
         tx.durable = True
         return token
@@ -107,7 +107,7 @@ class FindToken(Operation[Token | None]):
         if not (token := stored.get(self.digest)) or not token.owner:
             return token
         fixed = {label for other in stored.values() if not other.lapse(now) for label in other.labels.items()}
-        return structs.replace(token, others_labels=sorted(fixed - token.labels.items()))
+        return structs.replace(token, others_labels=frozenset(fixed - token.labels.items()))
 
 
 class Own(Operation[dict[str, str]]):
