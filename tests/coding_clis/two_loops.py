@@ -62,7 +62,8 @@ def take_turn(command, env, work, provider, call):
         "ran": len((work / "ran").read_text()),
         "calls": len(requests),
         "nudged": any(b"Change your approach" in request.body for request in requests),
-        "told": requests[-1].body.decode()[-3000:] if requests else "",
+        # The last tool result that Codex gave the model.
+        "told": json.dumps(json.loads(requests[-1].body).get("input", [])[-1:]),
         "output": done.stdout + done.stderr,
     }
 
