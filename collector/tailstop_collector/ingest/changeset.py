@@ -2,7 +2,7 @@
 
 import time
 from collections import OrderedDict, defaultdict
-from collections.abc import Collection, Iterable
+from collections.abc import Collection, Iterable, Iterator
 from itertools import chain, compress
 
 from tailstop.ledger import GetRuns
@@ -13,32 +13,51 @@ from tailstop_collector.runs.assign import Reassignment
 from tailstop_collector.runs.judging import Judging
 from tailstop_collector.runs.state import FORMAT_VERSION, RunRow, Tracked
 from tailstop_collector.runs.tally import Tally
+from tailstop_collector.runs.trimmed import NeedsWholeRun
 from tailstop_collector.store import Store
-from tailstop_collector.store.base import Commit, MovedSpans, StoredRun
+from tailstop_collector.store.base import SPANS_AT_ONCE, Commit, MovedSpans, StoredRun
 from tailstop_collector.store.tables import frames_of
 
 # In spans, of about a kilobyte each. A run costs RUN_WEIGHT more.
 MAX_OPEN_WEIGHT = 120_000
 MAX_ENDED_WEIGHT = 10_000
 RUN_WEIGHT = 6
+TRIMMED_PER_WEIGHT = 40  # spans of which only hashes are left
+
+
+def _weight(run: Tracked) -> int:
+    held = run.assembly.held_spans
+    return RUN_WEIGHT + held + (run.spans - held) // TRIMMED_PER_WEIGHT
 
 
 class _RunLru:
-    """An exact LRU cache. `LruCache` drops half of its entries at once, and each would cost a query here."""
+    """An exact LRU cache. `LruCache` drops half of its entries at once, and each would cost a query here.
+
+    When it is full it trims the long runs, and only then lets whole runs go.
+    """
 
     def __init__(self, capacity: int) -> None:
         self._runs: OrderedDict[str, Tracked] = OrderedDict()
+        self._long: OrderedDict[str, Tracked] = OrderedDict()  # those of them that can be trimmed
         self._room = capacity
 
     def take(self, run_id: str) -> Tracked | None:
         if run := self._runs.pop(run_id, None):
-            self._room += len(run.records) + RUN_WEIGHT
+            self._long.pop(run_id, None)
+            self._room += _weight(run)
         return run
 
     def put(self, run: Tracked) -> None:
         """The newest stays even if it is too large by itself."""
         self._runs[run.id] = run
-        self._room -= len(run.records) + RUN_WEIGHT
+        self._room -= _weight(run)
+        if run.revision and run.assembly.spare_nodes:
+            self._long[run.id] = run
+        while self._room < 0 and self._long:
+            _, long = self._long.popitem(last=False)
+            self._room += _weight(long)
+            long.trim()
+            self._room -= _weight(long)
         while self._room < 0 and len(self._runs) > 1:
             self.take(next(iter(self._runs)))
 
@@ -86,6 +105,17 @@ def _restored(run_id: str, stored: StoredRun) -> Tracked:
     return run
 
 
+def _portions(runs: list[Tracked]) -> Iterator[list[str]]:
+    """Their ids, as many at a time as may be read at once."""
+    ids, spans = [], 0
+    for run in runs:
+        ids.append(run.id)
+        spans += run.spans
+        if spans >= SPANS_AT_ONCE or run is runs[-1]:
+            yield ids
+            ids, spans = [], 0
+
+
 class Changeset:
     def __init__(self, store: Store, cache: RunCache, judging: Judging, tally: Tally, *, decisive: bool) -> None:
         self._store, self._cache, self.judging, self._tally = store, cache, judging, tally
@@ -98,8 +128,14 @@ class Changeset:
     def stored(self, ids: Collection[str]) -> list[Tracked]:
         """Those of the runs that exist."""
         ids = [id for id in ids if self._store.may_hold(id)]
-        self._take(ids)
+        self._take_whole(ids)
         return [run for id in ids if (run := self.taken[id]).records]
+
+    def owners(self, ids: Collection[str]) -> dict[str, str]:
+        """Of those of the runs that exist. Unlike `stored`, it leaves a trimmed run as it is."""
+        ids = [id for id in ids if self._store.may_hold(id)]
+        self._take(ids)
+        return {id: run.owner for id in ids if (run := self.taken[id]).records}
 
     def touch(self, run: Tracked) -> None:
         self._changed[run.id] = run
@@ -121,14 +157,25 @@ class Changeset:
             if request.live:
                 live_ids.update([record.run_id for record in records])
         self._store.take_seqs(len(self.commit.records))
+        too_short = []
         for id, records in fresh.items():
-            run = self._changed[id] = self.taken[id]
-            self._recount(run, run.add(records))
-            self._hear(run, id in live_ids)
+            try:
+                self._add_to(id, records, id in live_ids)
+            except NeedsWholeRun:
+                too_short.append(self.taken[id])
+        for ids in _portions(too_short):
+            self._take_whole(ids)
+            for id in ids:
+                self._add_to(id, fresh[id], id in live_ids)
+            self._cache.confirm_guards(runs := [self.taken[id] for id in ids])
+            for run in runs:
+                self.judging.catch_up(run)
+                run.trim()  # or one request could fill the memory with the long runs that it ends
 
     def redo(self, ids: list[str], moves: list[Reassignment], live_ids: set[str]) -> None:
         """Writes these runs again from all of their stored spans, and makes the moves."""
         moves = self._take_with(moves, ids)
+        self._take_whole(ids)
         for id in ids:
             run = self._changed[id] = self.taken[id]
             self._recount(run, run.records)
@@ -204,6 +251,17 @@ class Changeset:
         if new := [id for id in dict.fromkeys(ids) if id not in self.taken]:
             self.taken |= self._cache.take(new)
 
+    def _take_whole(self, ids: Collection[str]) -> None:
+        """Reads the trimmed ones again, so it must come before any change to them."""
+        self._take(ids)
+        if trimmed := [id for id in ids if self.taken[id].assembly.trimmed]:
+            self.taken |= self._cache.take(trimmed)
+
+    def _add_to(self, id: str, records: list[Record], live: bool) -> None:
+        run = self._changed[id] = self.taken[id]
+        self._recount(run, run.add(records))
+        self._hear(run, live)
+
     def _take_with(self, moves: list[Reassignment], ids: list[str]) -> list[Reassignment]:
         """Takes these runs and those of the moves in one load. Returns the moves that may have spans to move."""
         possible, targets = [], set()
@@ -212,6 +270,11 @@ class Changeset:
                 possible.append(move)
                 targets.add(move.target)
         self._take([*ids, *(move.source for move in possible), *targets])
+        moving: set[str] = set()
+        for move in possible:
+            if move.source in moving or self.taken[move.source].records:
+                moving |= {move.source, move.target}
+        self._take_whole(moving)
         return possible
 
     def _accept(self, request: QueuedRequest, seen: set[tuple[str, str]], repeats: set[int]) -> list[Record]:

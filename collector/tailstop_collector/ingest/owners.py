@@ -51,7 +51,7 @@ class Owners:
 
     def _foreign(self, change: Changeset, owner: str, names: Collection[str]) -> dict[str, str]:
         """A stored run has the last word, since the ledger forgets sooner and may be away."""
-        stored = {run.id: run.owner for run in change.stored(names)}
+        stored = change.owners(names)
         instead = {name: private_name(name, owner) for name, found in stored.items() if found != owner}
         further = self._foreign(change, owner, instead.values()) if instead else {}
         claimed = self._claim(owner, [name for name in names if name not in stored])

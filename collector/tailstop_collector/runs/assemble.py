@@ -1,7 +1,8 @@
 """One run, put together from its spans. What it gives depends on which spans it has, never on how they came.
 
 `Assembly` keeps the spans in order of time and turns them into events and totals, leaving out the copies that
-`dedupe.py` finds. A span that comes late rewinds it to the checkpoint before that span.
+`dedupe.py` finds. A span that comes late rewinds it to the checkpoint before that span. `trim` lets go of
+the early spans; see `trimmed.py`.
 """
 
 from bisect import bisect_left
@@ -19,8 +20,10 @@ from tailstop_collector.runs.billed import billed_of
 from tailstop_collector.runs.content import answered
 from tailstop_collector.runs.dedupe import MAX_HOPS, Node, Tree, by_place
 from tailstop_collector.runs.summary import Heading, Summary, Totals
+from tailstop_collector.runs.trimmed import NeedsWholeRun
 
-_CHECKPOINT_NODES = 64
+_CHECKPOINT_NODES = 16
+_KEPT_NODES = 32  # at least, by a trim. The first checkpoint's worth is only there to be looked back at
 _LOOK_BACK = 200  # nodes, for the step that asked for the tools whose results a prompt holds
 _MAX_MODELS = 64
 _NO_AGENT = ("", "", 0)
@@ -42,6 +45,7 @@ class _RewindPoint(Struct):
 class Assembly:
     def __init__(self) -> None:
         self.events: list[Event] = []
+        self.first_event = 0  # so many came before `events`, in a trimmed run
         self._tree, self._heading = Tree(), Heading()
         self._order: list[Node] = []
         self._totals, self._user_message = Totals(), 0
@@ -57,20 +61,48 @@ class Assembly:
         return self._order
 
     def __len__(self) -> int:
-        return len(self._tree.spans)
+        return len(self._tree.spans) + (len(self._tree.let_go.spans) if self._tree.let_go else 0)
 
     def __contains__(self, ids: tuple[str, str]) -> bool:
         """A trace id and a span id."""
-        return ids[0] + ids[1] in self._tree.spans
+        return ids[0] + ids[1] in self._tree
+
+    @property
+    def trimmed(self) -> bool:
+        return self._tree.let_go is not None
+
+    @property
+    def held_spans(self) -> int:
+        return len(self._tree.spans)
+
+    @property
+    def spare_nodes(self) -> int:
+        """How many `trim` would let go of."""
+        kept = _KEPT_NODES + _LOOK_BACK * (self._has_bare_tools and self._has_asked)
+        return max(len(self._order) - kept, 0) // _CHECKPOINT_NODES * _CHECKPOINT_NODES
+
+    def trim(self) -> int:
+        """Only if there are `spare_nodes`. Returns the number of events that no span can now change."""
+        spare = self.spare_nodes
+        self._tree.trim(self._order[:spare], self._order[spare:])
+        del self._order[:spare], self._checkpoints[: spare // _CHECKPOINT_NODES]
+        return self._checkpoints[0].events
+
+    def drop_events(self, count: int) -> list[Event]:
+        """Takes out those that are left of the run's first `count` events."""
+        dropped = self.events[: count - self.first_event]
+        del self.events[: len(dropped)]
+        self.first_event += len(dropped)
+        return dropped
 
     def add(self, records: Iterable[Record]) -> Reassembly:
         """Sets `counted` on the records. Those that it already holds are ignored."""
-        spans = self._tree.spans
+        spans = self._tree if self.trimmed else self._tree.spans
         unique = {key: record for record in records if (key := record.trace_id + record.span_id) not in spans}
         self._heading.add(list(unique.values()))
         new, touched = self._tree.add(unique)
         if not (new or touched):
-            return Reassembly(len(self.events), [])
+            return Reassembly(self._event_count, [])
         new.sort(key=by_place)
         order, held = self._order, len(self._order)
         first = held
@@ -82,20 +114,24 @@ class Assembly:
             if self._has_bare_tools and self._has_asked:  # a new step may hold the results of earlier tool spans
                 first = max(first - _LOOK_BACK, 0)
         if first == held:
-            keep = len(self.events)
+            keep = self._event_count
             order += new
             self._fold(held)
             return Reassembly(keep, [])
         return self._redo(first, new)
 
     def summary(self) -> Summary:
-        summary = Summary(*structs.astuple(self._totals), is_run=self._is_run, spans=len(self._tree.spans))
+        summary = Summary(*structs.astuple(self._totals), is_run=self._is_run, spans=len(self))
         self._heading.describe(summary)
         if (agent := self._agent_usage) and not summary.steps:  # its calls have no spans, but were not free
             summary.input_tokens, summary.output_tokens = agent.input_tokens, agent.output_tokens
             summary.cache_read_tokens, summary.cache_write_tokens = agent.cache_read_tokens, agent.cache_write_tokens
             summary.cost_nanos, summary.cost_estimated = summary.cost_nanos + agent.cost_nanos, True
         return summary
+
+    @property
+    def _event_count(self) -> int:
+        return self.first_event + len(self.events)
 
     def _note(self, new: list[Node], touched: list[Node]) -> bool:
         """Whether these change how all of the run is read."""
@@ -118,23 +154,24 @@ class Assembly:
         return before != (self._has_tool_spans, self._has_guarded_steps, len(self._subagents))
 
     def _redo(self, first: int, new: list[Node]) -> Reassembly:
+        if self.trimmed and first < _CHECKPOINT_NODES:
+            raise NeedsWholeRun
         del self._checkpoints[first // _CHECKPOINT_NODES :]
         first = len(self._checkpoints) * _CHECKPOINT_NODES
         start = self._checkpoints[-1] if first else _RewindPoint(Totals(), 0, 0)
         self._totals, self._user_message = copy(start.totals), start.user_message
-        old_nodes, old_events = self._order[first:], self.events[start.events :]
+        keep = start.events - self.first_event
+        old_nodes, old_events = self._order[first:], self.events[keep:]
         counted = [node.record.counted for node in old_nodes]
         self._order[first:] = sorted(old_nodes + new, key=by_place)
-        del self.events[start.events :]
+        del self.events[keep:]
         self._fold(first)
-        keep = start.events
         for old, event in zip(old_events, islice(self.events, keep, None), strict=False):
             if old != event:
                 break
             keep += 1
-        return Reassembly(
-            keep, [one.record for one, was in zip(old_nodes, counted, strict=True) if one.record.counted != was]
-        )
+        recounted = [one.record for one, was in zip(old_nodes, counted, strict=True) if one.record.counted != was]
+        return Reassembly(self.first_event + keep, recounted)
 
     def _fold(self, first: int) -> None:
         order, lanes = self._order, dict[Node, Lane]()
@@ -158,14 +195,15 @@ class Assembly:
             else:
                 self._add_mark(node, lanes)
             if not (index + 1) % _CHECKPOINT_NODES:
-                self._checkpoints.append(_RewindPoint(copy(self._totals), len(self.events), self._user_message))
+                self._checkpoints.append(_RewindPoint(copy(self._totals), self._event_count, self._user_message))
 
     def _add_step(self, node: Node, index: int, lanes: dict[Node, Lane]) -> None:
         record, totals, told = node.record, self._totals, node.told
         agent, worker, depth = lane = self._lane(node, lanes)
         if not (self._has_tool_spans or record.guard):
             totals.tool_calls += told.tools_asked
-            self._add_asked(record, told, index, lane, lanes)
+            if self._has_asked:
+                self._add_asked(record, told, index, lane, lanes)
         if record.guard:
             told = record
         totals.steps += 1
@@ -206,6 +244,8 @@ class Assembly:
             node = self._order[place]
             if node.record.kind in ("step", "tool") and not node.is_copy and self._lane(node, lanes) == lane:
                 yield node
+        if direction < 0 and index < _LOOK_BACK and self.trimmed:
+            raise NeedsWholeRun
 
     def _from_messages(self, tool: Record, index: int, lane: Lane, lanes: dict[Node, Lane]) -> Record:
         """A tool span with the arguments and result that it lacks, from the steps before and after it."""

@@ -14,6 +14,7 @@ from tailstop.core.events import NS_PER_SECOND
 from tailstop.core.tool_dedupe import same_tool
 from tailstop_collector.normalize.record import LOG, Record
 from tailstop_collector.runs.content import with_messages
+from tailstop_collector.runs.trimmed import IdSet, NeedsWholeRun
 
 SLACK_NS = NS_PER_SECOND // 4  # between a log's time and its span's
 LEAD_NS = 120 * NS_PER_SECOND  # the most by which one library's span starts before another's for the same call
@@ -179,10 +180,19 @@ _MAX_WITH_ONE_ID = 200  # past this it is no id, but a constant
 by_place = attrgetter("place")
 
 
+class _LetGo(Struct, gc=False):
+    """What a trimmed tree knows of the nodes before `place`."""
+
+    place: Place
+    spans: IdSet  # their keys
+    leads: IdSet  # their response ids, and the keys of the spans that they wait for
+    end_ns: int = 0  # of the call that ended last
+
+
 class Tree:
     __slots__ = (
         *("_by_library", "_by_response", "_libraries", "_links", "_longest_ns", "_messages", "_touched", "_unsettled"),
-        *("spans", "waiting"),
+        *("let_go", "spans", "waiting"),
     )
 
     def __init__(self) -> None:
@@ -196,12 +206,19 @@ class Tree:
         self._messages: dict[str, list[Record]] = {}  # log events, by the span whose content they hold
         self._unsettled: list[Node] = []
         self._touched: list[Node] = []
+        self.let_go: _LetGo | None = None
+
+    def __contains__(self, key: str) -> bool:
+        return key in self.spans or (self.let_go is not None and key in self.let_go.spans)
 
     def add(self, records: dict[str, Record]) -> tuple[list[Node], list[Node]]:
         """The new nodes, and those whose ancestors or standing as a copy may have changed."""
         spans, new = self.spans, []
+        if self.let_go:
+            self._check_unrelated(*records, *(record.response_id for record in records.values() if record.response_id))
         for key, record in records.items():
             if record.message:
+                self._check_unrelated(record.trace_id + record.parent_id)
                 spans[key] = record.trace_id + record.parent_id
                 self._messages.setdefault(record.trace_id + record.parent_id, []).append(record)
             elif record.kind != "other" or record.user_message:
@@ -230,6 +247,49 @@ class Tree:
         touched, self._touched = self._touched, []
         return new, touched
 
+    def trim(self, old: list[Node], kept: list[Node]) -> None:
+        """Lets go of the spans that are neither `kept` nor their ancestors. `old` are the nodes before those."""
+        first = kept[0].place
+        gone = self.let_go = self.let_go or _LetGo(first, IdSet(), IdSet())
+        gone.place = first
+        gone.end_ns = max([gone.end_ns, *(node.place[1] for node in old if node.record.kind in ("step", "tool"))])
+        needed = self._with_ancestors(kept)
+        gone.spans.update(self.spans.keys() - needed)
+        self.spans = {key: span for key, span in self.spans.items() if key in needed}
+        for key, nodes in list(self.waiting.items()):
+            if key in needed:  # two old ones are enough to show a worker, and that its span changes old events
+                early = [node for node in nodes if node.place < first]
+                self.waiting[key] = early[:2] + [node for node in nodes if node.place >= first]
+            else:
+                gone.leads.add(key)
+                del self.waiting[key]
+        for key in [key for key, events in self._messages.items() if events[-1].start_ns < first[0]]:
+            if key not in needed:
+                gone.leads.add(key)
+                del self._messages[key]
+        for id in {node.record.response_id for node in old}:
+            if 0 < len(self._by_response.get(id, ())) < _MAX_WITH_ONE_ID:
+                gone.leads.add(id)
+                del self._by_response[id]
+        for nodes in self._by_library.values():
+            del nodes[: bisect_left(nodes, first, key=by_place)]
+        self._links = {node: others for node, others in self._links.items() if node.place >= first}
+
+    def _with_ancestors(self, nodes: list[Node]) -> set[str]:
+        """Their keys, with those of ancestors that have not arrived."""
+        keys: set[str] = set()
+        for node in nodes:
+            key = node.place[2]
+            while key and key not in keys:
+                keys.add(key)
+                span = self.spans.get(key, "")
+                key = span if isinstance(span, str) else span.record.trace_id + span.record.parent_id
+        return keys
+
+    def _check_unrelated(self, *ids: str) -> None:
+        if (gone := self.let_go) and any(id in gone.leads or id in gone.spans for id in ids):
+            raise NeedsWholeRun
+
     def _join_messages(self, records: dict[str, Record]) -> None:
         keys = {record.trace_id + record.parent_id if record.message else key for key, record in records.items()}
         for key in keys & self._messages.keys():
@@ -248,6 +308,8 @@ class Tree:
         if type(found) is Node:
             self._hang(node, found)
         elif found is None:
+            if self.let_go:
+                self._check_unrelated(key)
             waiting = self.waiting.setdefault(key, [])
             waiting.append(node)
             if len(waiting) == 2:  # from now on that ancestor stands for a worker
@@ -277,6 +339,8 @@ class Tree:
     def _match_in_time(self, node: Node) -> None:
         """Calls are indexed by time only once a second library reports them."""
         kind = node.record.kind
+        if self.let_go and (self._libraries[kind] or node.record.start_ns - SLACK_NS <= self.let_go.end_ns):
+            raise NeedsWholeRun
         if self._libraries[kind]:
             self._libraries[kind] = ""
             earlier = [other for other in self.spans.values() if isinstance(other, Node) and other.record.kind == kind]
@@ -312,6 +376,8 @@ class Tree:
                 group, frontier = {node}, [node]
                 while frontier:
                     fresh = set(self._links[frontier.pop()]) - group
+                    if self.let_go and any(one.place < self.let_go.place for one in fresh):
+                        raise NeedsWholeRun
                     group |= fresh
                     frontier += fresh
                 before = [(member, member.is_copy, member.told_by) for member in group]

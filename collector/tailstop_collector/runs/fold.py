@@ -11,7 +11,7 @@ from tailstop.core.facts import Facts
 from tailstop.core.profile import MAX_NAMES, OTHER_NAMES, Profile
 from tailstop.core.verdicts import Verdict
 
-CHECKPOINT_EVENTS = 256
+CHECKPOINT_EVENTS = 64
 MOST = 2**63 - 1
 
 See = Callable[[Event], Sequence[Verdict]]
@@ -47,23 +47,31 @@ class Fold(Struct, array_like=True):
             del checkpoints[events // CHECKPOINT_EVENTS :]
             self.now = _unpack(checkpoints[-1]) if checkpoints else Position()
 
+    def trim(self, settled: int, checkpoints: list[bytes]) -> int:
+        """Frees what only a rewind to before `settled` events would need. Returns the first event that it may need."""
+        passed = min(settled, self.now.events) // CHECKPOINT_EVENTS
+        spare = max(min(passed, len(checkpoints)) - 1, 0)
+        checkpoints[:spare] = [b""] * spare
+        return passed * CHECKPOINT_EVENTS
+
     def restart(self, rule: str = "", stopped_ns: int = 0) -> None:
         events = max([self.now.events, *(pending.events for pending in self.restarts[self.now.restarts :])])
         self.restarts.append(Restart(events, rule, stopped_ns))
         self._apply_restarts()
 
-    def advance(self, events: list[Event], see: See, checkpoints: list[bytes]) -> Iterator[Verdict]:
+    def advance(self, events: list[Event], first: int, see: See, checkpoints: list[bytes]) -> Iterator[Verdict]:
         """Hands the new events to `see`, which adds them to `self.now`, and yields each verdict as it falls.
 
-        Verdicts from before a restart are left out, since they have been dealt with.
+        `first` is the place of `events[0]` in the run. Verdicts from before a restart are left out, since they have
+        been dealt with.
         """
-        now = self.now
+        now, count = self.now, first + len(events)
         self._apply_restarts()
-        while now.events < len(events):
+        while now.events < count:
             pending = self.restarts[now.restarts :]
             boundary = (now.events // CHECKPOINT_EVENTS + 1) * CHECKPOINT_EVENTS
-            end = min(len(events), boundary, *(restart.events for restart in pending))
-            for event in events[now.events : end]:
+            end = min(count, boundary, *(restart.events for restart in pending))
+            for event in events[now.events - first : end - first]:
                 if type(event) is ToolCall:
                     _count_use(now.tools, event)
                 for verdict in see(event):

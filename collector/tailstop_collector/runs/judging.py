@@ -24,16 +24,16 @@ class Judging:
 
     def catch_up(self, run: Tracked) -> None:
         """Folds and judges the events that are new."""
-        summary, fold, events = run.summary, run.memo.fold, run.assembly.events
+        summary, fold, events, first = run.summary, run.memo.fold, run.assembly.events, run.assembly.first_event
         if run.guarded:
             see = partial(self._meter.see, fold.now.facts, task=summary.task, labels=summary.labels)
-            for _ in fold.advance(events, see, run.checkpoints):
+            for _ in fold.advance(events, first, see, run.checkpoints):
                 pass
             return
         observed = self._observed(run.memo, RunInfo(run.id, summary.task, labels=summary.labels), run.killable)
         tokens, time_ns = summary.input_tokens + summary.output_tokens, summary.end_ns - summary.start_ns
         observed.expect(Amount(summary.cost_nanos, tokens, summary.steps, summary.tool_calls, time_ns))
-        for verdict in fold.advance(events, observed.see, run.checkpoints):
+        for verdict in fold.advance(events, first, observed.see, run.checkpoints):
             self.act(run, verdict)
 
     def watches_clock(self, task: str) -> bool:

@@ -9,7 +9,7 @@ from msgspec import Struct, field, structs
 
 from tailstop.core.budgets import LARGEST, NO_CEILINGS, Amount, Ceilings
 from tailstop.core.config import Config
-from tailstop.core.events import NANOS_PER_USD, NS_PER_SECOND, Mark, Step
+from tailstop.core.events import NANOS_PER_USD, NS_PER_SECOND, Event, Mark, Step
 from tailstop.core.identity import SILENCE_SECONDS, owner_in
 from tailstop.core.profile import Profile
 from tailstop.core.runs import Flag, KillRecord, Outcome, RunSummary, Status
@@ -19,7 +19,9 @@ from tailstop_collector.normalize.record import Record
 from tailstop_collector.runs.assemble import Assembly
 from tailstop_collector.runs.fold import MOST, Fold, Restart, figures_of
 from tailstop_collector.runs.spending import Spending, add_spending
+from tailstop_collector.runs.summary import Endings
 from tailstop_collector.runs.tally import RunFigures
+from tailstop_collector.runs.trimmed import NeedsWholeRun
 
 FORMAT_VERSION = 2  # of the store
 _MEMO_PREFIX = bytes([FORMAT_VERSION])  # format 1 has none
@@ -128,32 +130,6 @@ class RunRow(Struct):
     spending: Spending
 
 
-class _Endings:
-    """A run's end is announced by the guard that announced its start, or by a root span that is still open.
-
-    A guard's span says nothing about a root, since its parent may be in a caller that sends no spans.
-    """
-
-    def __init__(self) -> None:
-        self._seen = 0
-        self._started_by_guard = False
-        self._closed_traces: set[str] = set()
-        self._open_traces: set[str] = set()
-
-    def any_awaited(self, records: list[Record]) -> bool:
-        """`records` are all of the run's, with the new ones last."""
-        for record in records[self._seen :]:
-            if record.boundary:
-                self._started_by_guard = True
-            elif not record.parent_id:
-                self._closed_traces.add(record.trace_id)
-                self._open_traces.discard(record.trace_id)
-            elif not record.guard and record.trace_id not in self._closed_traces:
-                self._open_traces.add(record.trace_id)
-        self._seen = len(records)
-        return self._started_by_guard or bool(self._open_traces)
-
-
 class Tracked:
     """A run in memory. It can also be a trace with no model, tool or agent span yet, which has no row."""
 
@@ -163,7 +139,7 @@ class Tracked:
         self.memo = unpack_memo(memo) if memo else Memo()
         self.checkpoints: list[bytes] = []
         self.tallied: RunFigures | None = None  # what `/metrics` has counted of it
-        self._endings: _Endings | None = None
+        self._dropped = 0, 0  # what `_until_kill` gave for the events that were trimmed
         self._start_over()
 
     def restore(self, records: list[Record]) -> None:
@@ -180,7 +156,7 @@ class Tracked:
             self.memo.outdated = False
 
     def add(self, records: list[Record]) -> list[Record]:
-        """Gives the earlier records whose `counted` has changed."""
+        """Gives the earlier records whose `counted` has changed. A trimmed run may raise NeedsWholeRun."""
         before = self.summary
         keep, recounted = self._assemble(records)
         after, fold = self.summary, self.memo.fold
@@ -188,7 +164,19 @@ class Tracked:
             fold.restart()
         # Other rules apply under another task or labels.
         fold.rewind(keep if (before.task, before.labels) == (after.task, after.labels) else 0, self.checkpoints)
+        if fold.now.events < self.assembly.first_event:
+            raise NeedsWholeRun
         return recounted
+
+    def trim(self) -> None:
+        """Lets go of the early spans. Afterwards only `add` may change the run."""
+        if not self.assembly.spare_nodes:
+            return
+        self._endings.any_awaited(self.records)
+        del self.records[1:]  # the first gives the run's trace
+        self._endings.seen = 1
+        dropped = self.assembly.drop_events(self.memo.fold.trim(self.assembly.trim(), self.checkpoints))
+        self._dropped = _until_kill(self.memo.kill, dropped, *self._dropped)
 
     def remove(self, span_id: str) -> list[Record]:
         """Takes out one span, or all of them if `span_id` is empty."""
@@ -264,7 +252,6 @@ class Tracked:
     def row(self, config: Config, now_ns: int) -> RunRow:
         summary, memo, now = self.summary, self.memo, self.memo.fold.now
         if not summary.ended:
-            self._endings = self._endings or _Endings()
             memo.expects_end = self._endings.any_awaited(self.records)
         steps_after, nanos_after = self._after(memo.kill) if memo.kill else (0, 0)
         run = RunSummary(
@@ -278,7 +265,7 @@ class Tracked:
             started_at=datetime.fromtimestamp(summary.start_ns / NS_PER_SECOND, UTC),
             updated_at=datetime.fromtimestamp(summary.end_ns / NS_PER_SECOND, UTC),
             seconds=(summary.end_ns - summary.start_ns) / NS_PER_SECOND,
-            spans=len(self.records),
+            spans=self.spans,
             steps=summary.steps,
             tool_calls=summary.tool_calls,
             errors=summary.errors,
@@ -322,12 +309,14 @@ class Tracked:
         self.summary = self.assembly.summary()
         self.records: list[Record] = []
         self._models: dict[str, list[int]] = {}
-        self._endings = None
+        self.spans = 0
+        self._endings = Endings()
 
     def _assemble(self, records: list[Record]) -> tuple[int, list[Record]]:
         change = self.assembly.add(records)
         self.summary = self.assembly.summary()
         self.records += records
+        self.spans += len(records)
         self._count_models(record for record in records if record.counted)
         self._count_models(change.recounted)
         return change.keep, change.recounted
@@ -356,13 +345,18 @@ class Tracked:
 
     def _after(self, kill: KillRecord) -> tuple[int, int]:
         """The steps that followed the kill, and what was spent from the first of them on."""
-        steps = nanos = 0
-        for event in self.assembly.events:
-            steps += type(event) is Step
-            if steps > kill.step:
-                return self.summary.steps - kill.step, self.summary.cost_nanos - nanos
-            nanos += 0 if isinstance(event, Mark) else event.cost_nanos
-        return 0, 0
+        steps, nanos = _until_kill(kill, self.assembly.events, *self._dropped)
+        return (self.summary.steps - kill.step, self.summary.cost_nanos - nanos) if steps > kill.step else (0, 0)
+
+
+def _until_kill(kill: KillRecord | None, events: list[Event], steps: int, nanos: int) -> tuple[int, int]:
+    """Counts on as far as the first step after the kill. That step is counted, and its cost is not."""
+    for event in events:
+        steps += type(event) is Step
+        if kill and steps > kill.step:
+            break
+        nanos += 0 if isinstance(event, Mark) else event.cost_nanos
+    return steps, nanos
 
 
 def kill_of(stop: Refusal) -> KillRecord:

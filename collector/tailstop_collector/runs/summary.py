@@ -5,6 +5,7 @@ from msgspec import Struct
 from tailstop.core.events import NS_PER_SECOND
 from tailstop.core.identity import MAX_LABELS, OWNER_LABEL
 from tailstop_collector.normalize.record import Record
+from tailstop_collector.runs.trimmed import IdSet
 
 MAX_LEAD_NS = 60 * NS_PER_SECOND  # a span that starts longer than this before its root is on a slow clock
 _NEVER = 1 << 63
@@ -139,6 +140,31 @@ class Heading:
                 self.closing = _later(self.closing, record)
         elif not record.parent_id and not record.guard and _ends_run(record):
             self.root = _later(self.root, record)
+
+
+class Endings:
+    """A run's end is announced by the guard that announced its start, or by a root span that is still open.
+
+    A guard's span says nothing about a root, since its parent may be in a caller that sends no spans.
+    """
+
+    def __init__(self) -> None:
+        self.seen = 0
+        self._started_by_guard = False
+        self._closed_traces, self._open_traces = IdSet(), IdSet()
+
+    def any_awaited(self, records: list[Record]) -> bool:
+        """`records` are all of the run's, with the new ones last."""
+        for record in records[self.seen :]:
+            if record.boundary:
+                self._started_by_guard = True
+            elif not record.parent_id:
+                self._closed_traces.add(record.trace_id)
+                self._open_traces.discard(record.trace_id)
+            elif not record.guard and record.trace_id not in self._closed_traces:
+                self._open_traces.add(record.trace_id)
+        self.seen = len(records)
+        return self._started_by_guard or bool(self._open_traces)
 
 
 def _ends_run(root: Record) -> bool:

@@ -71,6 +71,25 @@ def test_figures_do_not_depend_on_order_batching_resends_or_restarts(pipeline, h
     assert everything(pipeline) == expected
 
 
+def test_long_open_runs_that_do_not_fit_in_memory_give_the_same_figures(pipeline, home, new_store, monkeypatch):
+    rng = random.Random(0)
+    runs = [list(run_spans(f"run-{number}", 90, loop=number == 1, ended=number != 0)) for number in range(3)]
+    runs[2] += [child_of(runs[2][2]), runs[2][4]]  # a late copy of an early call, and a resend
+    pipeline.restart(NO_KILLS)
+    pipeline.send([span for run in runs for span in run])
+    expected = everything(pipeline)
+
+    pipeline.close()
+    (home / "store").rename(home / "first")
+    monkeypatch.setenv("TAILSTOP_STORE", new_store())
+    monkeypatch.setattr(changeset, "MAX_OPEN_WEIGHT", 220)
+    pipeline.open()
+    for first in range(0, 190, 14):
+        piece = [span for run in runs for span in run[first : first + 14]]
+        pipeline.send(rng.sample(piece, len(piece)))
+    assert everything(pipeline) == expected
+
+
 def test_a_request_of_very_many_runs_is_stored_in_parts_with_the_same_result(pipeline, home, new_store, monkeypatch):
     def with_text():
         spans = pipeline.rows("SELECT run_id, span_id FROM spans ORDER BY 1, 2")

@@ -110,9 +110,7 @@ class ClickHouseStore(Store):
         states = self._states(ids)
         self._versions |= {id: state.version for id, state in states.items()}
         current = {
-            id
-            for id, run in cached.items()
-            if (run.revision, len(run.records)) == (states[id].revision, states[id].spans)
+            id for id, run in cached.items() if (run.revision, run.spans) == (states[id].revision, states[id].spans)
         }
         runs = {id: StoredRun(first_seq=0) for id in ids if id not in current}
         if stored := [id for id in runs if states[id].spans or states[id].revision]:
@@ -291,7 +289,7 @@ def _overlapping(runs: list[SessionRun]) -> list[Reassignment]:
 
 
 def _is_whole(run: Tracked, stored: StoredVersions) -> bool:
-    if stored.spans != len(run.records):
+    if stored.spans != run.spans:
         return False
     return stored.row_covers_spans if run.summary.is_run else not stored.revision
 
