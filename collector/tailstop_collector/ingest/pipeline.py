@@ -9,7 +9,7 @@ from tailstop.config.file import ConfigFile
 from tailstop.core.tokens import Token
 from tailstop_collector.ingest.owners import confine
 from tailstop_collector.ingest.reader import DecodeProcess, ReadRequest, RequestReader
-from tailstop_collector.ingest.write_queue import QueuedRequest, WriteQueue, promise
+from tailstop_collector.ingest.write_queue import QueuedRequest, SmallRequest, WriteQueue, promise
 from tailstop_collector.otlp.decoding import decode
 from tailstop_collector.otlp.spans import Batch, Signal
 from tailstop_collector.store import Overloaded
@@ -43,7 +43,7 @@ class Ingest:
             request = request or reader.read(decode(body, content_type, signal))
             if sender and sender.owner:
                 confine(request.records, sender)
-                request.rows = span_rows(request.records, 0)
+                request.packed = request.packed and (span_rows(request.records, 0), request.packed[1])
             return self._enqueue(request, live), request
 
     def _current_reader(self) -> RequestReader:
@@ -55,7 +55,10 @@ class Ingest:
         done: Future[None] = promise()
         if request.records:
             done.add_done_callback(self._count_refusal)
-            self._queue.put(QueuedRequest(request.records, request.rows, request.frames, live, done))
+            if request.packed:
+                self._queue.put(QueuedRequest(request.records, *request.packed, live, done))
+            else:
+                self._queue.put(SmallRequest(request.records, request.details, live, done))
         else:
             done.set_result(None)
         return done

@@ -27,6 +27,7 @@ SIZES = range(32 << 10, 2 << 20)  # of bodies. Sending a smaller one costs more 
 START_AT_BYTES = 2 << 20  # within a second
 IDLE_SECONDS = 60  # it then exits, and gives its memory back
 ANSWER_SECONDS = 10
+FEW_SPANS, FEW_BYTES = 16, 32 << 10  # up to which a request is left for the writer to pack with others
 
 Request = tuple[bytes, bytes, str, Signal]  # the configuration, the body and its type
 Answer = tuple[bytes, list[DetailFrame], int, str, tuple[int, int] | None]
@@ -34,8 +35,8 @@ Answer = tuple[bytes, list[DetailFrame], int, str, tuple[int, int] | None]
 
 class ReadRequest(Struct):
     records: list[Record]
-    rows: pa.RecordBatch  # of the records
-    frames: list[DetailFrame]
+    packed: tuple[pa.RecordBatch, list[DetailFrame]] | None  # the records' rows and attributes, unless they are few
+    details: list[bytes]  # the attributes, if they are not packed
     rejected: int
     fault: str  # why the first of them was rejected
     last_times: tuple[int, int] | None  # the start and end that the last span claims
@@ -49,7 +50,10 @@ class RequestReader:
     def read(self, batch: Batch) -> ReadRequest:
         records, details = read(batch, self.config, self.prices)
         last_times = (batch.spans[-1].start_ns, batch.spans[-1].end_ns) if batch.spans else None
-        return ReadRequest(records, span_rows(records, 0), frames_of(details), batch.rejected, batch.fault, last_times)
+        if len(records) <= FEW_SPANS and sum(map(len, details)) <= FEW_BYTES:
+            return ReadRequest(records, None, details, batch.rejected, batch.fault, last_times)
+        packed = span_rows(records, 0), frames_of(details)
+        return ReadRequest(records, packed, [], batch.rejected, batch.fault, last_times)
 
 
 class DecodeProcess:
@@ -108,15 +112,14 @@ class DecodeProcess:
 
 def _packed(request: ReadRequest) -> bytes:
     """The rows hold the records already."""
-    return msgpack.encode(
-        (memoryview(request.rows.serialize()), request.frames, request.rejected, request.fault, request.last_times)
-    )
+    rows, frames = request.packed or (span_rows(request.records, 0), frames_of(request.details))
+    return msgpack.encode((memoryview(rows.serialize()), frames, request.rejected, request.fault, request.last_times))
 
 
 def _unpacked(answer: bytes) -> ReadRequest:
     serialized, frames, rejected, fault, last_times = msgpack.decode(answer, type=Answer)
     rows = pa.ipc.read_record_batch(serialized, SPANS)
-    return ReadRequest(records_in(rows), rows, frames, rejected, fault, last_times)
+    return ReadRequest(records_in(rows), (rows, frames), [], rejected, fault, last_times)
 
 
 @lru_cache(1)

@@ -6,7 +6,7 @@ from collections import deque
 from collections.abc import Callable, Iterator
 from concurrent.futures import Future, wait
 from contextlib import suppress
-from itertools import chain, islice
+from itertools import chain, groupby, islice
 from typing import Any, TypeVar
 
 import pyarrow as pa
@@ -16,7 +16,7 @@ from tailstop.errors import TailstopError, log
 from tailstop_collector.normalize.record import Record
 from tailstop_collector.store import waiting
 from tailstop_collector.store.errors import STORE_FAULTS, Overloaded
-from tailstop_collector.store.tables import DetailFrame, frames_of
+from tailstop_collector.store.tables import DetailFrame, frames_of, span_rows
 
 Result = TypeVar("Result")
 
@@ -24,6 +24,8 @@ Result = TypeVar("Result")
 MAX_QUEUED_SPANS = 50_000
 MAX_QUEUED_BYTES = 128 << 20
 GROUP_SPANS = 4096  # a larger group would save little, and make a kill wait
+CROWD = 4  # requests in a group, from which on the next group is given a moment to fill
+CROWD_SECONDS = 0.01
 RUNS_AT_ONCE = 8192  # a run takes about 15 KB while it is committed
 STALL_SECONDS = 25  # on one job or group, after which the writer takes no more until it has finished that
 REQUEST_SECONDS = 60  # that a sender waits. Its spans may still be stored, and a resend counts once
@@ -47,6 +49,38 @@ class QueuedRequest(Struct):
         for first in range(0, len(self.records), spans):
             records, rows = self.records[first : first + spans], self.rows.slice(first, spans)
             yield QueuedRequest(records, rows, frames_of(list(islice(details, spans))), self.live, self.done)
+
+
+class SmallRequest(Struct):
+    """Rows and frames cost about as much for one span as for fifty, so the writer makes them for many such at once."""
+
+    records: list[Record]
+    details: list[bytes]
+    live: bool
+    done: Future[None]
+
+    @property
+    def size(self) -> int:
+        return sum(map(len, self.details))
+
+
+Waiting = QueuedRequest | SmallRequest
+
+
+def _packed(group: list[Waiting]) -> list[QueuedRequest]:
+    """Makes one request of small ones that came in a row."""
+    packed = []
+    for (small, live), some in groupby(group, lambda request: (isinstance(request, SmallRequest), request.live)):
+        records, details = list[Record](), list[bytes]()
+        for request in some:
+            if isinstance(request, SmallRequest):
+                records += request.records
+                details += request.details
+            else:
+                packed.append(request)
+        if small:
+            packed.append(QueuedRequest(records, span_rows(records, 0), frames_of(details), live, promise()))
+    return packed
 
 
 class _Job(Struct, eq=False):
@@ -88,10 +122,12 @@ class WriteQueue:
         self._gather_seconds, self._last_write = gather_seconds, 0.0
         self._busy_since: float | None = None
         self._write_group, self._recover_store = write, recover
-        self._requests: deque[QueuedRequest] = deque()
+        self._requests: deque[Waiting] = deque()
         self._jobs: deque[_Job] = deque()
         self._changed = threading.Condition()
         self._closing = False
+        self._senders = 0  # the requests that were waiting when the last group was answered, its own included
+        self._wanted = 0  # requests, for which the writer is waiting
         self._last_fault = ""
         self.queued_spans = self._queued_bytes = 0
         self.healthy = True
@@ -108,13 +144,14 @@ class WriteQueue:
         ):
             raise Overloaded(f"{self.queued_spans:,} spans are waiting to be stored; send these again shortly")
 
-    def put(self, request: QueuedRequest) -> None:
+    def put(self, request: Waiting) -> None:
         with self._changed:
             self.check_room(len(request.records), request.size)
             self.queued_spans += len(request.records)
             self._queued_bytes += request.size
             self._requests.append(request)
-            self._changed.notify()
+            if len(self._requests) >= self._wanted:
+                self._changed.notify()
 
     def call(self, work: Callable[[], Result]) -> Result:
         """Runs `work` on the writer's thread. Jobs and groups of spans take turns."""
@@ -169,6 +206,7 @@ class WriteQueue:
             if self._requests:
                 self._busy_since = time.monotonic()
                 self._gather()
+                self._await_crowd()
                 self._write(self._next_group())
                 self._last_write = time.monotonic()
             self._busy_since = None
@@ -180,12 +218,20 @@ class WriteQueue:
                 with self._changed:
                     self._changed.wait_for(lambda: self.queued_spans >= GROUP_SPANS or self._closing, seconds)
 
+    def _await_crowd(self) -> None:
+        """Many senders of a few spans each come back as soon as they are answered, and can share a commit again."""
+        if self._senders >= CROWD and isinstance(self._requests[0], SmallRequest):
+            with self._changed:
+                self._wanted = self._senders
+                self._changed.wait_for(lambda: len(self._requests) >= self._wanted or self._closing, CROWD_SECONDS)
+                self._wanted = 0
+
     def _wait(self) -> bool:
         with self._changed:
             self._changed.wait_for(lambda: self._requests or self._jobs or self._closing)
             return bool(self._requests or self._jobs)
 
-    def _next_group(self) -> list[QueuedRequest]:
+    def _next_group(self) -> list[Waiting]:
         group, spans = [], 0
         while self._requests and spans < GROUP_SPANS:
             group.append(self._requests.popleft())
@@ -204,14 +250,14 @@ class WriteQueue:
         except Exception as error:
             job.done.set_exception(error)
 
-    def _write(self, group: list[QueuedRequest]) -> None:
+    def _write(self, group: list[Waiting]) -> None:
         if not self.healthy:
             self.recover()
         if not self.healthy:
             self._answer(group, Overloaded(f"the store cannot be written: {self._last_fault}"))
             return
         try:
-            for part in _commits(group):
+            for part in _commits(_packed(group)):
                 self._write_group(part)
         except Exception as error:
             self._report(error)
@@ -225,8 +271,9 @@ class WriteQueue:
             self._last_fault = ""
             self._answer(group, None)
 
-    def _answer(self, group: list[QueuedRequest], refusal: Overloaded | None) -> None:
+    def _answer(self, group: list[Waiting], refusal: Overloaded | None) -> None:
         with self._changed:
+            self._senders = len(group) + len(self._requests)
             self.queued_spans -= sum(len(request.records) for request in group)
             self._queued_bytes -= sum(request.size for request in group)
         for request in group:
