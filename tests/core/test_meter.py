@@ -1,15 +1,19 @@
 """The meter, on runs that it judges after the fact."""
 
 import gc
+import random
 import weakref
 
 import pytest
 
 from tailstop.config.file import parse
-from tailstop.core.accounts import RUN, RunInfo
-from tailstop.core.budgets import Ceilings
+from tailstop.core.accounts import RUN, Account, RunInfo
+from tailstop.core.budgets import Budget, Ceilings
+from tailstop.core.config import Config
 from tailstop.core.events import Mark, Step, ToolCall
-from tailstop.core.meter import Meter, ObservedRun
+from tailstop.core.holds import CallCost, Fits, fit, pressure
+from tailstop.core.meter import Meter, ObservedRun, ceilings_in_force, exhausted, overspent
+from tailstop.ledger.records import RunRecord
 
 SECOND = 10**9
 
@@ -90,3 +94,36 @@ def test_an_observed_run_is_freed():
     run = weakref.ref(observed("{name: cap, per: run, max_usd: 1}"))
     gc.collect()
     assert run() is None
+
+
+def random_budget(draw, name):
+    levels = {"max_usd": 0.01, "max_tokens": 1000, "max_steps": 3, "max_seconds": 5, "max_output_tokens": 500}
+    chosen = draw.sample([*levels, "max_concurrent"], draw.randint(1, 2))
+    settings = {setting: levels.get(setting, 1) * draw.randint(1, 9) for setting in chosen}
+    return Budget(name=name, then=draw.choice(["stop", "stop", "alert"]), **settings)
+
+
+def guards_answers(run, limits, cost):
+    return (
+        fit(run, limits, cost, is_tool=False),
+        overspent(limits, 0),
+        exhausted(limits, run),
+        pressure(run, limits, cost, Fits(0, 0), 0),
+        ceilings_in_force(limits),
+        [applied for applied in limits if not applied.limit.stops],
+    )
+
+
+def test_the_deciding_limits_answer_as_all_of_them_do():
+    draw, left_out = random.Random(0), 0
+    for _ in range(500):
+        meter = Meter(Config(budgets=[random_budget(draw, f"b{n}") for n in range(12)]).with_built_ins())
+        nanos, tokens, steps, seconds = (draw.randint(0, most) for most in (3 * 10**7, 3000, 9, 15))
+        account = Account(nanos, tokens, steps, held_tokens=draw.choice([0, 900]), in_flight=draw.randint(0, 3))
+        info = RunInfo("run", "task", ceilings=Ceilings(max_usd=draw.choice([None, 0.04])))
+        run = RunRecord(info, account=account, elapsed_ns=seconds * SECOND, last_nanos=10**6, last_tokens=100)
+        cost = CallCost(100, 10**5, 8000, output_limit=draw.choice([None, 800]), output_most=4000)
+        every, deciding = meter.run_limits([run]), meter.run_limits([run], deciding=True)
+        assert guards_answers(run, deciding, cost) == guards_answers(run, every, cost)
+        left_out += len(every) - len(deciding)
+    assert left_out > 500

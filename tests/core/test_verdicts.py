@@ -26,6 +26,13 @@ def test_a_rule_trips_once_at_the_step_where_it_first_holds(when, step):
     assert [(verdict.rule, verdict.step) for verdict in run.verdicts] == [("mine", step)]
 
 
+def test_each_of_many_rules_trips_at_its_own_step():
+    conditions = ["steps > 6", "tokens > 9e9 or steps == 3", "errors < 1 and steps >= 5", "steps * 2 > 3", "agents > 1"]
+    rules = ", ".join(f'{{name: r{n}, when: "{when}", then: alert}}' for n, when in enumerate(conditions))
+    run = played(paging_by_offset, 10, Play(f"rules: [{rules}]"))
+    assert [(verdict.rule, verdict.step) for verdict in run.verdicts] == [("r3", 2), ("r1", 3), ("r2", 5), ("r0", 7)]
+
+
 def test_a_rule_on_loop_facts_can_be_stricter_than_the_built_in_ones():
     run = played(same_call, 4, Play(rule("repeats >= 2 and steps > 1 or errors > 5")))
     assert (run.kill.rule, run.kill.step, run.kill.loop) == ("mine", 2, True)

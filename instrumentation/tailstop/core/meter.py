@@ -2,15 +2,15 @@
 
 It is pure: the caller loads the state, hands over the time, and saves the outcome. There are two ways in.
 
-- Before a call, the ledger asks `Meter.limits` and `Meter.shared_budgets` what applies, `holds.fit` whether the call
-  fits, and the functions below whether a limit is already spent. Rules see each event through `Meter.see`.
+- Before a call, the ledger asks `Meter.run_limits` and `Meter.shared_budgets` what applies, `holds.fit` whether the
+  call fits, and the functions below whether a limit is already spent. Rules see each event through `Meter.see`.
 - After the fact, the collector and backtests hand each event to `ObservedRun.see`, which asks the same methods.
 
 So both ways give the same verdicts, except that a guard refuses the call that would pass a limit, while an
 observed run is found out by that call.
 """
 
-from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from fnmatch import fnmatchcase
 from functools import lru_cache
 
@@ -75,18 +75,22 @@ class Meter:
     def selected(self, task: str, labels: Mapping[str, str]) -> Selected:
         return self._select(task, *labels.items())
 
-    def run_limits(self, chain: Sequence[MeteredRun]) -> list[AppliedLimit]:
-        """The limits on each run as a whole. `chain` is a run and then those around it."""
+    def run_limits(self, chain: Sequence[MeteredRun], *, deciding: bool = False) -> list[AppliedLimit]:
+        """The limits on each run as a whole. `chain` is a run and then those around it.
+
+        A guard stops at the first limit that is in the way. `deciding` leaves out those that cannot be the first.
+        """
         applied = []
         around = NO_CEILINGS
         for run in reversed(chain):
             info, raised = run.info, run.raised.get(RUN)
             selected = self._select(info.task, *info.labels.items())
-            key = (info.ceilings, info.lower_only, raised, around)
+            key = (info.ceilings, info.lower_only, raised, around, deciding)
             if (found := selected.resolved.get(key)) is None:
                 if len(selected.resolved) >= 256:
                     selected.resolved.clear()
-                found = selected.resolved[key] = _resolve(selected.whole_run, info, raised, around)
+                limits, chosen = _resolve(selected.whole_run, info, raised, around)
+                found = selected.resolved[key] = _without_covered(limits) if deciding else limits, chosen
             limits, around = found
             for limit in limits:
                 applied.append(AppliedLimit(limit, run.account, run))
@@ -165,6 +169,19 @@ def _resolve(
     return limits, chosen
 
 
+def _without_covered(limits: list[Limit]) -> list[Limit]:
+    """Leaves out each limit that stops calls and, in every measure, is no lower than one before it."""
+    kept, lowest = [], [UNLIMITED] * 6
+    for limit in limits:
+        if limit.stops and not limit.backstop and limit.concurrent == UNLIMITED:
+            levels = limit.nanos, limit.tokens, limit.steps, limit.tool_calls, limit.time_ns, limit.output
+            before, lowest = lowest, list(map(min, lowest, levels))
+            if lowest == before:
+                continue
+        kept.append(limit)
+    return kept
+
+
 def note_turn(facts: Facts, spent: Spending, first: Event) -> None:
     """Notes where a turn began, once its first step is in `spent`."""
     if isinstance(first, Step):
@@ -192,27 +209,25 @@ def _apply(
 
 def _account_values(
     budget: Budget, run: RunInfo, labels: Mapping[str, str], agents: Sequence[Agent], tools: Collection[str]
-) -> Iterator[str]:
+) -> Iterable[str]:
     """The agents, tool, session or label value that the budget keeps an account for."""
-    names = dict.fromkeys(agent.name for agent in agents if fnmatchcase(agent.name, budget.agent))
     match budget.per:
         case "agent":
-            yield from names
+            return dict.fromkeys(agent.name for agent in agents if fnmatchcase(agent.name, budget.agent))
         case "tool":
-            if names or budget.agent == "*":
-                yield from (tool for tool in tools if fnmatchcase(tool, budget.tool))
+            if budget.agent == "*" or any(fnmatchcase(agent.name, budget.agent) for agent in agents):
+                return [tool for tool in tools if fnmatchcase(tool, budget.tool)]
+            return []
         case "run":
-            yield run.id
+            return [run.id]
         case "task":
-            yield run.task
+            return [run.task]
         case "all":
-            yield ""
+            return [""]
         case "session":
-            if run.session:
-                yield run.session
+            return [run.session] if run.session else []
         case label:
-            if label in labels:
-                yield labels[label]
+            return [labels[label]] if label in labels else []
 
 
 def time_left(applied: AppliedLimit, now_ns: int) -> int | None:

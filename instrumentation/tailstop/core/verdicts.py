@@ -1,7 +1,7 @@
 """Evaluates the rules on a run's facts as its events arrive, for the meter."""
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from fnmatch import fnmatchcase
 from functools import lru_cache
 from operator import attrgetter
@@ -16,7 +16,7 @@ from tailstop.core.expressions import Compound, Fact, Node, Number, Reader, Stat
 from tailstop.core.facts import Facts
 from tailstop.core.loop_signs import SIGNS, Loop, LoopSettings
 from tailstop.core.profile import Profile
-from tailstop.core.rules import SPEND_FACTS, Action, Rule
+from tailstop.core.rules import RUN_FACTS, SPEND_FACTS, Action, Rule
 from tailstop.core.selectors import has_labels
 from tailstop.core.story import story, what_repeats
 
@@ -50,7 +50,7 @@ class _Check:
         branches = condition.operands if condition.operator == "or" else (condition,)
         self.branches = [(branch, compiled(branch, self.bind)) for branch in branches if isinstance(branch, Compound)]
         self.holds = compiled(condition, self.bind)
-        self.floors = _floors(condition)
+        self.floors = _floors(condition, SIGNS)
 
     def bind(self, leaf: Fact | Statistic) -> Reader[Facts] | float:
         if isinstance(leaf, Statistic):
@@ -77,11 +77,13 @@ class _Check:
 
 
 class _Checks(Struct):
-    """One task's rules. Most events raise no loop fact, or none high enough, and so skip the loop rules."""
+    """One task's rules. Most events leave each fact below the lowest level that a rule names, and skip those rules."""
 
-    always: list[_Check]
+    always: list[_Check]  # they name no level that must be reached
+    loopless: list[_Check]  # they can hold with no loop fact raised
     everything: list[_Check]
-    floors: dict[str, float]
+    floors: dict[str, float]  # of the loop facts
+    run_floors: dict[str, float]
     timed: list[_Check]
     settings: LoopSettings
     need_profile: bool
@@ -105,6 +107,9 @@ class RuleSet:
             for sign, count in facts.signs.items():
                 if count >= floors[sign]:
                     return _verdicts(checks.everything, facts, labels)
+        for name, floor in checks.run_floors.items():
+            if getattr(facts, name) >= floor:
+                return _verdicts(checks.loopless, facts, labels)
         return _verdicts(checks.always, facts, labels) if checks.always else ()
 
     def has_timed_rules(self, task: str) -> bool:
@@ -125,10 +130,13 @@ class RuleSet:
             for rule in self._rules
             if fnmatchcase(task, rule.task) and _has_history(rule, baselines)
         ]
+        loopless = {check: _floors(check.rule.condition, RUN_FACTS) for check in checks if check.floors is None}
         return _Checks(
-            always=[check for check in checks if check.floors is None],
+            always=[check for check, floors in loopless.items() if floors is None],
+            loopless=list(loopless),
             everything=checks,
-            floors={sign: min([math.inf, *((c.floors or {}).get(sign, math.inf) for c in checks)]) for sign in SIGNS},
+            floors=dict.fromkeys(SIGNS, math.inf) | _lowest([check.floors or {} for check in checks]),
+            run_floors=_lowest([floors or {} for floors in loopless.values()]),
             timed=[check for check in checks if "seconds" in check.rule.facts],
             settings=self._settings.for_task(task),
             need_profile=any(not check.rule.facts.isdisjoint(SPEND_FACTS) for check in checks),
@@ -164,13 +172,17 @@ def _is_another_loop(rule: str, loop: Loop, facts: Facts) -> bool:
     return True
 
 
-def _floors(node: Node) -> dict[str, float] | None:
-    """Levels of loop facts, one of which must be reached for the condition to hold. None if there are none such."""
+def _floors(node: Node, names: Collection[str]) -> dict[str, float] | None:
+    """Levels of these facts, one of which must be reached for the condition to hold. None if there are none such."""
     match node:
-        case Compound(">" | ">=" | "==", (Fact(name), Number(value))) if name in SIGNS and value > 0:
+        case Compound(">" | ">=" | "==", (Fact(name), Number(value))) if name in names and value > 0:
             return {name: value}
         case Compound("and", operands):
-            return next(filter(None, map(_floors, operands)), None)
-        case Compound("or", operands) if all(parts := [_floors(operand) or {} for operand in operands]):
-            return {name: min(part.get(name, math.inf) for part in parts) for name in set().union(*parts)}
+            return next(filter(None, (_floors(operand, names) for operand in operands)), None)
+        case Compound("or", operands) if all(parts := [_floors(operand, names) or {} for operand in operands]):
+            return _lowest(parts)
     return None
+
+
+def _lowest(parts: list[dict[str, float]]) -> dict[str, float]:
+    return {name: min(part.get(name, math.inf) for part in parts) for name in set().union(*parts)}

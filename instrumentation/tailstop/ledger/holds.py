@@ -12,12 +12,13 @@ MOST_EXPIRED = 256  # estimates that a run keeps open for late usage
 
 def place(tx: Transaction, chain: list[RunRecord], limits: list[AppliedLimit], call_id: str, hold: Hold) -> None:
     """Steps and tool calls are spent at once, since every attempt counts."""
+    shared, inner = dict.fromkeys(hold.shared), dict.fromkeys(hold.accounts)
     for applied in limits:
         if applied.shared:
-            if (key := applied.shared.key) not in hold.shared:
-                hold.shared.append(key)
-        elif applied.key and (applied.run.info.id, applied.key) not in hold.accounts:
-            hold.accounts.append((applied.run.info.id, applied.key))
+            shared[applied.shared.key] = None
+        elif applied.key:
+            inner[applied.run.info.id, applied.key] = None
+    hold.shared, hold.accounts = list(shared), list(inner)
     run = chain[0]
     run.holds[call_id] = hold
     if run.account.in_flight and hold.tool is None:

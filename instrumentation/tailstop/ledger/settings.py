@@ -81,7 +81,7 @@ class Settings:
     def run_limits(self, chain: Sequence[MeteredRun]) -> list[AppliedLimit]:
         """The meter's answer, which must not be changed. It is kept for a lone run, as each call asks for it twice."""
         if len(chain) > 1:
-            return self.meter.run_limits(chain)
+            return self.meter.run_limits(chain, deciding=True)
         run = chain[0]
         info = run.info
         # The kept limits refer to the run, so no other record can have its id().
@@ -90,7 +90,7 @@ class Settings:
         if known is None or known[0] != inputs or not known[1]:
             if len(self._run_limits) >= MAX_KEPT_RUNS:
                 self._run_limits.clear()
-            known = self._run_limits[info.id] = inputs, self.meter.run_limits(chain)
+            known = self._run_limits[info.id] = inputs, self.meter.run_limits(chain, deciding=True)
         return known[1]
 
     def webhook(self, name: str) -> Webhook | None:
