@@ -225,13 +225,10 @@ class Prices:
     def cost(self, served: Served, usage: Usage, at_ns: int) -> Cost:
         """A cost that the provider states stands, unless the user has priced the model."""
         tariff = self._tariff(served, at_ns // _PERIOD_NS)
-        if usage.passes:
-            cost = tariff.cost(without_passes(usage))
-            for one in usage.passes:
-                own = Served(one.model, provider=served.provider, region=served.region) if one.model else served
-                cost += self.tariff(own, at_ns).cost(one.usage)
-        else:
-            cost = tariff.cost(usage)
+        cost = tariff.cost(without_passes(usage))
+        for one in usage.passes:
+            own = Served(one.model, provider=served.provider, region=served.region) if one.model else served
+            cost += self.tariff(own, at_ns).cost(one.usage)
         stated = usage.stated_nanos
         # A proxy may state 0 for a model that it cannot price. OpenRouter has models that are free.
         if stated is not None and not tariff.from_user and (stated or served.provider == "openrouter"):

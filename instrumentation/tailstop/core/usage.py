@@ -123,6 +123,8 @@ def add_pass(usage: Usage, model: str, extra: Usage) -> None:
 
 
 def without_passes(usage: Usage) -> Usage:
+    if not usage.passes:
+        return usage
     own = structs.replace(usage, passes=())
     for name in COUNTS:
         setattr(own, name, max(getattr(usage, name) - sum(getattr(one.usage, name) for one in usage.passes), 0))
