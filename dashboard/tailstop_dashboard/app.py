@@ -11,7 +11,7 @@ from tailstop.access import Access, Denied
 from tailstop.client import ApiError
 from tailstop.core.tokens import PREFIX
 from tailstop.errors import TailstopError
-from tailstop_dashboard import api, filters, widgets
+from tailstop_dashboard import api, filters, links, widgets
 from tailstop_dashboard.pages import alerts, rules, run, runs, spend, tail
 
 
@@ -59,7 +59,7 @@ def _navigation() -> StreamlitPage:
         for path, page in PAGES.items()
     }
     chosen = st.navigation(list(pages.values()), position="top")
-    st.session_state["path"] = chosen.url_path or "."
+    links.arrive(chosen.url_path or ".")
     filtered = [path for path, page in PAGES.items() if page.filtered]
     script = f"{widgets.asset('navigation.js')} followLinks({json.dumps(filtered)}, {json.dumps(filters.CARRIED)});"
     st.html(f"<script>{script}</script>", unsafe_allow_javascript=True)

@@ -42,7 +42,23 @@ def follow(url: str) -> None:
 
 def change(**values: Any) -> None:
     """Sets or removes parameters in one move, which one Back undoes."""
-    st.query_params.from_dict(_given(here() | values))
+    before = here()
+    st.query_params.from_dict(_given(before | values))
+    st.session_state["last_change"] = before, here()
+
+
+def keep_last_change() -> None:
+    """A refresh that the browser asked for just before it heard of a change still has the earlier URL."""
+    before, after = st.session_state.get("last_change", (None, None))
+    if here() == before != after:
+        st.query_params.from_dict(after)
+
+
+def arrive(path: str) -> None:
+    """For each drawing of a whole page. Its URL is the viewer's own choice, as after Back."""
+    if (path, here()) != (st.session_state.get("path"), st.session_state.get("last_change", (None, None))[1]):
+        st.session_state.pop("last_change", None)
+    st.session_state["path"] = path
 
 
 def _given(query: Query) -> Query:

@@ -39,12 +39,12 @@ def _cost(run: RunSummary) -> Cell:
     return Cell(cost_of(run), f"{short(run.input_tokens + run.output_tokens)} tokens", hint=hint)
 
 
-RUN: Column[RunSummary] = Column("Run", lambda run: Cell(run.task, run.id), 170)
+RUN: Column[RunSummary] = Column("Run", lambda run: Cell(run.task, run.id), 150)
 STATUS: Column[RunSummary] = Column("Status", _status, 135)
 STORY: Column[RunSummary] = Column("Story", lambda run: run.story, wrap=True, code=True)
-STEPS: Column[RunSummary] = Column("Steps", lambda run: count(run.steps), 70, numeric=True)
-COST: Column[RunSummary] = Column("Cost", _cost, 105, numeric=True)
-TIME: Column[RunSummary] = Column("Time", lambda run: duration(run.seconds), 80, numeric=True)
+STEPS: Column[RunSummary] = Column("Steps", lambda run: count(run.steps), 64, numeric=True)
+COST: Column[RunSummary] = Column("Cost", _cost, 100, numeric=True)
+TIME: Column[RunSummary] = Column("Time", lambda run: duration(run.seconds), 74, numeric=True)
 STARTED: Column[RunSummary] = Column(
-    "Started", lambda run: Cell(clock.ago(run.started_at), hint=clock.moment(run.started_at)), 110, numeric=True
+    "Started", lambda run: Cell(clock.ago(run.started_at), hint=clock.moment(run.started_at)), 104, numeric=True
 )

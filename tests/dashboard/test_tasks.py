@@ -61,15 +61,16 @@ def test_from_the_first_run_to_the_runs_behind_each_figure(site):
     expect(page.get_by_text("121 runs, 0 killed, 1 kill only requested")).to_be_visible()
 
     # Many runs cost the same here, so no range of dollars would list these five.
+    below = page.locator(".st-key-breakdown")
+    place = "node => node.getBoundingClientRect().top + document.querySelector('.stMain').scrollTop"
     share = mark(page, "spend", "Runs: next 4%; How many: 5").first
-    above = share.bounding_box()["y"] + page.locator(".stMain").evaluate("main => main.scrollTop")
+    before = below.evaluate(place)
     share.click()
     expect(page.get_by_text("5 runs among the costliest 5%")).to_be_visible()
     mark(page, "steps", "50 to 62").last.click()
     expect(page.locator(".st-key-worst-runs tbody tr")).to_have_count(1)
-    assert share.bounding_box()["y"] + page.locator(".stMain").evaluate("main => main.scrollTop") == pytest.approx(
-        above, abs=8
-    )
+    drawn(page)
+    assert below.evaluate(place) == pytest.approx(before, abs=8)
 
     choose(page, "Period", "185m")
     expect(page).not_to_have_url(re.compile("pick"))

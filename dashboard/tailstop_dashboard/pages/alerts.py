@@ -63,9 +63,9 @@ def _alerts() -> None:
 def _trips() -> None:
     shown: Columns = [
         Column("Rule", lambda row: str(row["rule"])),
-        Column("Runs", lambda row: count(row["runs"]), 70, numeric=True),
-        Column("Killed", lambda row: count(row["killed"]), 70, numeric=True),
-        Column("Latest", lambda row: _ago(row["latest"]), 115, numeric=True),
+        Column("Runs", lambda row: count(row["runs"]), 55, numeric=True),
+        Column("Killed", lambda row: count(row["killed"]), 55, numeric=True),
+        Column("Latest", lambda row: _ago(row["latest"]), 90, numeric=True),
     ]
     if trips := api.get("charts/rules", since=TRIPS_SINCE)["rules"]:
         paged("trips", trips, shown, ROWS, link=lambda row: links.link("runs", rule=row["rule"], since=TRIPS_SINCE))
@@ -98,12 +98,12 @@ def _budgets() -> None:
         return ", ".join(map(str, ceilings.uses(amounts, use["ceilings"])))
 
     shown: Columns = [
-        Column("Budget", lambda use: str(use["budget"]), 220),
-        Column("For", lambda use: f"{use['per']} {use['value']}", 220),
-        Column("Gone", gone, 200),
+        Column("Budget", lambda use: str(use["budget"]), 190),
+        Column("For", lambda use: f"{use['per']} {use['value']}", 190),
+        Column("Gone", gone, 160),
         Column("Spent", spent),
         Column("When full", lambda use: "refuses calls" if use["stops"] else "alerts", 120),
-        Column("Starts again", lambda use: _ago(use["resets_at"]) or "never", 135, numeric=True),
+        Column("Starts again", lambda use: _ago(use["resets_at"]) or "never", 115, numeric=True),
     ]
     if uses := api.get("budgets")["budgets"]:
         paged("budgets", uses, shown, ROWS, link=lambda use: links.link("rules", tab="budgets", edit=use["budget"]))

@@ -62,8 +62,8 @@ def _runs(query: Query) -> None:
     if running := [run for run in runs if run.status == "running"]:
         used = ceilings.uses_of(*running)
         shown += [
-            Column("Budget gone", lambda run: _budget(run, used.get(run.id, [])), 150),
-            Column("", _kill_button, 65),
+            Column("Budget gone", lambda run: _budget(run, used.get(run.id, [])), 130, wrap=True),
+            Column("", _kill_button, 60),
         ]
     widgets.quiet(plural(total, "run") if total else "No run matches these filters.")
     if runs and (
