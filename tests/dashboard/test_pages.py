@@ -140,7 +140,10 @@ def test_the_outcome_is_marked_and_the_next_run_follows_the_list(api):
     page.set("button_group", "Outcome", "failure")
 
     assert api.get("runs/long")["outcome"] == "failure"
+    page.set("button_group", "Outcome", None)
+    assert api.get("runs/long")["outcome"] is None
     assert page.widget("button", "Previous").disabled
+    send(api, *(run_spans(f"newer-{number}", 4, task="pair") for number in range(30)))
     assert page.click("Next").app.query_params["id"] == "short"
 
 
@@ -155,6 +158,22 @@ def test_a_live_run_shows_its_budget_and_is_resumed_with_twice_the_ceiling_that_
     page.widget("button", "Resume").click()  # AppTest reruns the whole page, so the dialog must open again
     page.click("Resume run")
     assert "5 of 10 steps" in page.text
+
+
+def test_resume_refuses_a_ceiling_that_is_used_up_and_the_kills_reason_stays(api):
+    def resume_with(steps):
+        page = Page("run", id="halted").click("Resume")
+        page.widget("number_input", "Steps at most").set_value(steps)
+        page.widget("button", "Resume").click()
+        return page.click("Resume run")
+
+    send(api, run_spans("halted", 30, task="halted", ended=False))
+    api.post("runs/halted/kill", reason="wrong customer")
+
+    assert "“Steps at most” must be above the 30 steps" in " ".join(
+        each.proto.body for each in resume_with(20).app.get("html")
+    )
+    assert re.search(r"Killed by manual at step 30\b.*wrong customer.* Resumed by", resume_with(40).text)
 
 
 def test_a_run_without_calls_says_so(api):

@@ -12,7 +12,7 @@ from tailstop.core.format import money
 from tests.support.agent_spans import send
 from tests.support.collector import Collector
 from tests.support.conversations import refund, session, team
-from tests.support.dashboard import Dashboard, click
+from tests.support.dashboard import Dashboard, click, drawn
 from tests.support.provider import Provider
 from tests.support.waiting import eventually
 
@@ -23,7 +23,7 @@ import sys, openai, tailstop
 client = openai.OpenAI()
 for line in sys.stdin:
     try:
-        with tailstop.run("job", id="live/steps", max_steps=3):
+        with tailstop.run("job", id="live/steps", max_steps=50), tailstop.agent("finder", max_steps=3):
             for number in range(int(line)):
                 asked = {"role": "user", "content": f"Find the lost parcel. Try {number}."}
                 client.chat.completions.create(model="gpt-4.1", messages=[asked])
@@ -87,6 +87,11 @@ def test_one_agent_is_followed_and_a_bad_run_is_set_beside_a_usual_one(page, das
     expect(page.locator(".row .result")).to_have_text(["prices 0", "prices 1"])
 
     page.goto(f"{dashboard.url}/run?id=bad")
+    for _ in range(2):  # a step that was closed opens again from the same cell
+        drawn(page).locator("[aria-roledescription=bar][aria-label*='Tool: find']").first.click()
+        expect(page.locator(".row.open")).to_contain_text("find done")
+        page.keyboard.press("Escape")
+        expect(page.locator(".row.open")).to_have_count(0)
     click(page, "Compare with a usual run")
     expect(page.locator(".parting + .pair .tool")).to_have_text(["lookup", "pay"])
     page.locator(".pair .tool", has_text="pay").click()
@@ -116,6 +121,14 @@ def test_a_run_is_followed_from_its_start_through_a_kill_and_a_resume(page, dash
             expect(page.locator(".snapshot")).to_contain_text("Find the lost parcel.")
 
             click(page, "Resume")
+            ceiling = page.get_by_role("spinbutton", name="Steps at most")
+            expect(ceiling).to_have_value("6")
+            ceiling.fill("")
+            ceiling.blur()
+            click(page, "Resume run")
+            expect(page.get_by_role("dialog")).to_contain_text("“Steps at most” above 3 steps")
+            ceiling.fill("6")
+            ceiling.blur()
             click(page, "Resume run")
             expect(page.get_by_text("resumed, waiting for the run")).to_be_visible()
             expect(page.get_by_role("button", name=re.compile("Kill$"))).to_be_visible()

@@ -192,7 +192,8 @@ class RowReader:
             if first <= max(flag.step, 1) <= last:
                 told.append(Note("rule", f"{flag.rule} {flag_name(run, flag)} at step {flag.step:,}"))
         if (kill := run.kill) and first <= min(max(kill.step, 1), len(outline.steps)) <= last:
-            told.append(Note("kill", f"{kill.rule} {'killed it' if kill.enforced else 'requested a kill'} here"))
+            done = "killed the run" if kill.enforced else "requested a kill"
+            told.append(Note("kill", f"{kill.rule} {done} at step {kill.step:,}"))
         return told
 
     def _cut(self, text: str, whole: bool) -> Text:

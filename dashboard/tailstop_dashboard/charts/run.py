@@ -31,6 +31,7 @@ CROSS = "M-1,-1L1,1M-1,1L1,-1"
 LANE_PIXELS = 28
 MOST_POINTS_DRAWN = 50
 LABEL_WIDTH = 0.2  # as a share of the chart
+LEFT_PART = 0.4  # in which a label stands to the right of its line, and so towards the next label
 CALL_GROUPS = {"model call": BLUE, "tool call": GREEN, "failed": ORANGE}
 SECONDS_PER = {"hours": 3600, "minutes": 60, "seconds": 1, "milliseconds": 0.001}
 SLOT_PIXELS = 12
@@ -132,11 +133,12 @@ def _marks(marks: pl.DataFrame, first: int, last: int) -> list[alt.Chart]:
     if marks.is_empty():
         return []
     marks = marks.with_columns(at=col("step") + 0.5, place=(col("step") - first + 1) / (last - first + 1))
-    labels = marks.group_by((col("place").diff().fill_null(1) > LABEL_WIDTH).cum_sum().alias("group")).agg(
+    room = pl.when(col("place").shift() < LEFT_PART).then(3 * LABEL_WIDTH).otherwise(LABEL_WIDTH)
+    labels = marks.group_by((col("place").diff().fill_null(1) > room).cum_sum().alias("group")).agg(
         col("at", "place").last(), text=col("label").unique(maintain_order=True).tail(2).str.join(", then ")
     )
     lines = alt.Chart(marks).mark_rule(color=INK, strokeWidth=1.5)
-    align = alt.expr("datum.place < 0.25 ? 'left' : 'right'")
+    align = alt.expr(f"datum.place < {LEFT_PART} ? 'left' : 'right'")
     words = alt.Chart(labels).mark_text(color=INK, align=align, y=-9, fontWeight=600)
     return [
         lines.encode(x="at:Q", tooltip=tooltips(label="What", rule="Rule", step="After step")),

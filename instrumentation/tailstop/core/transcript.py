@@ -94,7 +94,8 @@ class Row(Struct, kw_only=True):
     def figures(self) -> list[str]:
         if not self.span_id:
             return []
-        return [f"{short(self.context_tokens)} in", f"{short(self.output_tokens)} out", duration(self.seconds)]
+        most = "≤" * (self.steps > 1)  # a fold has its largest prompt
+        return [f"{most}{short(self.context_tokens)} in", f"{short(self.output_tokens)} out", duration(self.seconds)]
 
 
 class Turn(Struct):

@@ -23,7 +23,7 @@ from tailstop.core.runs import Flag
 from tailstop.core.verdicts import Verdict
 from tailstop.errors import TailstopError
 from tailstop.ledger import alerts, outbox
-from tailstop.ledger.queries import RunState, state_of
+from tailstop.ledger.queries import RunState, state_of, used_of
 from tailstop.ledger.records import Resumed, RunRecord
 from tailstop.ledger.transaction import Operation, Transaction, decode_run, new_request_id
 
@@ -163,7 +163,8 @@ class Resume(Operation[RunState]):
         if history.breach and (fault := _still_spent(tx, run, history.breach)):
             raise TailstopError(fault)
         rule, step = (refusal.rule, refusal.step) if refusal else (None, run.account.steps)
-        history.resumes.append(Resumed(tx.now, self.by, self.reason, rule, step, self.ceilings))
+        why = refusal.reason if refusal else ""
+        history.resumes.append(Resumed(tx.now, self.by, self.reason, rule, step, self.ceilings, why))
         tx.changed(run)
         if refusal:
             _lift(tx, run, refusal)
@@ -219,8 +220,7 @@ def _still_spent(tx: Transaction, run: RunRecord, breach: Breach) -> str | None:
         limits += [own[0] for _, own in meter.selected(run.info.task, run.info.labels).inner]
         unlisted = UNLIMITED if breach.budget == BACKSTOP else breach.limit  # it may be in the agent's own file
         limit = next((getattr(one, measure) for one in limits if one.name == breach.budget), unlisted)
-    account = run.account_for(breach.account, tx.now)
-    used = run.clock_ns(tx.now) - account.opened_ns if measure == "time_ns" else getattr(account, measure)
+    used = used_of(tx, run, breach)
     if limit > max(breach.limit, used):
         return None
     option = "--" + setting.replace("_", "-")
@@ -259,7 +259,7 @@ def begin_turn(tx: Transaction, run: RunRecord) -> None:
     facts.turns.end()
     history.nudges.clear()
     if refusal:
-        resumed = Resumed(tx.now, "a new prompt", "", refusal.rule, refusal.step, NO_CEILINGS)
+        resumed = Resumed(tx.now, "a new prompt", "", refusal.rule, refusal.step, NO_CEILINGS, refusal.reason)
         history.resumes.append(resumed)
         run.kill, run.active_ns, run.due_ns = None, tx.now, tx.now
         history.breach, history.killed_ns, history.restart_due = None, 0, False

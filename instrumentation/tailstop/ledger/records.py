@@ -95,6 +95,7 @@ class Resumed(Struct):
     rule: str | None  # of the kill that it lifted
     step: int
     ceilings: Ceilings
+    kill_reason: str = ""
 
 
 class History(Struct, gc=False, omit_defaults=True):

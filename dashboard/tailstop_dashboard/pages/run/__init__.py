@@ -133,13 +133,14 @@ def _story(run: RunSummary, state: api.Json, series: list[api.Json], task: api.J
     """`state` is the ledger's view of the run, and `task` its yardstick. Either may be empty."""
     step, why = _turning_point(run, series, task)
     tone: Tone = "red" if run.kill else "orange" if step or run.hit_ceiling else "gray"
-    with st.container(horizontal=True, vertical_alignment="center"):
+    told, moves = st.columns([5, 1], vertical_alignment="center")
+    with told:
         widgets.notice(tone, run.story or "No steps yet.", "\n".join(filter(None, [why, *_remarks(run, state)])))
-        with st.container(width=160, gap="xsmall", key="next-moves"):
-            if step:
-                view = {"step": step, **dict.fromkeys(["first", "last", *chart_cards.UNFILTERED])}
-                st.button(f"Go to step {step:,}", on_click=links.change, kwargs=view, type="primary", width="stretch")
-            links.button("Write a rule", links.link("rules", like=run.id), ":material/rule:")
+    with moves.container(gap="xsmall", key="next-moves"):
+        if step:
+            view = {"step": step, **dict.fromkeys(["first", "last", *chart_cards.UNFILTERED])}
+            st.button(f"Go to step {step:,}", on_click=links.change, kwargs=view, type="primary", width="stretch")
+        links.button("Write a rule", links.link("rules", like=run.id), ":material/rule:")
 
 
 def _figures(run: RunSummary, used: list[ceilings.CeilingUse], task: api.Json) -> None:
@@ -177,8 +178,8 @@ def _turning_point(run: RunSummary, series: list[api.Json], task: api.Json) -> t
 
 def _remarks(run: RunSummary, state: api.Json) -> list[str]:
     def remark(text: str, reason: str) -> str:
-        """A rule's reason may hold the story, which need not be told twice."""
-        rest = reason.replace(run.story, "").strip() if run.story else reason
+        """A rule's reason may hold the story's first sentence, which need not be told twice."""
+        rest = reason.replace(run.story.partition(". ")[0].rstrip(".") + ".", "").strip() if run.story else reason
         return f"{text} {rest}." if rest.startswith("(") else f"{text}: {rest}" if rest else f"{text}."
 
     events = []
