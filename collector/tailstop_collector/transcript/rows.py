@@ -113,7 +113,7 @@ class RowReader:
             more_calls=len(calls) - len(kept),
             parallel=len(fold) == 1 and any(later[0] < one[1] for one, later in pairwise(times)),
             looping=len(fold) > 1 or (step.repeats and run.loop_began <= step.number <= run.loop_ended),
-            notes=self._notes(fold),
+            notes=self._notes(fold, whole),
         )
 
     def _telling(self, calls: list[Call]) -> list[Call]:
@@ -176,7 +176,7 @@ class RowReader:
             call.span_id, call.seconds = made.node.record.span_id, (event.end_ns - event.start_ns) / NS_PER_SECOND
         return call
 
-    def _notes(self, fold: Fold) -> list[Note]:
+    def _notes(self, fold: Fold, whole: bool) -> list[Note]:
         outline, run = self._outline, self._run
         first, last = fold[0].number, fold[-1].number
         notes = []
@@ -186,6 +186,7 @@ class RowReader:
                 notes += [("guard", action) for action in outline.actions.get(number, ())]
             nodes = [step.node, *(call.node for call in step.calls)]
             notes += [("guard", action) for node in nodes if node for action in node.record.actions]
+        notes = [note for note in notes if whole or not note[1].startswith("limit:")]  # it may be on every step
         told = msgspec.convert([{"kind": kind, "text": text} for kind, text in dict.fromkeys(notes)], list[Note])
         del told[MAX_NOTES:]
         for flag in run.flags:
