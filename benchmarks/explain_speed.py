@@ -23,8 +23,9 @@ from tailstop_collector.otlp.decoding import decode
 from tests.support.clickhouse import ClickHouse
 from tests.support.pipeline import Pipeline
 
+COPIES_AT_ONCE = 200  # to stay within the store's memory
 DUCKDB_COPIES = """INSERT INTO runs SELECT runs.* REPLACE (id || '-' || n AS id, (hash(id, n) >> 1)::BIGINT AS id_key)
-    FROM range(1, {copies}) AS numbers(n), runs ORDER BY started_at"""
+    FROM range({first}, {end}) AS numbers(n), (FROM runs WHERE NOT contains(id, '-')) AS runs"""
 CLICKHOUSE_COPIES = """INSERT INTO run_rows SELECT * EXCEPT (number)
     REPLACE (concat(id, '-', toString(number)) AS id, toInt64(bitShiftRight(cityHash64(id, number), 1)) AS id_key)
     FROM (SELECT * FROM run_rows FINAL) AS originals CROSS JOIN numbers(1, {copies} - 1) AS numbered
@@ -67,8 +68,10 @@ def main():
                     server.execute(CLICKHOUSE_COPIES.format(copies=copies), address)
                     server.execute("OPTIMIZE TABLE run_rows FINAL", address)
                 else:
-                    with store.database.transaction():
-                        store.database.execute(DUCKDB_COPIES.format(copies=copies))
+                    for first in range(1, copies, COPIES_AT_ONCE):
+                        end = min(first + COPIES_AT_ONCE, copies)
+                        with store.database.transaction():
+                            store.database.execute(DUCKDB_COPIES.format(first=first, end=end))
                 measure(name, store, options.repeats)
 
 
