@@ -194,3 +194,26 @@ def test_groups_add_up_and_labels_stay_text_in_csv(pipeline, tmp_path):
     assert (rows[1]["month"], rows[1]["label:team"], rows[1]["runs"]) == (f"{datetime.now(UTC):%Y-%m}", "'=1+1", "1")
     with pytest.raises(TailstopError, match="label:NAME"):
         statement(pipeline.store, Selection(), ["team"], None)
+
+
+@pytest.mark.filterwarnings("error::RuntimeWarning")
+def test_any_mix_of_incomplete_runs_gives_causes_that_add_up(local):
+    rng, traces = random.Random(3), []
+    shapes = [
+        lambda run, size: run.tool("read", 50),
+        lambda run, size: run.step(None, output=None),
+        lambda run, size: run.step(size, model="not-priced"),
+        lambda run, size: run.step(size, model=None),
+        lambda run, size: run.step(size, output=0).step(2 * size).step(3 * size),
+        lambda run, size: run.step(size, size).tool("a").tool("b").step(4 * size, 0).step(size // 2, 0),
+        lambda run, size: run.step(None, output=None, **{"gen_ai.usage.cost": str(size / 1e5)}),
+    ]
+    for task in range(30):
+        for age in (3600, DAY + 3600):
+            shape, size = rng.choice(shapes), rng.choice([1000, 30_000])
+            for _ in range(rng.choice([0, 1, 12, 12])):
+                traces.append(shape(Trace(f"run-{len(traces)}", f"t{task}", age), size + rng.randrange(99)))
+    local.send(*(trace.spans for trace in traces))
+    assert causes(local)
+    for task in range(30):
+        assert all(cause.where.task == f"t{task}" for cause in causes(local, task=f"t{task}", since="1d"))
