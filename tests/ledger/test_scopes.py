@@ -53,6 +53,13 @@ def test_the_backstop_is_for_runs_with_no_ceiling_of_their_own(local):
     assert local.calls_that_pass(8, run("replaced"), 5) == 7
 
 
+def test_each_of_many_shared_budgets_is_charged(world):
+    budgets = ", ".join(f"{{name: b{n}, per: team, max_usd: {122 - n}}}" for n in range(120))
+    world.configure(f"budgets: [{budgets}]")
+    assert world.calls_that_pass(5, run(labels=BLUE), 1) == 3
+    assert [use.cost_usd for use in world.do(BudgetUse())] == [3] * 120
+
+
 def test_a_shared_budget_refuses_alerts_once_and_lifts_at_local_midnight(world):
     world.configure("budgets: [{name: daily, per: team, every: day, time_zone: Asia/Tokyo, max_usd: 100}]")
     world.set_time("2027-03-10T23:00:00+09:00")

@@ -36,12 +36,11 @@ def session_key(session: str) -> int:
 def keep(tx: Transaction, run_id: str, notes: dict[int, bytes]) -> None:
     if owner := owner_in(tx.known_run(run_id).info.labels):
         notes = {_private(key, owner): value for key, value in notes.items()}
-    for key in sorted(notes):
-        tx.write(
-            "INSERT INTO memory VALUES (?, ?, ?, ?) ON CONFLICT (key) DO UPDATE"
-            " SET run_id = excluded.run_id, at_ns = excluded.at_ns, value = excluded.value",
-            (key, run_id.encode(), tx.now, notes[key]),
-        )
+    tx.write_many(
+        "INSERT INTO memory VALUES {} ON CONFLICT (key) DO UPDATE"
+        " SET run_id = excluded.run_id, at_ns = excluded.at_ns, value = excluded.value",
+        [(key, run_id.encode(), tx.now, notes[key]) for key in sorted(notes)],
+    )
 
 
 class Recall(Operation[Recalled | None]):

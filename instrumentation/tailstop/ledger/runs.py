@@ -71,8 +71,9 @@ def limits_on(
         return limits
     if budgets := meter.shared_budgets(chain, at_ns, agents, tools, labels):
         accounts = tx.accounts(budgets)
+        limits = limits.copy()  # the settings keep the run's own for its next call
         for key, budget in budgets.items():
-            limits = limits + budget.applied_to(accounts.setdefault(key, budget.empty), tx.now)
+            limits += budget.applied_to(accounts.setdefault(key, budget.empty), tx.now)
     return limits
 
 

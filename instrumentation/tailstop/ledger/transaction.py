@@ -15,7 +15,7 @@ from tailstop.core.accounts import DAY_NS, RunInfo, SharedAccount
 from tailstop.core.identity import owner_in
 from tailstop.core.tokens import foreign_run
 from tailstop.ledger import owners
-from tailstop.ledger.database import Session
+from tailstop.ledger.database import Row, Session
 from tailstop.ledger.errors import OperationFailed, UnknownRun
 from tailstop.ledger.records import RunRecord, key_of
 from tailstop.ledger.settings import Settings
@@ -23,6 +23,8 @@ from tailstop.ledger.settings import Settings
 Result = TypeVar("Result")
 Answer = TypeVar("Answer")
 Lane = tuple[str, int]  # a webhook's name, and one of the queues that it has
+
+ROWS_AT_ONCE = 50  # PostgreSQL keeps a prepared statement for each number of rows
 
 encode = msgpack.Encoder().encode
 decode_run = msgpack.Decoder(RunRecord).decode
@@ -201,6 +203,13 @@ class Transaction:
         [(_, run, _)] = self._runs.values()
         return None if run.kill else run
 
+    def write_many(self, sql: str, rows: list[Row]) -> None:
+        """The rows go where `sql` has `{}`, many to a statement."""
+        for first in range(0, len(rows), ROWS_AT_ONCE):
+            some = rows[first : first + ROWS_AT_ONCE]
+            places = ", ".join([f"({marks(some[0])})"] * len(some))
+            self.write(sql.format(places), [value for row in some for value in row])
+
     def save(self) -> None:
         for key, run, stored_due in self._runs.values():
             if run.history.erased:
@@ -211,12 +220,11 @@ class Transaction:
                 self.write("INSERT INTO runs VALUES (?, ?, NULL, ?)", (key, run.due_ns, encode(run)))
             else:
                 self.write("UPDATE runs SET record = ?, due_ns = ? WHERE key = ?", (encode(run), run.due_ns, key))
-        for key, account in self._accounts.items():
-            self.write(
-                "INSERT INTO accounts VALUES (?, ?, ?) ON CONFLICT (key) DO UPDATE"
-                " SET keep_until_ns = excluded.keep_until_ns, record = excluded.record",
-                (key, account.keep_until_ns, encode(account)),
-            )
+        self.write_many(
+            "INSERT INTO accounts VALUES {} ON CONFLICT (key) DO UPDATE"
+            " SET keep_until_ns = excluded.keep_until_ns, record = excluded.record",
+            [(key, account.keep_until_ns, encode(account)) for key, account in self._accounts.items()],
+        )
         for run_id in self._changed:  # the counter's lock makes the numbers follow the order of commits
             self.write("UPDATE counters SET value = value + 1 WHERE name = 'changes'")
             self.write(
