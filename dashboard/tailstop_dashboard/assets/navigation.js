@@ -15,7 +15,7 @@ function followLinks(filteredPages, parameters) {
     if (hasBar(location.pathname))
       chosen = [...new URLSearchParams(location.search)].filter(([name]) => parameters.includes(name));
     const own = event.target.closest(".ts a[href]");
-    const tab = event.target.closest("a[data-testid*=Nav]");
+    const tab = event.target.closest("a[data-testid*=Nav]:not([data-testid^=stPageLink])");
     if (event.ctrlKey || event.metaKey || event.shiftKey) return;
     if (own) openInSession(own.href, !own.closest("[data-stay]"));
     else if (tab && hasBar(tab.pathname) && chosen.length) {
