@@ -17,6 +17,8 @@ COMMANDS = {
     "runs": ["runs", "report"],
     "show": ["show"],
     "control": ["kill", "resume", "approvals", "approve", "deny"],
+    "pauses": ["pause", "unpause", "pauses"],
+    "problems": ["problems"],
     "data": ["import", "export", "sql", "backup", "delete", "reprice", "move"],
     "coding_clis": ["connect", "hook"],
     "spend": ["spend", "explain"],

@@ -36,6 +36,7 @@ _FILTERS = [
     click.option("--session"),
     click.option("--rule", help="Killed or flagged by this rule."),
     click.option("--waste", metavar="KIND", help="With this kind of waste."),
+    click.option("--problem", metavar="ID", help="With this problem."),
     click.option("--label", multiple=True, metavar="NAME=VALUE"),
     click.option("--since", metavar="TIME", help="An ISO time, or an age such as 24h."),
     click.option("--until", metavar="TIME"),

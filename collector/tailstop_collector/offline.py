@@ -3,11 +3,15 @@
 import math
 from collections.abc import Iterator
 from contextlib import closing, contextmanager
+from typing import Any
 
 from tailstop.config.file import ConfigFile
+from tailstop.core.problems import Problem, ProblemChange, ProblemStatus
 from tailstop.export import deliver_spooled
 from tailstop.home import home
 from tailstop.ledger import open_ledger
+from tailstop_collector.analytics import problems
+from tailstop_collector.analytics.selection import Selection
 from tailstop_collector.ingest.pipeline import Ingest
 from tailstop_collector.ingest.run_writer import RunWriter
 from tailstop_collector.ingest.upgrade import Upgrade
@@ -29,3 +33,15 @@ def current_store() -> Iterator[Store]:
             deliver_spooled(lambda body: wait_until_stored(ingest.submit(decode(body))))
             writer.sync_ledger()
         yield store
+
+
+def list_problems(filters: dict[str, Any], state: ProblemStatus | None, limit: int) -> problems.Problems:
+    """`filters` are named as the API's parameters are."""
+    named = {"condition" if name == "where" else name: value for name, value in filters.items()}
+    with current_store() as store, closing(open_ledger(ConfigFile())) as ledger:
+        return problems.problems(store, ledger, *Selection(**named).where(), state=state, limit=limit)
+
+
+def change_problem(problem_id: str, change: ProblemChange) -> Problem:
+    with current_store() as store, closing(open_ledger(ConfigFile())) as ledger:
+        return problems.change(store, ledger, problem_id, change)

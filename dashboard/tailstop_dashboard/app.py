@@ -12,7 +12,7 @@ from tailstop.client import ApiError
 from tailstop.core.tokens import PREFIX
 from tailstop.errors import TailstopError
 from tailstop_dashboard import api, filters, links, widgets
-from tailstop_dashboard.pages import alerts, rules, run, runs, spend, tail
+from tailstop_dashboard.pages import alerts, problems, rules, run, runs, spend, tail
 
 
 class Page(NamedTuple):
@@ -28,6 +28,7 @@ PAGES = {
     "spend": Page(spend.show, "Spend", ":material/payments:", filtered=True),
     "runs": Page(runs.show, "Runs", ":material/list:", filtered=True),
     "run": Page(run.show, "Run"),
+    "problems": Page(problems.show, "Problems", ":material/bug_report:", filtered=True),
     "rules": Page(rules.show, "Rules", ":material/rule:"),
     "alerts": Page(alerts.show, "Alerts", ":material/notifications:"),
 }

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from tailstop.core.policies import Delegation, Escalation, LeanContext, Policy, Routing, State, ToolPolicy, WhenLow
     from tailstop.sdk.agents import agent
-    from tailstop.sdk.errors import Refused, RunKilled
+    from tailstop.sdk.errors import Refused, RunKilled, refusal_of
     from tailstop.sdk.runs import Run, current_run, run
     from tailstop.sdk.runtime import init, shutdown
     from tailstop.sdk.tools import operation_id, repeat, tool
@@ -27,6 +27,7 @@ __all__ = [
     "current_run",
     "init",
     "operation_id",
+    "refusal_of",
     "repeat",
     "run",
     "shutdown",
@@ -43,6 +44,7 @@ _MODULES = {
     "shutdown": "runtime",
     "Refused": "errors",
     "RunKilled": "errors",
+    "refusal_of": "errors",
     "tool": "tools",
     "operation_id": "tools",
     "repeat": "tools",

@@ -11,7 +11,7 @@ import standardwebhooks
 import urllib3
 
 from tailstop.core.format import exact_money
-from tailstop.core.webhooks import Notice, PostOutcome, Webhook, check_url
+from tailstop.core.webhooks import DRILL_LABEL, Notice, PostOutcome, Webhook, check_url
 from tailstop.deadline import Deadline
 from tailstop.network import HttpClient, cause_of
 
@@ -24,11 +24,18 @@ SLACK_TITLES = {
     "approval.requested": "Approval needed",
     "alert.firing": "Alert firing",
     "alert.resolved": "Alert resolved",
+    "pause.started": "Paused",
+    "pause.ended": "Pause ended",
+    "problem.opened": "Run failed",
+    "problem.grew": "Runs keep failing",
     "webhook.test": "Test delivery from Tailstop",
 }
 SLACK_FIELDS = {
     "task": "Task",
     "run_id": "Run",
+    "session": "Session",
+    "pause_id": "Pause",
+    "until": "Until",
     "rule": "Rule",
     "group": "Group",
     "tool": "Tool",
@@ -38,6 +45,7 @@ SLACK_FIELDS = {
     "last_failed_tool": "Last failed tool",
     "by": "By",
 }
+FIELDS_IN_BLOCK = 10  # Slack refuses more
 LONGEST_TEXT = 500  # Slack refuses a field of 2,000 characters, and escaping can make one five times longer
 
 
@@ -129,16 +137,33 @@ def slack_message(notice: Notice) -> dict[str, Any]:
     fields = [f"{label}: {data[name]}" for name, label in SLACK_FIELDS.items() if data.get(name) not in (None, "")]
     if "cost_usd" in data:
         fields.append(f"Cost: {exact_money(data['cost_usd'])}")
+    if data.get("all"):
+        fields.insert(0, "Runs: all")
     blocks: list[dict[str, Any]] = [{"type": "header", "text": _plain(title)}]
+    problem = data.get("problem")
+    if problem:
+        blocks.append({"type": "section", "text": _plain(_problem_in_words(problem))})
     if data.get("reason"):
         blocks.append({"type": "section", "text": _plain(data["reason"])})
-    if fields:
-        blocks.append({"type": "section", "fields": [_plain(field) for field in fields]})
+    labels = [f"{name}: {value}" for name, value in data.get("labels", {}).items() if name != DRILL_LABEL]
+    for texts in fields, labels:
+        for first in range(0, len(texts), FIELDS_IN_BLOCK):
+            blocks.append({"type": "section", "fields": list(map(_plain, texts[first : first + FIELDS_IN_BLOCK]))})
     if data.get("url"):
         link = f"<{_escaped(data['url']).replace('|', '%7C')}|Open in Tailstop>"
         blocks.append({"type": "section", "text": {"type": "mrkdwn", "text": link, "verbatim": True}})
-    summary = ": ".join(filter(None, [title, data.get("run_id") or data.get("rule"), data.get("reason")]))
+    summary = ": ".join(
+        filter(
+            None, [title, data.get("run_id") or data.get("rule"), data.get("reason") or (problem and problem["title"])]
+        )
+    )
     return {"text": _escaped(summary[:LONGEST_TEXT]), "mrkdwn": False, "blocks": blocks}
+
+
+def _problem_in_words(problem: dict[str, Any]) -> str:
+    runs = problem["runs"]
+    so_far = "New problem" if runs == 1 else f"{runs:,} runs and {exact_money(problem['usd'])} so far, problem"
+    return f"{so_far} {problem['id']}: {problem['title']}."
 
 
 def _plain(text: str) -> dict[str, Any]:

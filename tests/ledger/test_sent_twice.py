@@ -5,7 +5,9 @@ import pytest
 
 from tailstop.config.file import parse
 from tailstop.core.events import Mark
+from tailstop.core.pauses import Pause
 from tailstop.core.policies import State, ToolPolicy
+from tailstop.core.problems import Signature
 from tailstop.core.tokens import Token
 from tailstop.ledger import (
     AddNextStep,
@@ -23,10 +25,12 @@ from tailstop.ledger import (
     Check,
     Checkpoint,
     Claim,
+    CountFailures,
     Decide,
     Deliveries,
     Edits,
     End,
+    EndPause,
     Erase,
     Figures,
     FindToken,
@@ -41,8 +45,11 @@ from tailstop.ledger import (
     NoteEdit,
     Notify,
     Observe,
+    Occurrence,
     Origins,
     Own,
+    Pauses,
+    ProblemStates,
     Publish,
     Recall,
     Redeliver,
@@ -53,8 +60,10 @@ from tailstop.ledger import (
     SaveCheckpoint,
     SendTest,
     SetAlerts,
+    SetProblem,
     Settle,
     Start,
+    StartPause,
     Tick,
     Tokens,
     Total,
@@ -113,6 +122,13 @@ OPERATIONS = {
     "Figures": Figures(),
     "Finish": Finish("run", "sdk", "started", ATTEMPT, "done", b"1"),
     "FollowThread": FollowThread("thread", run(), resumes=True),
+    "EndPause": EndPause("old", "ada"),
+    "Pauses": Pauses(ended=True),
+    "StartPause": StartPause(Pause(id="new", task="other")),
+    "CountFailures": CountFailures([Occurrence(Signature("task", "failure"), "failed", None, {}, 1)]),
+    "ProblemStates": ProblemStates(["id"]),
+    "SetProblem": SetProblem("id", "muted", "ada"),
+    "End with a failure": End("run", "block", error=1),
     "ForGuards": ForGuards(),
     "GetRuns": GetRuns(["run"]),
     "Hook after a tool": Hook(run("session"), "after", tool_call(), "call"),
@@ -159,6 +175,7 @@ def busy(world):
     world.call(run("killed"), 1)
     world.do(Kill("killed"))
     world.do(AddToken(b"ada", Token("ada", "agent")))
+    world.do(StartPause(Pause(id="old", task="other")))
     return world
 
 

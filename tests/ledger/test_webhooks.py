@@ -71,6 +71,13 @@ def test_a_kill_is_sent_signed_with_all_that_a_receiver_needs(world, receiver):
         "tokens": 200,
         "cost_usd": 0.5,
         "last_failed_tool": "lookup",
+        "problem": {
+            "id": (problem := world.state("job/1").problem.id),
+            "title": "Killed by two",
+            "runs": 1,
+            "usd": 0.5,
+            "url": f"http://127.0.0.1:8501/problems?id={problem}",
+        },
         "snapshot": "s3://kills/1.json",
         "resource": resource,
         "url": "http://127.0.0.1:8501/run?id=job%2F1",

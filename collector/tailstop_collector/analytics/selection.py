@@ -44,6 +44,7 @@ class Selection:
     search: str | None = None
     condition: str | None = None
     waste: str | None = None
+    problem: str | None = None
     cost_rank: str | None = None  # such as 1-10: these places among the runs that match the rest, the costliest first
 
     def window(self) -> tuple[datetime | None, datetime | None]:
@@ -58,6 +59,7 @@ class Selection:
             "session": ("session = $session", self.session),
             "rule": ("(kill_rule = $rule OR list_contains(flagged_rules, $rule))", self.rule),
             "waste": ("list_contains(waste_kinds, $waste)", self.waste),
+            "problem": ("problem = $problem", self.problem),
             "since": ("started_at >= $since", since),
             "until": ("started_at < $until", until),
             "search": (

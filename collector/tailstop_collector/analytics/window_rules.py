@@ -1,18 +1,27 @@
-"""Rules over the runs of the last so many minutes. The ledger makes each alert fire once and resolve."""
+"""Rules over the runs of the last so many minutes. The ledger makes each alert fire once and resolve.
 
+A rule that pauses a group judges it afterwards only by what has happened since that pause ended. Otherwise the same
+spending would pause it again at once.
+"""
+
+import glob
 import math
 from collections.abc import Iterator
-from datetime import UTC, datetime
+from datetime import UTC, datetime, timedelta
 from fnmatch import fnmatchcase
+from functools import cache, partial
 from operator import itemgetter
 from typing import Any
+
+import xxhash
 
 from tailstop.core.config import Config
 from tailstop.core.events import NANOS_PER_USD, NS_PER_SECOND
 from tailstop.core.expressions import BEFORE, Fact, Statistic, compiled, explained, leaves
+from tailstop.core.pauses import Pause
 from tailstop.core.rules import Rule, window_seconds
 from tailstop.core.selectors import matches_any
-from tailstop.ledger import Alerts, Ledger, SetAlerts
+from tailstop.ledger import Alerts, Ledger, Pauses, SetAlerts, StartPause
 from tailstop_collector.analytics.baselines import aggregate
 from tailstop_collector.store import Store
 
@@ -54,20 +63,59 @@ def tick(store: Store, ledger: Ledger, config: Config, now_ns: int) -> None:
         groups = firing(store, rule, now_ns)
         if groups or name in open_alerts:
             ledger.do(SetAlerts(name, groups, notify=rule.notify, shadow=rule.shadow))
+        if groups and rule.then == "pause" and not rule.shadow:
+            _pause_groups(store, ledger, rule, groups, now_ns)
 
 
-def firing(store: Store, rule: Rule, now_ns: int) -> dict[str, str]:
-    """The groups for which the rule holds, each with the reason."""
+def _pause_groups(store: Store, ledger: Ledger, rule: Rule, groups: dict[str, str], now_ns: int) -> None:
+    latest = {pause.group: pause for pause in reversed(ledger.do(Pauses(ended=True))) if pause.rule == rule.name}
+    firing_since = cache(partial(firing, store, rule, now_ns))
+    for group in groups:
+        last = latest.get(group)
+        if last and not last.ended_at:
+            continue
+        since_ns = int(last.ended_at.timestamp() * NS_PER_SECOND) if last and last.ended_at else 0
+        if reason := firing_since(since_ns).get(group):
+            ledger.do(StartPause(_pause_of(rule, group, reason, last, now_ns)))
+
+
+def _pause_of(rule: Rule, group: str, reason: str, last: Pause | None, now_ns: int) -> Pause:
+    """Each collector of a fleet works out the same id, so they make one pause."""
+    name = f"{rule.name}\n{group}\n{last.id if last else ''}"
+    length = timedelta(seconds=window_seconds(rule.pause_for or rule.over or ""))
+    pause = Pause(
+        id=f"pause-{xxhash.xxh3_64_hexdigest(name.encode())[:12]}",
+        task=None if rule.task == "*" else rule.task,
+        labels=dict(rule.labels),
+        by=f"the rule {rule.name}",
+        reason=reason,
+        rule=rule.name,
+        group=group,
+        notify=rule.notify,
+        until=datetime.fromtimestamp(now_ns / NS_PER_SECOND, UTC) + length,
+    )
+    per = rule.per or "task"
+    if per == "task":
+        pause.task = glob.escape(group)  # a name from a trace is no pattern
+    elif per == "session":
+        pause.session = group
+    elif per != "all":
+        pause.labels[per] = glob.escape(group)
+    return pause
+
+
+def firing(store: Store, rule: Rule, now_ns: int, earliest_ns: int | None = None) -> dict[str, str]:
+    """The groups for which the rule holds, each with the reason. With `earliest_ns`, only by their runs since then."""
     condition = rule.condition
     holds = compiled(condition, lambda leaf: itemgetter(str(leaf)))
     return {
         group: f"{explained(condition, figures)} over the last {rule.over}"
-        for group, figures in _groups(store, rule, now_ns)
+        for group, figures in _groups(store, rule, now_ns, earliest_ns)
         if holds(figures)
     }
 
 
-def _groups(store: Store, rule: Rule, now_ns: int) -> Iterator[tuple[str, Figures]]:
+def _groups(store: Store, rule: Rule, now_ns: int, earliest_ns: int | None) -> Iterator[tuple[str, Figures]]:
     """A group that has runs in only one of the two windows has none in the other."""
     length_ns = window_seconds(rule.over or "") * NS_PER_SECOND
     since_ns, now, before = max(0, now_ns - length_ns), list[Leaf](), list[Leaf]()
@@ -76,10 +124,12 @@ def _groups(store: Store, rule: Rule, now_ns: int) -> Iterator[tuple[str, Figure
             before.append(leaf.fact)
         else:
             now.append(leaf)
-    present = _figures(store, rule, now, since_ns, None)
+    present = _figures(store, rule, now, max(since_ns, earliest_ns or 0), None)
     past = _figures(store, rule, before, max(0, since_ns - length_ns), since_ns) if before else {}
     pattern = rule.task if rule.per in (None, "task") else rule.labels.get(rule.per or "", "*")
     for group in present | past or ["all" if pattern == "*" else pattern]:  # silence is what `runs < 1` asks about
+        if earliest_ns is not None and not present.get(group, {}).get("runs"):
+            continue
         figures = _complete(present.get(group, {}), now)
         yield group, figures | {f"{BEFORE}({name})": x for name, x in _complete(past.get(group, {}), before).items()}
 

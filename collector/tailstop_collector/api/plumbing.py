@@ -76,6 +76,7 @@ async def _selection(
     until: Annotated[str | None, Query(description="Started before")] = None,
     search: Annotated[str | None, Query(description="Part of an id, task, session or story")] = None,
     waste: Annotated[str | None, Query(description="With this kind of waste")] = None,
+    problem: Annotated[str | None, Query(description="With the problem of this id")] = None,
     cost_rank: Annotated[str | None, Query(description="Such as 1-10, the ten costliest of the rest")] = None,
     where: Annotated[str | None, Query(description="In the rules' language")] = None,
 ) -> Selection:
@@ -89,6 +90,7 @@ async def _selection(
         since=since,
         until=until,
         waste=waste,
+        problem=problem,
         cost_rank=cost_rank,
         search=search,
         condition=where,

@@ -215,6 +215,7 @@ class Changeset:
         for run in runs:
             self.judging.catch_up(run)
         self.judging.charge(run for run in runs if run.summary.is_run or run.revision)
+        self.judging.count_failures(run for run in runs if run.heard_ns >= self._now_ns)
         for run in runs:
             if run.summary.is_run:
                 self._add_row(run)

@@ -1,8 +1,8 @@
 """The writer's way to the ledger, which lets spans be stored while the ledger is away.
 
 During an outage an operation is appended to a file, before the spans that caused it are committed, and gets a
-provisional answer. When the ledger is back the file is replayed. Kills and alerts are sent as they were. A look-up or
-a charge is kept only as its runs' ids, and those runs are brought up to date from what they are by then.
+provisional answer. When the ledger is back the file is replayed. Kills, alerts and failures are sent as they were. A
+look-up or a charge is kept only as its runs' ids, and those runs are brought up to date from what they are by then.
 """
 
 import os
@@ -14,12 +14,12 @@ import msgspec
 
 from tailstop.core.tokens import Forbidden
 from tailstop.errors import TailstopError, log
-from tailstop.ledger import Charge, GetRuns, Kill, Ledger, LedgerUnreachable, Notify, Own, Refusal
+from tailstop.ledger import Charge, CountFailures, GetRuns, Kill, Ledger, LedgerUnreachable, Notify, Own, Refusal
 
 FILE = "ledger-backlog.jsonl"
 REPLAY_BYTES = 32 << 10  # at a time, so that spans are stored in between
 
-_decode = msgspec.json.Decoder(Kill | Notify | GetRuns).decode
+_decode = msgspec.json.Decoder(Kill | Notify | CountFailures | GetRuns).decode
 
 
 class LedgerBacklog:
@@ -76,7 +76,7 @@ class LedgerBacklog:
             log.error("the ledger refused a record that had been held back: %s", error)
         return [operation.run_id] if isinstance(operation, Kill) else []
 
-    def _defer(self, operation: Kill | Notify | GetRuns | Charge | Own) -> Any:
+    def _defer(self, operation: Kill | Notify | CountFailures | GetRuns | Charge | Own) -> Any:
         if isinstance(operation, Own):
             self._defer(GetRuns([]))  # only a replay ends the outage
             return None

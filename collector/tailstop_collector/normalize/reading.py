@@ -28,7 +28,7 @@ from tailstop_collector.normalize.conventions.genai import OPERATION
 from tailstop_collector.normalize.dialect import Names, Role
 from tailstop_collector.normalize.plans import Numbered, ReadPlan, plan_of
 from tailstop_collector.normalize.record import LOG, MAX_NANOS, Record
-from tailstop_collector.otlp.spans import Attributes, Batch, ReceivedSpan, Source
+from tailstop_collector.otlp.spans import STATUS_MESSAGE, Attributes, Batch, ReceivedSpan, Source
 
 MAX_CLOCK_LEAD_NS = 300 * NS_PER_SECOND
 METADATA = "metadata"  # OpenInference puts all of a framework's metadata here, as JSON
@@ -132,6 +132,8 @@ class _Reader:
             record.run_id, record.naming = origin.run_id, "named"
         if plan.speaks_of_run:
             _read_run(record, attributes)
+        if record.failed and (record.boundary or not record.parent_id):
+            record.error = _error_of(attributes)
         if record.guard:
             _read_guarded(record, attributes, plan)
         else:
@@ -187,6 +189,10 @@ class _Reader:
         record.start_ns = known[0] if known else self.latest_ns - MAX_CLOCK_LEAD_NS
         record.end_ns = max(known, default=record.start_ns)
         record.skewed = True
+
+
+def _error_of(attributes: Attributes) -> int:
+    return fingerprints.of_error(str(attributes.get(STATUS_MESSAGE) or attributes.get("error.type", "")))
 
 
 def _tells_of_run(event: ReceivedSpan, role: Role | None, plan: ReadPlan) -> bool:

@@ -91,6 +91,8 @@ class Record(Struct, gc=False, omit_defaults=True):
     def owner(self) -> str:
         return owner_in(self.labels)
 
+    error: int = 0  # the fingerprint of what a span failed with, if it may end its run
+
     @property
     def from_session_log(self) -> bool:
         return self.library.startswith(SESSION_LOG)

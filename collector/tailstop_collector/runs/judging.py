@@ -12,8 +12,10 @@ from tailstop.core.config import Config
 from tailstop.core.meter import Meter, ObservedRun
 from tailstop.core.runs import Flag
 from tailstop.core.verdicts import Baselines, Verdict
-from tailstop.ledger import Charge, Kill, Notify, Total
+from tailstop.ledger import Charge, CountFailures, Kill, Notify, Occurrence, Total
 from tailstop_collector.runs.state import LedgerPort, Memo, Tracked, kill_of
+
+FAILURES_AT_ONCE = 100  # in one transaction
 
 
 class Judging:
@@ -68,6 +70,20 @@ class Judging:
         if totals:
             self._ledger.do(Charge(totals))
 
+    def count_failures(self, runs: Iterable[Tracked]) -> None:
+        """Tells the ledger of each run that has just failed, unless a guard saw its end and has done so."""
+        failures = []
+        for run in runs:
+            summary, memo = run.summary, run.memo
+            if summary.failed and memo.live and not (memo.problem or summary.ended_by_guard) and summary.is_run:
+                memo.problem = run.failure()
+                if memo.problem:
+                    failures.append(
+                        Occurrence(memo.problem, run.id, summary.session or None, summary.labels, run.spent().nanos)
+                    )
+        for first in range(0, len(failures), FAILURES_AT_ONCE):
+            self._ledger.do(CountFailures(failures[first : first + FAILURES_AT_ONCE]))
+
     def _observed(self, memo: Memo, info: RunInfo, killable: bool) -> ObservedRun:
         def wanted(name: str, kills: bool) -> bool:
             """Whether this limit's verdict would still change something."""
@@ -92,5 +108,6 @@ class Judging:
             loop=verdict.loop,
             breach=verdict.breach,
         )
-        if (refusal := self._ledger.do(run.describe(kill))).killed:  # else the run's hook decides
-            run.memo.kill = kill_of(refusal)
+        kill = run.describe(kill)
+        if (refusal := self._ledger.do(kill)).killed:  # else the run's hook decides
+            run.memo.kill, run.memo.problem = kill_of(refusal), kill.problem

@@ -11,6 +11,7 @@ from tailstop.core.budgets import LARGEST, NO_CEILINGS, Amount, Ceilings
 from tailstop.core.config import Config
 from tailstop.core.events import NANOS_PER_USD, NS_PER_SECOND, Event, Mark, Step
 from tailstop.core.identity import SILENCE_SECONDS, owner_in
+from tailstop.core.problems import Signature, of_failure, of_kill, of_loop
 from tailstop.core.profile import Profile
 from tailstop.core.runs import Flag, KillRecord, Outcome, RunSummary, Status
 from tailstop.core.story import story
@@ -53,6 +54,7 @@ class Memo(Struct, array_like=True):
     expects_end: bool = True  # false when no span will ever say that the run is over
     raised_by_account: dict[str, Ceilings] | None = None  # format 1 has only `raised`, which is the run's own
     outdated: bool = False  # an earlier format wrote it, so its fold is empty
+    problem: Signature | None = None  # of its latest kill or failure, as the ledger counted it
 
     def flag(self, flag: Flag) -> bool:
         """False when the rule has flagged the run before."""
@@ -73,6 +75,7 @@ class Memo(Struct, array_like=True):
             self.kill, self.killed_ns = kill_of(stop), state.killed_ns
         for flag in state.flags:
             self.flag(flag)
+        self.problem = state.problem or self.problem
         self.guarded |= state.guarded
         self.looped |= state.looped
         self.hit_ceiling |= state.hit_ceiling
@@ -119,6 +122,9 @@ class Bookkeeping(Struct):
     memo: bytes  # what ingest needs to go on with the run
     format: int = FORMAT_VERSION  # in which the row was worked out; 0 stands for 1
     last_seq: int = 0  # if not 0, a closer bound on its spans than `revision`
+    problem_kind: str = ""
+    problem_tool: str = ""
+    problem_rule: str = ""
 
 
 class RunRow(Struct):
@@ -247,13 +253,35 @@ class Tracked:
         time_ns = int(facts.seconds * NS_PER_SECOND)
         spent = amount_of(facts.cost_nanos, facts.tokens, facts.steps, facts.tool_calls, time_ns)
         failed_tool = facts.last_failed_tool or None
-        return structs.replace(kill, run=self.info(), step=facts.steps, spent=spent, last_failed_tool=failed_tool)
+        problem = of_kill(self.summary.task, facts, kill.rule, for_loop=kill.loop)
+        return structs.replace(
+            kill, run=self.info(), step=facts.steps, spent=spent, last_failed_tool=failed_tool, problem=problem
+        )
+
+    def problem(self) -> Signature | None:
+        """The ledger's signature stands, so that a run that went on after its kill stays in the same problem."""
+        summary, memo, facts = self.summary, self.memo, self.memo.fold.now.facts
+        counted = memo.problem
+        if counted and counted.kind != "failure":
+            return counted
+        if memo.kill:
+            return of_kill(summary.task, facts, memo.kill.rule, for_loop=memo.looped and not memo.hit_ceiling)
+        if summary.failed and (failure := counted or self.failure()):
+            return failure
+        return of_loop(summary.task, facts) if memo.looped else None
+
+    def failure(self) -> Signature | None:
+        """A run that was killed, or that a pause or a budget refused, has failed as it was meant to."""
+        summary, memo = self.summary, self.memo
+        refused = memo.kill or (memo.hit_ceiling and self.guarded) or any(flag.action == "pause" for flag in memo.flags)
+        return of_failure(summary.task, memo.fold.now.facts, summary.error) if summary.failed and not refused else None
 
     def row(self, config: Config, now_ns: int) -> RunRow:
         summary, memo, now = self.summary, self.memo, self.memo.fold.now
         if not summary.ended:
             memo.expects_end = self._endings.any_awaited(self.records)
         steps_after, nanos_after = self._after(memo.kill) if memo.kill else (0, 0)
+        problem = self.problem()
         run = RunSummary(
             id=self.id,
             task=summary.task,
@@ -286,6 +314,7 @@ class Tracked:
             steps_after_kill=steps_after,
             cost_usd_after_kill=nanos_after / NANOS_PER_USD,
             flags=memo.flags,
+            problem=problem.id if problem else None,
             ended=summary.ended,
         )
         spending = add_spending(run, now.facts, summary.cost_nanos, nanos_after)
@@ -302,6 +331,9 @@ class Tracked:
             tokens=summary.input_tokens + summary.output_tokens,
             memo=pack_memo(memo, ended=summary.ended),
         )
+        if problem:
+            bookkeeping.problem_kind, bookkeeping.problem_tool = problem.kind, problem.tool
+            bookkeeping.problem_rule = problem.rule
         return RunRow(run, now.facts.peaks(), _uses(self._models), _uses(now.tools), bookkeeping, spending)
 
     def _start_over(self) -> None:

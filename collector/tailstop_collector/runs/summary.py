@@ -43,6 +43,8 @@ class Summary(Totals, kw_only=True):
     unnamed: bool = False  # silence finishes it
     by_session: bool = False
     skewed: bool = False
+    error: int = 0  # see `Record.error`
+    ended_by_guard: bool = False
 
 
 class Heading:
@@ -103,6 +105,7 @@ class Heading:
         summary.skewed = self.skewed
         if last and last.end_ns >= self.active_ns:
             summary.ended, summary.failed = True, last.failed
+            summary.error, summary.ended_by_guard = last.error, self.bounded
         if self.root and not self.namings - {"trace"} and self.start_ns < self.root.start_ns - MAX_LEAD_NS:
             summary.skewed, summary.start_ns = True, self.root.start_ns
 

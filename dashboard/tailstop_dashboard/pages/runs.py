@@ -40,7 +40,9 @@ def show() -> None:
         links.button("Make it a rule", as_rule, ":material/rule:", disabled=not query["where"])
         by_session = st.query_params.get("sessions") == "True"
         st.toggle("By session", **links.bound("sessions", by_session, resets=("page", "order")))
-    query |= filters.from_links(session="Session", rule="Rule", waste="Waste", cost_rank="Places by cost")
+    query |= filters.from_links(
+        session="Session", rule="Rule", waste="Waste", problem="Problem", cost_rank="Places by cost"
+    )
     if run := st.session_state.pop("to_kill", None):
         controls.kill(run)
     (_sessions if by_session else _runs)(query)

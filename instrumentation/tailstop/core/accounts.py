@@ -187,6 +187,9 @@ class Overrun(Struct, gc=False):
         applied, measure = self.applied, self.measure
         before = getattr(applied.limit.turn_start, measure, 0)
         used, most = (in_words(measure, n - before) for n in (applied.used(measure, now_ns), self.breach.limit))
+        if share := applied.limit.share:
+            whole = in_words(measure, applied.limit.whole(measure))
+            return f"{applied.scope} has used {used}, which is {share * 100:g}% or more of its budget of {whole}"
         if applied.limit.backstop and not applied.limit.stops:
             return f"{'this turn' if before else applied.scope} has used {used}; the backstop warns at {most}"
         return f"{'this turn' if before else applied.scope} has used {used} of its budget of {most}{self.detail}"

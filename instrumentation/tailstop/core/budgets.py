@@ -1,5 +1,6 @@
 """Ceilings on dollars, tokens, steps and seconds."""
 
+import math
 from collections.abc import Mapping
 from datetime import UTC, datetime, timedelta
 from functools import lru_cache
@@ -110,8 +111,11 @@ class Budget(Struct, kw_only=True, forbid_unknown_fields=True, omit_defaults=Tru
     then: Literal["stop", "alert"] = "stop"
     notify: list[str] | None = None
     enabled: bool = True
+    warn_at: float | str | list[float | str] | None = None  # shares of its ceilings, such as 80% or 0.8
 
     def __post_init__(self) -> None:
+        if self.warning_shares and self.ceilings == NO_CEILINGS:
+            raise ValueError("`warn_at` is a share of a ceiling, so it needs one such as max_usd")
         others = (self.max_concurrent, self.max_output_tokens, self.expected_steps)
         if self.ceilings == NO_CEILINGS and others == (None, None, None):
             raise ValueError("it limits nothing; give max_usd, max_tokens, max_steps or max_seconds")
@@ -131,6 +135,11 @@ class Budget(Struct, kw_only=True, forbid_unknown_fields=True, omit_defaults=Tru
         return Ceilings(self.max_usd, self.max_tokens, self.max_steps, self.max_seconds, self.max_tool_calls)
 
     @property
+    def warning_shares(self) -> list[float]:
+        given = self.warn_at if isinstance(self.warn_at, list) else [] if self.warn_at is None else [self.warn_at]
+        return sorted(set(map(_share, given)))
+
+    @property
     def shared(self) -> bool:
         """Whether its spending is kept apart from any one run's."""
         return self.every is not None or self.per not in ("run", "agent", "tool")
@@ -139,6 +148,17 @@ class Budget(Struct, kw_only=True, forbid_unknown_fields=True, omit_defaults=Tru
         if not self.enabled or self.deliverable not in (None, labels.get("deliverable", task)):
             return False
         return selects(self.task, self.labels, task, labels)
+
+
+def _share(given: float | str) -> float:
+    try:
+        share = float(given[:-1]) / 100 if isinstance(given, str) and given.endswith("%") else float(given)
+    except ValueError:
+        share = 0
+    if not 0 < share < 1:
+        shown = given if isinstance(given, str) else f"{given:g}"
+        raise ValueError(f'`warn_at` is a share between 0% and 100%, such as 80%, not "{shown}"')
+    return share
 
 
 BUILT_IN_BUDGETS = [Budget(name=BACKSTOP, max_usd=25, max_steps=1000)]
@@ -161,6 +181,19 @@ class Limit(Struct, frozen=True, gc=False):
     caps: bool = True  # a user chose it, and it stops calls: it is not the backstop and not only an alert
     notify: list[str] | None = None
     turn_start: Amount | None = None  # what the run had spent before this turn, in each measure that counts the turn
+    share: float = 0  # if not 0, it only warns when this much of `ceilings` is used
+
+    def warning_at(self, share: float) -> "Limit":
+        """To reach the share is enough, so the limit lies just below it."""
+        given = {measure: most for measure in SETTINGS if (most := getattr(self, measure)) != UNLIMITED}
+        below = {measure: max(0, math.ceil(round(most * share, 6)) - 1) for measure, most in given.items()}
+        warning = limit_of(f"{self.name}.{share * 100:g}%", self.ceilings)
+        return structs.replace(warning, stops=False, caps=False, notify=self.notify, share=share, **below)
+
+    def whole(self, measure: Measure) -> int:
+        """The ceiling of which a warning is a share."""
+        most: int = getattr(limit_of("", self.ceilings), measure)
+        return self.whole("steps") if most == UNLIMITED and measure == "tool_calls" else most
 
     def in_turn(self, start: Amount, raised: Ceilings) -> "Limit":
         """The backstop, or its warning, as a limit on the whole run while this turn lasts.
@@ -236,7 +269,7 @@ def limit_of(name: str, ceilings: Ceilings) -> Limit:
 
 
 def limits_of(budget: Budget) -> list[Limit]:
-    """The budget's limit, and then those that only alert: for the steps it expects, and the backstop's warning."""
+    """The budget's limit, and then those that only alert: at shares of it, at its expected steps, the backstop's."""
     stops, backstop = budget.then == "stop", budget.name.removesuffix(LOCAL) == BACKSTOP
     limit = structs.replace(
         limit_of(budget.name, budget.ceilings),
@@ -247,7 +280,7 @@ def limits_of(budget: Budget) -> list[Limit]:
         caps=stops and not backstop and budget.ceilings != NO_CEILINGS,
         notify=budget.notify,
     )
-    limits = [limit]
+    limits = [limit, *map(limit.warning_at, budget.warning_shares)]
     if budget.expected_steps is not None:
         expected = limit_of(f"{budget.name}.expected", Ceilings(max_steps=budget.expected_steps))
         limits.append(structs.replace(expected, stops=False, caps=False, notify=budget.notify))

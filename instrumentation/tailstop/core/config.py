@@ -32,6 +32,8 @@ class Config(Struct, kw_only=True, forbid_unknown_fields=True, omit_defaults=Tru
     snapshots: str | None = None  # a folder or an s3:// address
     retention_days: Positive | None = None
     abandon_after_seconds: Positive = 3600
+    alert_after_failures: Annotated[int, Meta(ge=0, le=1000)] = 5  # with one signature; 0 never alerts
+    failure_window_seconds: Annotated[float, Meta(gt=0, le=86400)] = 3600
     dashboard_url: str | None = None  # where links in webhooks point
 
     def with_built_ins(self) -> "Config":

@@ -6,7 +6,7 @@ from msgspec import Struct, field
 
 from tailstop.core.contexts import Segment
 from tailstop.core.events import NANOS_PER_USD, NS_PER_SECOND, Event, Mark, Step, ToolCall, handoff_target
-from tailstop.core.fingerprints import EXEMPT, is_failure
+from tailstop.core.fingerprints import COMPLAINT, EXEMPT, GIST, is_failure
 from tailstop.core.loop_signs import MAX_NAME, SIGNS, Loop, LoopSettings, Signs
 from tailstop.core.profile import Profile, Waste, wasted_nanos
 from tailstop.core.reply_loops import Streak, Talk
@@ -24,6 +24,12 @@ _DEFAULTS = LoopSettings()
 class Visits(Struct, array_like=True, gc=False):
     first_step: int
     returns: int = 0
+
+
+class ToolError(Struct, array_like=True, gc=False):
+    tool: str
+    gist: int
+    step: int
 
 
 class Facts(Struct, array_like=True, gc=False):
@@ -56,6 +62,7 @@ class Facts(Struct, array_like=True, gc=False):
     profile: Profile | None = None  # a guard keeps it only if a rule needs it
     outer_agent: str = ""  # the outermost one that started last
     reentries: int = 0  # of `agents`, the starts of that same agent once more
+    last_error: ToolError | None = None  # of the latest call that failed, or whose result reads as an error
 
     @property
     def cost_usd(self) -> float:
@@ -191,6 +198,9 @@ class Facts(Struct, array_like=True, gc=False):
         if call.failed or is_failure(call.result):
             self.errors += 1
             self.last_failed_tool = call.tool[:MAX_NAME]
+            self.last_error = ToolError(self.last_failed_tool, call.result & GIST, self.steps)
+        elif call.result & COMPLAINT:
+            self.last_error = ToolError(call.tool[:MAX_NAME], call.result & GIST, self.steps)
         talk = self.talk
         if call.arguments & EXEMPT or (exempt and matches_any(call.tool, exempt)):
             lane.unanswered -= 1

@@ -127,6 +127,12 @@ def of_result(result: object, failed: bool = False, arguments: object = None) ->
     return flags | _joined(data, gist)
 
 
+def of_error(text: str) -> int:
+    """What is the same in errors of one kind: the first line, less its names and numbers."""
+    line = without_noise(_bytes(text.strip().partition("\n")[0][:_FRAME_CHARACTERS]))
+    return xxh3_64_intdigest(without_numbers(without_names(line))) & GIST or 1
+
+
 def is_failure(result: int) -> bool:
     """Whether the result with this fingerprint says that its call failed."""
     return result >= FAILED

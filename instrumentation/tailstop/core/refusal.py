@@ -1,6 +1,10 @@
 """The one form of a "no", from the ledger to the application."""
 
+from typing import Literal
+
 from msgspec import Struct
+
+PAUSE = "pause"  # the rule of a refusal by a pause
 
 
 class Refusal(Struct, gc=False, omit_defaults=True):
@@ -17,6 +21,10 @@ class Refusal(Struct, gc=False, omit_defaults=True):
     last_answer: str | None = None
     snapshot: str | None = None
     next_step: str = ""  # for a person at a coding CLI: how to go on, and a link to the run
+
+    @property
+    def kind(self) -> Literal["kill", "budget", "pause", "other"]:
+        return "kill" if self.killed else "budget" if self.ceiling else "pause" if self.rule == PAUSE else "other"
 
     @property
     def message(self) -> str:

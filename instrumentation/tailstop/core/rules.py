@@ -5,13 +5,13 @@ from collections.abc import Mapping
 from functools import lru_cache
 from typing import Annotated, Literal
 
-from msgspec import Meta, Struct
+from msgspec import Meta, Struct, field
 
 from tailstop.core.expressions import BEFORE, Compound, Fact, Statistic, leaves, parse
 from tailstop.core.loop_signs import SIGNS
 from tailstop.core.selectors import check_per, selects
 
-Action = Literal["alert", "nudge", "kill"]
+Action = Literal["alert", "nudge", "kill", "pause"]
 LOOP = "loop"  # the built-in rule that kills
 
 SPEND_FACTS = {
@@ -65,17 +65,26 @@ class Rule(Struct, kw_only=True, forbid_unknown_fields=True, omit_defaults=True)
     enabled: bool = True
     notify: list[str] | None = None
     tool: Annotated[str, Meta(min_length=1)] | None = None  # a pattern; a window rule then sees the runs that used it
+    pause_for: str | None = field(default=None, name="for")  # by default as long as `over`
 
     def __post_init__(self) -> None:
         if self.over is not None:
             window_seconds(self.over)
             check_per(self.per or "task", ("session", "task", "all"), "over")
-            if self.then != "alert":
-                raise ValueError(f'a rule with "over" watches many runs, so it can only alert, not {self.then}')
+            if self.then not in ("alert", "pause"):
+                raise ValueError(
+                    f'a rule with "over" watches many runs, so it can only alert or pause, not {self.then}'
+                )
         elif self.per is not None:
             raise ValueError('"per" groups the runs of a window, so it needs "over"')
         elif self.tool is not None:
             raise ValueError('"tool" chooses the runs of a window, so it needs "over"')
+        elif self.then == "pause":
+            raise ValueError('"then: pause" stops a group of runs, so it needs a window such as "over: 15m"')
+        if self.pause_for is not None:
+            window_seconds(self.pause_for, "for")
+            if self.then != "pause":
+                raise ValueError('"for" is the length of a pause, so it needs "then: pause"')
         if self.message and self.then != "nudge":
             raise ValueError('"message" is the text of a nudge, so it needs "then: nudge"')
         parse_condition(self.when, windowed=self.over is not None)
@@ -108,10 +117,10 @@ def parse_condition(text: str, *, windowed: bool = False) -> Compound:
     return condition
 
 
-def window_seconds(over: str) -> int:
+def window_seconds(over: str, setting: str = "over") -> int:
     match = re.fullmatch(r"([1-9][0-9]{0,4}) ?([smhd])", over)
     if not match:
-        raise ValueError(f'"over" is a length of time such as 90s, 15m, 6h or 7d, not {over!r}')
+        raise ValueError(f'"{setting}" is a length of time such as 90s, 15m, 6h or 7d, not {over!r}')
     return int(match[1]) * _SECONDS_PER[match[2]]
 
 

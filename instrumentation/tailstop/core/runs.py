@@ -17,10 +17,13 @@ class KillRecord(Struct):
 
 
 class Flag(Struct):
-    """A rule that tripped without killing: an alert, a nudge, a shadow rule, or a run that had already ended."""
+    """A rule that tripped without killing: an alert, a nudge, a shadow rule, or a run that had already ended.
+
+    A pause that refused one of the run's calls is a flag too.
+    """
 
     rule: str
-    action: Literal["alert", "nudge", "kill"]
+    action: Literal["alert", "nudge", "kill", "pause"]
     reason: str
     step: int
     shadow: bool = False
@@ -63,6 +66,7 @@ class RunSummary(Struct, kw_only=True):
     cache_rate: float | None = None  # this and the next are null when its spans do not say
     largest_result_tokens: int | None = None
     wasted_usd: float = 0.0
+    problem: str | None = None  # the id of the problem that it has
     ended: bool = False  # its source said so; a killed run may have ended or not
 
 

@@ -7,7 +7,18 @@ from msgspec import Meta, Struct
 
 DRILL_LABEL = "tailstop.drill"
 
-EventType = Literal["run.killed", "run.resumed", "approval.requested", "alert.firing", "alert.resolved", "webhook.test"]
+EventType = Literal[
+    "run.killed",
+    "run.resumed",
+    "approval.requested",
+    "alert.firing",
+    "alert.resolved",
+    "pause.started",
+    "pause.ended",
+    "problem.opened",
+    "problem.grew",
+    "webhook.test",
+]
 
 
 class Webhook(Struct, kw_only=True, forbid_unknown_fields=True, omit_defaults=True):
@@ -26,6 +37,12 @@ class Webhook(Struct, kw_only=True, forbid_unknown_fields=True, omit_defaults=Tr
         for setting, name, held in ("url_env", self.url_env, "address"), ("secret_env", self.secret_env, "secret"):
             if name is not None and (not (name.isascii() and name.isidentifier()) or name.startswith("whsec_")):
                 raise ValueError(f"`{setting}` is the name of an environment variable, not the {held} itself")
+
+    def takes(self, kind: EventType) -> bool:
+        """News of problems is for people, so a standard webhook gets it only if it asks."""
+        if self.events is not None:
+            return kind in self.events
+        return self.format == "slack" or not kind.startswith("problem.")
 
 
 class Notice(Struct):

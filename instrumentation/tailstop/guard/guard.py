@@ -15,6 +15,7 @@ from tailstop import ledger, process
 from tailstop.config.file import ConfigFile
 from tailstop.core.config import Config
 from tailstop.core.events import Mark
+from tailstop.core.fingerprints import of_error
 from tailstop.core.identity import Naming
 from tailstop.core.lru import LruCache
 from tailstop.core.policies import Policy, policy_for
@@ -143,17 +144,21 @@ class Guard:
         """`entry` tells apart the blocks that are in one run at once."""
         return self._ask(scope, "starting a run", lambda placed: ledger.Start(placed.run, entry), place=True)
 
-    def end(self, scope: Scope, entry: str = "", abandon_holds: bool = False) -> Flow[Refusal | None]:
+    def end(
+        self, scope: Scope, entry: str = "", abandon_holds: bool = False, error: str | None = None
+    ) -> Flow[Refusal | None]:
         """The kill, if the run was killed."""
         yield from self.background.give_up(scope.run.id)
         refusal, _ = yield from self._ask(
-            scope, "ending a run", lambda _: ledger.End(scope.run.id, entry, abandon_holds)
+            scope,
+            "ending a run",
+            lambda _: ledger.End(scope.run.id, entry, abandon_holds, of_error(error) if error else 0),
         )
         self.runs.drop(scope.run.id)
         return refusal if refusal and refusal.killed else None
 
     def check(self, scope: Scope) -> Flow[Clearance]:
-        return self._ask(scope, "checking a run", lambda _: ledger.Check(scope.run.id, scope.agents))
+        return self._ask(scope, "checking a run", lambda _: ledger.Check(scope.run.id, scope.agents, under_way=True))
 
     def mark(self, scope: Scope, kind: MarkKind, name: str = "", value: int = 0) -> Flow[Refusal | None]:
         """A new agent or a handoff past a delegation limit is refused, and has not happened."""
@@ -272,7 +277,7 @@ class Guard:
         if not memory.unsaved and (memory.saved or (kill.step and snapshots.may_exist(where))):
             return memory.saved or where
         memory.unsaved, memory.saved = False, where
-        status: ledger.RunStatus = yield ledger.Check(kill.run_id)
+        status: ledger.RunStatus = yield ledger.Check(kill.run_id, under_way=True)
         contents = snapshots.contents(scope.run, kill, status.spent, memory)
         saved: str | None = yield Blocking(partial(snapshots.save, where, kill.run_id, contents))
         memory.saved = saved

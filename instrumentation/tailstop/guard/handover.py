@@ -36,7 +36,7 @@ def error_reply(refusal: Refusal, family: str, wire: Format | None = None) -> Er
     """The refusal as an error of this family of providers, which their SDKs do not retry."""
     error = provider_error(family, refusal.message, wire)
     fields = {"run": refusal.run_id, "rule": refusal.rule, "reason": refusal.reason[:500], "killed": +refusal.killed}
-    error.headers[REFUSAL_HEADER] = urlencode(fields, errors="replace")
+    error.headers[REFUSAL_HEADER] = urlencode({"kind": refusal.kind, **fields}, errors="replace")
     return error
 
 
@@ -44,7 +44,7 @@ def refusal_named_in(headers: Mapping[str, str]) -> Refusal | None:
     if not (fields := dict(parse_qsl(headers.get(REFUSAL_HEADER, "")))):
         return None
     run_id, rule, reason = (fields.get(name, "") for name in ("run", "rule", "reason"))
-    return Refusal(run_id, rule, reason, killed=fields.get("killed") == "1")
+    return Refusal(run_id, rule, reason, killed=fields.get("killed") == "1", ceiling=fields.get("kind") == "budget")
 
 
 def try_again(run_id: str) -> Refusal:

@@ -230,7 +230,7 @@ class RealtimeSocket(ModelSocket):
                 yield from turn.call.end()
                 self._cancel(response_id, out)
                 self._tell_refusal(turn, out)
-        status: ledger.RunStatus = yield ledger.Check(self.scope.run.id, self.scope.agents)
+        status: ledger.RunStatus = yield ledger.Check(self.scope.run.id, self.scope.agents, under_way=True)
         if not self._kill and (kill := (yield from self._kill_in(status))):
             self._tell(kill, {}, out)
         yield from self._act_for_server(out)

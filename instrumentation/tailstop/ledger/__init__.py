@@ -15,6 +15,8 @@ from tailstop.ledger.maintenance import Erase, ForGuards, Publish, Tick
 from tailstop.ledger.memory import SESSION_NOTE, Recall, Recalled, session_key
 from tailstop.ledger.moves import Move, Origins
 from tailstop.ledger.outbox import CancelDelivery, Deliveries, Delivery, Redeliver, SendTest
+from tailstop.ledger.pauses import EndPause, Pauses, StartPause, UnknownPause
+from tailstop.ledger.problems import CountFailures, Occurrence, ProblemState, ProblemStates, SetProblem
 from tailstop.ledger.queries import AccountUse, BudgetUse, Changed, Changes, Figures, Gauges, GetRuns, RunState
 from tailstop.ledger.records import Admitted, Rejected, Resumed, RunStatus, Wait
 from tailstop.ledger.runs import Charge, Check, End, Observe, Start, Total
@@ -59,12 +61,14 @@ __all__ = [
     "Check",
     "Checkpoint",
     "Claim",
+    "CountFailures",
     "Decide",
     "Deliveries",
     "Delivery",
     "Edit",
     "Edits",
     "End",
+    "EndPause",
     "Ending",
     "Erase",
     "Figures",
@@ -86,9 +90,13 @@ __all__ = [
     "NothingWaits",
     "Notify",
     "Observe",
+    "Occurrence",
     "Operation",
     "Origins",
     "Own",
+    "Pauses",
+    "ProblemState",
+    "ProblemStates",
     "Publish",
     "Recall",
     "Recalled",
@@ -106,11 +114,14 @@ __all__ = [
     "SaveCheckpoint",
     "SendTest",
     "SetAlerts",
+    "SetProblem",
     "Settle",
     "Start",
+    "StartPause",
     "Tick",
     "Tokens",
     "Total",
+    "UnknownPause",
     "UnknownRun",
     "UnknownToken",
     "Wait",

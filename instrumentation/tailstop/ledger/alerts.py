@@ -18,10 +18,10 @@ MOST_FLAGS = 50
 
 
 class Alert(Struct, kw_only=True):
-    """About a window rule or a shared budget. An alert about one run is a flag on that run."""
+    """About a window rule, a shared budget or a problem. An alert about one run is a flag on that run."""
 
     rule: str
-    kind: Literal["rule", "budget"]
+    kind: Literal["rule", "budget", "problem"]
     group: str
     reason: str
     fired_at: datetime
@@ -72,7 +72,7 @@ def alert_once(tx: Transaction, applied: AppliedLimit, reason: str) -> None:
         source=tx.settings.source_of(limit.name),
         terms=tx.settings.terms(limit.name, shared.value) or b"",
     )
-    _fire(tx, budget_alert_key(shared.key, limit.name), alert, shared.end_ns or None)
+    fire(tx, budget_alert_key(shared.key, limit.name), alert, shared.end_ns or None)
 
 
 def watch(tx: Transaction, limits: list[AppliedLimit], after_the_fact: bool = False) -> None:
@@ -155,7 +155,7 @@ class SetAlerts(Operation[None]):
                 shadow=self.shadow,
                 notify=self.notify,
             )
-            _fire(tx, key_of(f"rule\n{self.rule}\n{group}\n{tx.now}"), alert, None)
+            fire(tx, key_of(f"rule\n{self.rule}\n{group}\n{tx.now}"), alert, None)
 
 
 class Notify(Operation[None]):
@@ -187,10 +187,16 @@ class Alerts(Operation[list[Alert]]):
         return [decode_alert(stored) for (stored,) in tx.rows(sql, (max(self.limit, 0),))]
 
 
-def _fire(tx: Transaction, key: bytes, alert: Alert, ends_ns: int | None) -> None:
+def prolong(tx: Transaction, key: bytes, ends_ns: int) -> bool:
+    """False if the alert is not firing."""
+    sql = "UPDATE alerts SET ends_ns = ? WHERE key = ? AND resolved_ns IS NULL RETURNING 1"
+    return bool(tx.rows(sql, (ends_ns, key), [key]))
+
+
+def fire(tx: Transaction, key: bytes, alert: Alert, ends_ns: int | None) -> None:
     tx.write(
         "INSERT INTO alerts VALUES (?, NULL, ?, ?)"
-        " ON CONFLICT (key) DO UPDATE SET resolved_ns = NULL, record = excluded.record",
+        " ON CONFLICT (key) DO UPDATE SET resolved_ns = NULL, ends_ns = excluded.ends_ns, record = excluded.record",
         (key, ends_ns, encode(alert)),
     )
     _tell(tx, "alert.firing", alert)

@@ -4,7 +4,7 @@
 
 - `Admitted`: the call's worst case is now held on each of its accounts, so calls beside it cannot spend that money;
 - `Wait`: calls in flight are in the way, or the provider keeps failing, and nothing was recorded;
-- `Rejected`: the run is killed, or a budget is spent.
+- `Rejected`: the run is killed or paused, or a budget is spent.
 
 `Settle` replaces the hold with the real cost, shows the call to the rules, and kills the run if it has overspent.
 
@@ -22,10 +22,12 @@ from tailstop.core.budgets import LARGEST, Amount
 from tailstop.core.events import NS_PER_SECOND, Mark, Step, ToolCall
 from tailstop.core.holds import Busy, CallCost, Fits, binding_measure, fit, nearly_spent, pressure
 from tailstop.core.meter import overspent
-from tailstop.core.refusal import Refusal
+from tailstop.core.refusal import PAUSE, Refusal
+from tailstop.core.runs import Flag
 from tailstop.core.tool_dedupe import Report
 from tailstop.ledger import alerts, handover, holds, memory
 from tailstop.ledger.kills import begin_turn, enforce, kill, note_ceiling_hit
+from tailstop.ledger.pauses import refusal_by_pause
 from tailstop.ledger.records import LEASE_NS, Admitted, Hold, Receipt, Rejected, RunRecord, RunStatus, Wait
 from tailstop.ledger.runs import enter, judge_clock, kill_in, lacks_ceiling, limits_on, see, status_of, too_many_agents
 from tailstop.ledger.transaction import Operation, Transaction
@@ -81,7 +83,7 @@ class Admit(Operation[Admitted | Wait | Rejected]):
 
         fits = fit(run, limits, self.cost, self.tool is not None)
         status = status_of(tx, chain, limits)
-        refusal = status.refusal or lacks_ceiling(tx, run, limits)
+        refusal = status.refusal or refusal_by_pause(tx, chain, labels) or lacks_ceiling(tx, run, limits)
         if not refusal and self.marks:
             refusal = too_many_agents(run, self.marks, self.at_most)
         if not refusal and (wait := self._wait(tx, run, fits)):
@@ -99,6 +101,8 @@ class Admit(Operation[Admitted | Wait | Rejected]):
             refusal = enforce(tx, run, fits)
         if refusal:
             tx.count("refusals")
+            if refusal.kind == "pause" and all(flag.action != "pause" for flag in run.history.flags):
+                alerts.flag(tx, run, Flag(PAUSE, "pause", refusal.reason, refusal.step))
             run.history.keep_receipt(f"admit {self.call_id}", Receipt(None if refusal.killed else refusal, repeated))
             return Rejected(refusal, repeated)
 

@@ -20,6 +20,7 @@ from tailstop.config.file import ConfigFile
 from tailstop.core.accounts import Agent, RunInfo
 from tailstop.core.config import Config
 from tailstop.core.lru import LruCache
+from tailstop.core.pauses import Pause
 from tailstop.core.refusal import Refusal
 from tailstop.core.tokens import Forbidden, Token
 from tailstop.deadline import Deadline
@@ -37,6 +38,7 @@ from tailstop.ledger.link import Link
 from tailstop.ledger.maintenance import Erase, ForGuards, Tick
 from tailstop.ledger.memory import Recall, Recalled
 from tailstop.ledger.outage import Outage
+from tailstop.ledger.pauses import EndPause, StartPause
 from tailstop.ledger.records import Admitted, Rejected, RunStatus, Wait
 from tailstop.ledger.runs import Check, End, Observe, Start
 from tailstop.ledger.sqlite import SqliteFile, refuse_network_disk
@@ -83,9 +85,9 @@ class Ledger:
         return result
 
     def refusal_unchecked(self, run: RunInfo, agents: Sequence[Agent]) -> Refusal | None:
-        """For a call that a fault of ours kept from the ledger: refused if it is killed or has a ceiling."""
-        if (kill := self._outage.kill_of(run.id, run.parent_id)) or not self._outage.needs_ledger(run, agents):
-            return kill
+        """For a call that a fault of ours kept from the ledger: refused if it is killed, is paused or has a ceiling."""
+        if (known := self._kill_of(run) or self._outage.pause_of(run)) or not self._outage.needs_ledger(run, agents):
+            return known
         return Refusal(run.id, "fault", "Tailstop could not check this call against its ceiling; its log has the cause")
 
     def deliver(self) -> None:
@@ -131,6 +133,10 @@ class Ledger:
             answer: Admitted | Wait | Rejected = self._apply(admit, wait, needed)
             if not isinstance(answer, Wait):
                 self._remembered.note(run.id, answer.refusal if isinstance(answer, Rejected) else None)
+            if isinstance(answer, Rejected) and answer.refusal.kind == "pause":
+                self._outage.runs.put(run.id, run)
+                if not self._outage.pause_of(run):
+                    self._for_guards(ForGuards(), wait)
         except UNAVAILABLE as error:
             answer = self._admit_in_outage(admit, error, waited)
         except Forbidden as error:
@@ -152,9 +158,12 @@ class Ledger:
         if isinstance(error, TokenRefused):
             return Rejected(_refusal_of(run.id, error))
         with suppress(WouldBlock, TailstopError):  # a file that another process has locked can still be read
-            self._remembered.note(run.id, self.backend.apply(Check(run.id), wait=False).refusal or self._kill_of(run))
-        if kill := self._kill_of(run):
-            return Rejected(kill)
+            status = self.backend.apply(Check(run.id, under_way=True), wait=False)
+            self._remembered.note(run.id, status.refusal or self._kill_of(run))
+            if settings := self.backend.apply(ForGuards(self._remembered.digest), wait=False):
+                self._remembered.keep_settings(settings)
+        if known := self._kill_of(run) or self._outage.pause_of(run):
+            return Rejected(known)
         if self._outage.needs_ledger(run, admit.agents):
             waited = min(waited, time.monotonic() - (self._outage.failing_since or 0))
             if admit.patient and isinstance(error, LedgerUnreachable) and waited < RESTART_SECONDS:
@@ -191,7 +200,7 @@ class Ledger:
         return answer or self._status_in_outage(settle, settle.run_id)
 
     def _enter(self, operation: Start | Observe, wait: bool) -> RunStatus:
-        run = operation.run
+        run = self._outage.runs.put(operation.run.id, operation.run)
         self._start_thread()
         answer = self._status(operation, run.id, wait)
         if answer is None:
@@ -215,7 +224,12 @@ class Ledger:
         return self._status(finish, finish.run_id, wait) or RunStatus(self._outage.kill_of(finish.run_id))
 
     def _check(self, check: Check, wait: bool) -> RunStatus:
-        return self._status(check, check.run_id, wait) or self._status_in_outage(check, check.run_id)
+        if status := self._status(check, check.run_id, wait):
+            return status
+        status = self._status_in_outage(check, check.run_id)
+        if not (status.refusal or check.under_way) and (run := self._outage.runs.get(check.run_id)):
+            status.refusal = self._outage.pause_of(run)
+        return status
 
     def _recall(self, recall: Recall, wait: bool) -> Recalled | None:
         try:
@@ -226,9 +240,15 @@ class Ledger:
 
     def _for_guards(self, _: ForGuards, wait: bool) -> Config | None:
         with suppress(*UNAVAILABLE):
-            if config := self._apply(ForGuards(self._remembered.digest), wait, needed=False):
-                self._remembered.keep_config(config)
+            if settings := self._apply(ForGuards(self._remembered.digest), wait, needed=False):
+                self._remembered.keep_settings(settings)
         return self._remembered.config
+
+    def _pause(self, change: StartPause | EndPause, wait: bool) -> Pause:
+        """The home remembers it at once, for a process that starts during an outage."""
+        pause = self.backend.apply(change, wait=wait)
+        self._for_guards(ForGuards(), wait)
+        return pause
 
     def _claim(self, claim: Claim, wait: bool) -> Any:
         try:
@@ -327,7 +347,7 @@ class Ledger:
         self.link.keep_up()
         for run_id, deadline in self._deadlines.copy().items():
             if time.monotonic() >= deadline:
-                answer = self.backend.apply(Check(run_id))
+                answer = self.backend.apply(Check(run_id, under_way=True))
                 if self._deadlines.pop(run_id, None) and answer.seconds_left and not answer.refusal:
                     self._deadlines[run_id] = time.monotonic() + answer.seconds_left
         if isinstance(self.backend, Engine):
@@ -366,6 +386,8 @@ _HANDLERS: dict[type, Callable[[Ledger, Any, bool], Any]] = {
     FollowThread: Ledger._follow_thread,
     Kill: Ledger._kill,
     Resume: Ledger._resume,
+    StartPause: Ledger._pause,
+    EndPause: Ledger._pause,
     Tick: Ledger._tick,
     Erase: Ledger._erase,
 }

@@ -12,13 +12,16 @@ from tailstop.core.tokens import Token
 from tailstop.errors import TailstopError
 from tailstop.ledger.client import Ledger
 from tailstop.ledger.journal import UPSERT
+from tailstop.ledger.pauses import publish_change
 from tailstop.ledger.records import RunRecord
 from tailstop.ledger.transaction import Operation, Transaction, decode_account, decode_run, encode, marks
 
 PAGE = 200
 PAGE_BYTES = 3 << 20  # with the largest checkpoint after them, a remote ledger still takes the page
 
-Table = Literal["runs", "accounts", "alerts", "outbox", "memory", "journal", "tokens", "owners", "edits"]
+Table = Literal[
+    "runs", "accounts", "alerts", "outbox", "memory", "journal", "tokens", "owners", "edits", "pauses", "problems"
+]
 
 
 class Page(Struct):
@@ -64,6 +67,8 @@ class WritePage(Operation[None]):
                 tx.write(f"{UPSERT} WHERE journal.at_ns < excluded.at_ns", row)
             else:
                 tx.write(f"INSERT INTO {page.table} VALUES ({marks(row)}) ON CONFLICT DO NOTHING", row)
+        if page.table == "pauses":
+            publish_change(tx)
 
 
 def copy(source: Ledger, target: Ledger) -> Iterator[tuple[Table, int]]:

@@ -36,6 +36,8 @@ FORMAT_2 = [
     "CREATE TABLE owners (key BYTEA PRIMARY KEY, keep_until_ns BIGINT NOT NULL, record BYTEA NOT NULL)",
     "CREATE INDEX owners_keep ON owners (keep_until_ns)",
     "CREATE TABLE edits (key {integer} PRIMARY KEY, at_ns BIGINT NOT NULL, record BYTEA NOT NULL)",
+    "CREATE TABLE pauses (key BYTEA PRIMARY KEY, ended_ns BIGINT, record BYTEA NOT NULL)",
+    "CREATE TABLE problems (key BYTEA PRIMARY KEY, keep_until_ns BIGINT NOT NULL, record BYTEA NOT NULL)",
 ]
 # Each list brings the format before it to its own. A list that has been released never changes.
 MIGRATIONS = [FORMAT_1, FORMAT_2]

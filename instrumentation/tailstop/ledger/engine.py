@@ -11,7 +11,7 @@ from tailstop.config.file import ConfigFile
 from tailstop.core.config import Config
 from tailstop.core.events import NS_PER_SECOND
 from tailstop.core.lru import LruCache
-from tailstop.ledger import alerts, maintenance
+from tailstop.ledger import alerts, maintenance, pauses
 from tailstop.ledger.calls import Admit, Settle
 from tailstop.ledger.database import Database, Session, T
 from tailstop.ledger.errors import WouldBlock
@@ -19,7 +19,7 @@ from tailstop.ledger.memory import Recall
 from tailstop.ledger.outbox import WebhookSender
 from tailstop.ledger.record_cache import CachedRun
 from tailstop.ledger.runs import Charge
-from tailstop.ledger.settings import Published, Settings
+from tailstop.ledger.settings import Published, Settings, decode_pause
 from tailstop.ledger.transaction import NeedsLocks, Operation, Result, Transaction
 
 PRUNE_EVERY_NS = 600 * NS_PER_SECOND
@@ -128,12 +128,16 @@ class Engine:
         return self._config_file.current() if look else self._config_file.last_seen()
 
     def _tick(self) -> None:
-        run_ids, alert_keys = self.transact(lambda tx: (maintenance.due_runs(tx), alerts.outdated(tx)), False)
+        run_ids, alert_keys, pause_ids = self.transact(
+            lambda tx: (maintenance.due_runs(tx), alerts.outdated(tx), pauses.run_out(tx)), False
+        )
         own = self._own() if self._collector else NO_CONFIG  # an agent's own limits are not for other processes' runs
         for run_id in run_ids:
             self._commit(partial(maintenance.visit, run_id=run_id), True, own, added=None)
         for key in alert_keys:
             self.transact(partial(alerts.retire, key=key), True)
+        for pause_id in pause_ids:
+            self.transact(pauses.EndPause(pause_id).apply, True)
         if self._clock() >= self._prune_at_ns:
             self._prune_at_ns = self._clock() + PRUNE_EVERY_NS
             self.transact(maintenance.prune, True)
@@ -153,7 +157,8 @@ class Engine:
             sent = msgpack.decode(added, type=Config)
             configs.append(Config(budgets=sent.budgets, rules=sent.rules, require_ceiling=sent.require_ceiling))
         own_path = str(self._config_file.path) if self._config_file and added == b"" else None
-        settings = Settings(configs, published, own_path)
+        in_force = session.rows("SELECT record FROM pauses WHERE ended_ns IS NULL ORDER BY key")
+        settings = Settings(configs, published, own_path, [decode_pause(stored) for (stored,) in in_force])
         self._settings.put(added, (version, own, settings))
         return settings
 

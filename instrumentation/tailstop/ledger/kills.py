@@ -17,15 +17,19 @@ from tailstop.core.budgets import (
     limit_of,
 )
 from tailstop.core.meter import by_turn
+from tailstop.core.problems import Signature, of_kill
 from tailstop.core.refusal import Refusal
 from tailstop.core.rules import BUILT_IN_RULES, LOOP
 from tailstop.core.runs import Flag
 from tailstop.core.verdicts import Verdict
+from tailstop.core.webhooks import DRILL_LABEL
 from tailstop.errors import TailstopError
-from tailstop.ledger import alerts, outbox
+from tailstop.ledger import alerts, outbox, problems
 from tailstop.ledger.queries import RunState, state_of, used_of
 from tailstop.ledger.records import Resumed, RunRecord
 from tailstop.ledger.transaction import Operation, Transaction, decode_run, new_request_id
+
+BY_HAND = "manual"  # the rule of a person's kill
 
 
 def kill(
@@ -35,6 +39,7 @@ def kill(
     notify: list[str] | None = None,
     breach: Breach | None = None,
     last_failed_tool: str | None = None,
+    problem: Signature | None = None,
 ) -> Refusal:
     """The first kill stands."""
     if run.kill:
@@ -46,6 +51,12 @@ def kill(
     history = run.history
     history.killed_ns, history.breach, history.notify = tx.now, breach, notify
     history.hit_ceiling |= refusal.ceiling
+    info = run.info
+    history.problem = problem or of_kill(info.task, run.facts, refusal.rule, for_loop=False)
+    counted = problems.count(
+        tx, problems.Occurrence(history.problem, info.id, info.session, info.labels, run.account.nanos)
+    )
+    history.digested = not (counted.is_news or refusal.rule == BY_HAND or DRILL_LABEL in info.labels)
     outbox.send_about_run(
         tx,
         "run.killed",
@@ -57,6 +68,7 @@ def kill(
         enforced=refusal.enforced,
         last_failed_tool=last_failed_tool or run.facts.last_failed_tool or None,
         snapshot=run.info.snapshot,
+        **counted.fields,
     )
     return refusal
 
@@ -86,7 +98,9 @@ def obey(tx: Transaction, run: RunRecord, verdicts: Sequence[Verdict], worker: s
     for verdict in verdicts:
         run.history.looped |= verdict.loop and not verdict.shadow
         if verdict.action == "kill" and not verdict.shadow:
-            kill(tx, run, Refusal(run.info.id, verdict.rule, verdict.reason, verdict.step), verdict.notify)
+            problem = of_kill(run.info.task, run.facts, verdict.rule, for_loop=verdict.loop)
+            refusal = Refusal(run.info.id, verdict.rule, verdict.reason, verdict.step)
+            kill(tx, run, refusal, verdict.notify, problem=problem)
             continue
         flag = Flag(verdict.rule, verdict.action, verdict.reason, verdict.step, verdict.shadow)
         alerts.flag(tx, run, flag, verdict.notify)
@@ -97,7 +111,7 @@ def obey(tx: Transaction, run: RunRecord, verdicts: Sequence[Verdict], worker: s
 class Kill(Operation[Refusal]):
     for_agents: ClassVar[bool] = True
     run_id: str
-    rule: str = "manual"
+    rule: str = BY_HAND
     reason: str = ""
     by: str | None = None
     step: int | None = None
@@ -109,6 +123,7 @@ class Kill(Operation[Refusal]):
     last_failed_tool: str | None = None
     breach: Breach | None = None  # the ceiling that such a run has passed
     request_id: int = field(default_factory=new_request_id)
+    problem: Signature | None = None  # by the collector's facts, for a run that no guard has seen
 
     def apply(self, tx: Transaction) -> Refusal:
         tx.once(self.request_id, bool, lambda: self._kill(tx))  # a second copy must not undo a resume
@@ -127,7 +142,7 @@ class Kill(Operation[Refusal]):
         if self.spent and not run.guarded:
             run.account.set_spent(self.spent)
         run.history.looped |= self.loop
-        kill(tx, run, self._refusal(run), self.notify, self.breach, self.last_failed_tool)
+        kill(tx, run, self._refusal(run), self.notify, self.breach, self.last_failed_tool, self.problem)
         return True
 
     def _refusal(self, run: RunRecord) -> Refusal:

@@ -83,8 +83,8 @@ class Link:
         return self._patience_seconds * (FIRST_CONTACT_FACTOR if is_stranger else 1)
 
     def _learn_config(self) -> None:
-        if config := self.backend.apply(ForGuards(self._remembered.digest)):
-            self._remembered.keep_config(config)
+        if settings := self.backend.apply(ForGuards(self._remembered.digest)):
+            self._remembered.keep_settings(settings)
         self.outage.answered()
 
     def _replay(self, operation: Operation[Any], limits: bytes | None) -> None:

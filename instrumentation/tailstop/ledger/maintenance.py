@@ -10,11 +10,11 @@ from tailstop.core.config import Config
 from tailstop.core.events import NS_PER_SECOND
 from tailstop.core.refusal import Refusal
 from tailstop.core.verdicts import Baselines
-from tailstop.ledger import alerts, holds, outbox
+from tailstop.ledger import alerts, holds, outbox, pauses
 from tailstop.ledger.memory import SESSION_NOTE
 from tailstop.ledger.records import History, RunRecord, key_of
 from tailstop.ledger.runs import judge_clock, limits_on, status_of
-from tailstop.ledger.settings import Published
+from tailstop.ledger.settings import GuardSettings, Published
 from tailstop.ledger.transaction import Operation, Transaction, decode_account, decode_run, new_request_id
 
 KEEP_RUN_NS = 2 * DAY_NS
@@ -42,16 +42,16 @@ class Publish(Operation[None]):
         outbox.cancel_removed(tx, self.config.webhooks)
 
 
-class ForGuards(Operation[Config | None]):
+class ForGuards(Operation[GuardSettings | None]):
     """The collector's settings, for a guard to apply by itself and to keep for an outage. None if they are `known`."""
 
     for_agents: ClassVar[bool] = True
     reads_only: ClassVar[bool] = True
     known: bytes = b""  # the digest of those that the sender has
 
-    def apply(self, tx: Transaction) -> Config | None:
-        config, digest = tx.settings.for_guards
-        return None if digest == self.known else config
+    def apply(self, tx: Transaction) -> GuardSettings | None:
+        settings, digest = tx.settings.for_guards
+        return None if digest == self.known else settings
 
 
 class Tick(Operation[None]):
@@ -91,6 +91,8 @@ def prune(tx: Transaction) -> None:
     tx.write(sql, (tx.now,))
     tx.write("DELETE FROM edits WHERE at_ns < ?", (tx.now - KEEP_EDIT_NS,))
     tx.write("DELETE FROM alerts WHERE resolved_ns < ?", (tx.now - KEEP_LOG_NS,))
+    tx.write("DELETE FROM problems WHERE keep_until_ns < ?", (tx.now,))
+    tx.write("DELETE FROM pauses WHERE ended_ns < ?", (tx.now - KEEP_LOG_NS,))
     tx.write("DELETE FROM outbox WHERE due_ns IS NULL AND created_ns < ?", (tx.now - KEEP_LOG_NS,))
 
 
@@ -128,6 +130,7 @@ class Erase(Operation[int]):
             if run_key in keys:
                 tx.write("DELETE FROM outbox WHERE id = ?", (delivery_id,))
         self._blank_accounts(tx, ids)
+        pauses.erase_ended(tx, self.sessions, self.labels)
         tx.scrub = bool(runs or self.sessions or self.labels)
         return len(runs)
 

@@ -1,8 +1,8 @@
 """What a process knows while its ledger is away.
 
-The collector's configuration and the kills that the process has heard of are kept in the home, so that they also bind a
-process that starts during an outage. A run with no ceiling goes on under a stand-in: a ledger in memory, which applies
-the rules and the backstop to the calls that this process makes until the real one is back.
+The collector's configuration, the pauses and the kills that the process has heard of are kept in the home, so that they
+also bind a process that starts during an outage. A run with no ceiling goes on under a stand-in: a ledger in memory,
+which applies the rules and the backstop to the calls that this process makes until the real one is back.
 """
 
 import os
@@ -21,6 +21,7 @@ from tailstop.core.accounts import Agent, RunInfo
 from tailstop.core.budgets import NO_CEILINGS, limits_of
 from tailstop.core.config import Config
 from tailstop.core.lru import LruCache
+from tailstop.core.pauses import Pause, pause_on
 from tailstop.core.refusal import Refusal
 from tailstop.core.tokens import Token
 from tailstop.errors import TailstopError, log
@@ -29,12 +30,12 @@ from tailstop.ledger.engine import Engine
 from tailstop.ledger.errors import NotAllowed, TokenRefused
 from tailstop.ledger.maintenance import Publish
 from tailstop.ledger.records import key_of
-from tailstop.ledger.settings import digest_of, merge_configs
+from tailstop.ledger.settings import GuardSettings, digest_of, merge_configs
 from tailstop.ledger.sqlite import SqliteInMemory
 from tailstop.ledger.transaction import Operation, Result, encode
 
 REMEMBERED_RUNS = 4096
-CONFIG = "config"
+SETTINGS = "settings"
 
 
 class Remembered:
@@ -44,13 +45,25 @@ class Remembered:
         self._folder = home() / "remembered" / key_of(address).hex()
         self._kills: dict[str, Refusal] = {}
         self.config: Config | None = None
-        with suppress(OSError, msgspec.DecodeError):
-            self.config = msgpack.decode((self._folder / CONFIG).read_bytes(), type=Config)
-        self.digest = b"" if self.config is None else digest_of(self.config)
+        self.pauses: list[Pause] = []
+        self.digest, self._modified_ns = b"", 0
+        self.read_settings()
 
-    def keep_config(self, config: Config) -> None:
-        self.config, self.digest = config, digest_of(config)
-        self._write(self._folder / CONFIG, encode(config))
+    def read_settings(self) -> None:
+        """Takes up what another process on this home has heard since."""
+        with suppress(OSError, msgspec.DecodeError):
+            if (modified_ns := (self._folder / SETTINGS).stat().st_mtime_ns) != self._modified_ns:
+                self._modified_ns = modified_ns
+                self._use(msgpack.decode((self._folder / SETTINGS).read_bytes(), type=GuardSettings))
+
+    def keep_settings(self, settings: GuardSettings) -> None:
+        self._use(settings)
+        self._write(self._folder / SETTINGS, encode(settings))
+        with suppress(OSError):  # if the write failed, the older file must not be read again
+            self._modified_ns = (self._folder / SETTINGS).stat().st_mtime_ns
+
+    def _use(self, settings: GuardSettings) -> None:
+        self.config, self.pauses, self.digest = settings.config, settings.pauses, digest_of(settings)
 
     def token(self, digest: bytes) -> Token | None:
         with suppress(OSError, msgspec.DecodeError):
@@ -120,6 +133,7 @@ class Outage:
         self._capped: LruCache[str, bool] = LruCache(REMEMBERED_RUNS)  # run ids and tasks
         self._budgeted: LruCache[object, tuple[Config | None, Config | None, bool]] = LruCache(REMEMBERED_RUNS)
         self._token_refused = False  # its token is wrong or has lapsed, which no waiting mends
+        self.runs: LruCache[str, RunInfo] = LruCache(REMEMBERED_RUNS)  # those that were started here, or paused
         self._drop_stand_in()
         process.after_fork(self._drop_stand_in)
 
@@ -162,6 +176,18 @@ class Outage:
 
     def kill_of(self, run_id: str, parent_id: str | None = None) -> Refusal | None:
         return self.remembered.kill_of(run_id) or (self.remembered.kill_of(parent_id) if parent_id else None)
+
+    def pause_of(self, run: RunInfo) -> Refusal | None:
+        """The refusal by a pause on the run, or on one around it."""
+        self.remembered.read_settings()
+        info: RunInfo | None = run
+        seen = set()
+        while info and info.id not in seen:
+            if pause := pause_on(self.remembered.pauses, time.time_ns(), info.task, info.session, info.labels):
+                return pause.refusal(run.id)
+            seen.add(info.id)
+            info = self.runs.get(info.parent_id or "")
+        return None
 
     def stand_in(self, operation: Operation[Result]) -> Result:
         """The stand-in's answer. It sends no webhook: the real ledger does that, when it hears of the calls."""

@@ -67,14 +67,22 @@ def moment(at_ns: int) -> datetime:
     return datetime.fromtimestamp(at_ns / NS_PER_SECOND, UTC)
 
 
-def send(tx: Transaction, kind: EventType, data: dict[str, Any], notify: list[str] | None, subject: str) -> list[str]:
+def send(
+    tx: Transaction,
+    kind: EventType,
+    data: dict[str, Any],
+    notify: list[str] | None,
+    subject: str,
+    *,
+    to_slack: bool = True,
+) -> list[str]:
     """Queues the event for the webhooks named, else for all that take its type. Returns the deliveries' ids."""
     notice = Notice(kind, moment(tx.now).isoformat().replace("+00:00", "Z"), data)
     run_id = data.get("run_id")
     lane = key_of(subject)[0] % LANES
     ids = []
     for hook in tx.settings.config.webhooks:
-        if hook.name in notify if notify is not None else hook.events is None or kind in hook.events:
+        if (hook.takes(kind) if notify is None else hook.name in notify) and (to_slack or hook.format != "slack"):
             delivery = Delivery(
                 id=f"msg_{uuid.uuid4().hex}", webhook=hook.name, type=kind, run_id=run_id, created_at=moment(tx.now)
             )
@@ -103,7 +111,7 @@ def send_about_run(tx: Transaction, kind: EventType, run: RunRecord, notify: lis
         "url": run_page(dashboard, info.id) if dashboard else None,
         "drill": DRILL_LABEL in info.labels,
     }
-    send(tx, kind, data, notify, info.id)
+    send(tx, kind, data, notify, info.id, to_slack=not (kind in ("run.killed", "run.resumed") and run.history.digested))
 
 
 class SendTest(Operation[str]):

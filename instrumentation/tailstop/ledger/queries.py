@@ -10,6 +10,7 @@ from tailstop.core.accounts import RUN, Breach
 from tailstop.core.budgets import NO_CEILINGS, SETTINGS, Amount, Ceilings, limits_of
 from tailstop.core.events import NANOS_PER_USD, NS_PER_SECOND
 from tailstop.core.meter import ceilings_in_force
+from tailstop.core.problems import Signature
 from tailstop.core.refusal import Refusal
 from tailstop.core.runs import Flag
 from tailstop.ledger.outbox import moment
@@ -50,6 +51,7 @@ class RunState(Struct, kw_only=True):
     resumes: list[Resumed]
     given: Ceilings = NO_CEILINGS  # by code, to the run or to one around it; the backstop gives way to these
     turn_start: Amount | None = None
+    problem: Signature | None = None
     spent_ceiling: SpentCeiling | None = None
 
 
@@ -80,6 +82,7 @@ def state_of(tx: Transaction, run: RunRecord) -> RunState:
         resumes=history.resumes,
         given=reduce(Ceilings.lowered, given, NO_CEILINGS),
         turn_start=run.turn_start,
+        problem=history.problem,
         spent_ceiling=_spent_ceiling(tx, run, history.breach) if history.breach else None,
     )
 

@@ -11,6 +11,7 @@ from tailstop.core.budgets import NO_CEILINGS, UNLIMITED, Amount, Ceilings
 from tailstop.core.events import NS_PER_SECOND
 from tailstop.core.facts import Facts
 from tailstop.core.policies import Itinerary
+from tailstop.core.problems import Signature
 from tailstop.core.refusal import Refusal
 from tailstop.core.runs import Flag
 from tailstop.core.tool_dedupe import Tally
@@ -127,6 +128,8 @@ class History(Struct, gc=False, omit_defaults=True):
     hooked: bool = False  # a coding CLI's hook reports its tool calls; see sessions.py
     tools_begun: dict[str, int] = {}  # when each of those that are open began
     tools_ended: dict[str, int] = {}  # by worker, when its latest ended
+    problem: Signature | None = None  # of its latest kill or failure
+    digested: bool = False  # Slack was not told of its latest kill, since it knew of the problem
 
     def keep_receipt(self, key: str, receipt: Receipt) -> None:
         self.receipts[key] = receipt

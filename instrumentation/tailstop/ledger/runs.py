@@ -12,10 +12,12 @@ from tailstop.core.events import NS_PER_SECOND, Event, Mark
 from tailstop.core.facts import PEAK_COLUMNS, Facts
 from tailstop.core.identity import SILENCE_NS, owner_in
 from tailstop.core.meter import by_turn, ceilings_in_force, exhausted, note_turn, share_used, time_left
+from tailstop.core.problems import of_failure
 from tailstop.core.refusal import Refusal
 from tailstop.core.tokens import Forbidden
-from tailstop.ledger import alerts, holds, memory
+from tailstop.ledger import alerts, holds, memory, problems
 from tailstop.ledger.kills import enforce, obey
+from tailstop.ledger.pauses import refusal_by_pause
 from tailstop.ledger.records import Receipt, RunRecord, RunStatus
 from tailstop.ledger.transaction import Operation, Transaction, encode, new_request_id
 
@@ -168,7 +170,7 @@ class Observe(Operation[RunStatus]):
                 for mark in self.marks:
                     see(tx, run, mark)
         status = full_status(tx, chain, limits_on(tx, chain, self.agents))
-        status.refusal = status.refusal or refusal
+        status.refusal = status.refusal or refusal or (None if self.marks else refusal_by_pause(tx, chain))
         return status
 
 
@@ -203,6 +205,7 @@ class End(Operation[RunStatus]):
     run_id: str
     entry: str = ""
     abandon_holds: bool = False  # all of the run's processes are gone
+    error: int = 0  # the fingerprint of what the block failed with
 
     def apply(self, tx: Transaction) -> RunStatus:
         if not (run := tx.run(self.run_id)):
@@ -211,6 +214,8 @@ class End(Operation[RunStatus]):
         if self.abandon_holds:
             holds.expire(tx, run, UNLIMITED)
         status = full_status(tx, chain, limits_on(tx, chain))
+        if self.error and self.entry in run.entries and not status.refusal:
+            self._count_failure(tx, run)
         run.entries = [entry for entry in run.entries if entry != self.entry and not self.abandon_holds]
         if not run.entries:
             run.stop_clock(tx.now)
@@ -219,12 +224,24 @@ class End(Operation[RunStatus]):
                 run.due_ns = tx.now + DAY_NS
         return status
 
+    def _count_failure(self, tx: Transaction, run: RunRecord) -> None:
+        """A run that a pause or a budget refused has failed as it was meant to."""
+        info, history = run.info, run.history
+        refused = history.hit_ceiling or any(flag.action == "pause" for flag in history.flags)
+        if not refused and (problem := of_failure(info.task, run.facts, self.error)):
+            history.problem = problem
+            tx.changed(run)
+            problems.count_failure(
+                tx, problems.Occurrence(problem, info.id, info.session, info.labels, run.account.nanos)
+            )
+
 
 class Check(Operation[RunStatus]):
     for_agents: ClassVar[bool] = True
     reads_only: ClassVar[bool] = True
     run_id: str
     agents: list[Agent] = []
+    under_way: bool = False  # it asks for a call that has begun, which a pause lets finish
 
     def apply(self, tx: Transaction) -> RunStatus:
         if not (run := tx.run(self.run_id)):
@@ -232,7 +249,10 @@ class Check(Operation[RunStatus]):
         chain = tx.chain(run)
         if run.running_since_ns:
             judge_clock(tx, run)
-        return full_status(tx, chain, limits_on(tx, chain, self.agents))
+        status = full_status(tx, chain, limits_on(tx, chain, self.agents))
+        if not (status.refusal or self.under_way):
+            status.refusal = refusal_by_pause(tx, chain)
+        return status
 
 
 class Total(Struct):

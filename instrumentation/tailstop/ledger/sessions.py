@@ -17,6 +17,7 @@ from tailstop.core.identity import owner_in
 from tailstop.core.refusal import Refusal
 from tailstop.ledger import memory
 from tailstop.ledger.kills import begin_turn, ends_only_the_turn, enforce, obey
+from tailstop.ledger.pauses import refusal_by_pause
 from tailstop.ledger.records import Receipt, RunRecord
 from tailstop.ledger.runs import limits_on
 from tailstop.ledger.transaction import Operation, Transaction, new_request_id
@@ -47,7 +48,7 @@ class Hook(Operation[HookAnswer]):
                 begin_turn(tx, run)
             elif self.call and not run.guarded and not run.kill:
                 nudge = self._see(tx, run, self.call)
-        refusal = run.kill or (None if run.guarded else _spent_budget(tx, run))
+        refusal = run.kill or refusal_by_pause(tx, [run]) or (None if run.guarded else _spent_budget(tx, run))
         return HookAnswer(refusal and with_next_step(tx, refusal), nudge)
 
     def _find_run(self, tx: Transaction) -> RunRecord:

@@ -12,6 +12,7 @@ from tailstop.core.accounts import RUN, AppliedLimit, MeteredRun
 from tailstop.core.budgets import LOCAL, Budget, limits_of
 from tailstop.core.config import Config
 from tailstop.core.meter import Meter
+from tailstop.core.pauses import Pause
 from tailstop.core.rules import Rule
 from tailstop.core.verdicts import Baselines
 from tailstop.core.webhooks import Webhook
@@ -32,6 +33,16 @@ class Published(Struct):
     path: str | None = None
 
 
+class GuardSettings(Struct):
+    """What a guard applies by itself, and keeps for an outage."""
+
+    config: Config
+    pauses: list[Pause] = []
+
+
+decode_pause = msgpack.Decoder(Pause).decode
+
+
 def merge_configs(collector: Config, own: Config) -> Config:
     """A process's own file can add to the collector's configuration, and can remove nothing."""
     return structs.replace(
@@ -45,6 +56,8 @@ def merge_configs(collector: Config, own: Config) -> Config:
         label_attributes=own.label_attributes | collector.label_attributes,
         task_attribute=collector.task_attribute or own.task_attribute,
         loops=collector.loops,
+        alert_after_failures=collector.alert_after_failures,
+        failure_window_seconds=collector.failure_window_seconds,
         require_ceiling=collector.require_ceiling or own.require_ceiling,
         capture_content=collector.capture_content or own.capture_content,
         snapshots=own.snapshots or collector.snapshots,
@@ -52,16 +65,23 @@ def merge_configs(collector: Config, own: Config) -> Config:
     )
 
 
-def digest_of(config: Config) -> bytes:
-    return xxhash.xxh3_64_digest(msgpack.encode(config))
+def digest_of(settings: GuardSettings) -> bytes:
+    return xxhash.xxh3_64_digest(msgpack.encode(settings))
 
 
 class Settings:
-    def __init__(self, configs: Sequence[Config], published: Published | None, own_path: str | None = None) -> None:
+    def __init__(
+        self,
+        configs: Sequence[Config],
+        published: Published | None,
+        own_path: str | None = None,
+        pauses: Sequence[Pause] = (),
+    ) -> None:
         """The first of `configs` is the collector's, if it has published one. The others can only add to it.
 
         `own_path` is the file of the process that sent the operation, when that is this process.
         """
+        self.pauses = list(pauses)  # those whose end has not been recorded
         first = configs[0].with_built_ins()
         self.config = config = reduce(merge_configs, configs[1:], first)
         self.meter = Meter(config, published.baselines if published else None)
@@ -73,10 +93,11 @@ class Settings:
         self._run_limits: dict[str, tuple[tuple[object, ...], list[AppliedLimit]]] = {}
 
     @cached_property
-    def for_guards(self) -> tuple[Config, bytes]:
-        """The collector's configuration without the addresses of webhooks and upstreams, and its digest."""
+    def for_guards(self) -> tuple[GuardSettings, bytes]:
+        """The collector's configuration without the addresses of webhooks and upstreams, the pauses, and a digest."""
         config = structs.replace(self.collectors_config, webhooks=[], upstreams=[])
-        return config, digest_of(config)
+        settings = GuardSettings(config, self.pauses)
+        return settings, digest_of(settings)
 
     def run_limits(self, chain: Sequence[MeteredRun]) -> list[AppliedLimit]:
         """The meter's answer, which must not be changed. It is kept for a lone run, as each call asks for it twice."""

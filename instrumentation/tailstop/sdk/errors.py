@@ -1,11 +1,13 @@
 """How a refusal reaches the application."""
 
+from collections.abc import Mapping
 from typing import Any
 
 from tailstop.core.refusal import Refusal
 from tailstop.errors import TailstopError
 
 KILLED_EXIT_STATUS = 3
+LONGEST_CHAIN = 20  # of errors that caused one another
 
 
 class Refused(TailstopError):
@@ -21,6 +23,7 @@ class Refused(TailstopError):
         super().__init__(refusal.reason)
         self.refusal = refusal
         self.run_id = refusal.run_id
+        self.kind = refusal.kind
         self.rule = refusal.rule
         self.reason = refusal.reason
 
@@ -58,6 +61,28 @@ class KillSignal(BaseException):
 
 def as_exception(refusal: Refusal) -> Refused:
     return RunKilled(refusal) if refusal.killed else Refused(refusal)
+
+
+def refusal_of(error: BaseException) -> Refused | None:
+    """Tailstop's refusal behind an error of a provider's SDK or a framework. None if the error has another cause."""
+    from tailstop.guard.handover import refusal_named_in  # `import tailstop` does not load the guard
+
+    cause: BaseException | None = error
+    for _ in range(LONGEST_CHAIN):
+        if cause is None or isinstance(cause, Refused):
+            return cause
+        if refusal := kill_in(cause) or next(filter(None, map(refusal_named_in, _headers_in(cause))), None):
+            return as_exception(refusal)
+        cause = cause.exceptions[0] if isinstance(cause, BaseExceptionGroup) else cause.__cause__ or cause.__context__
+    return None
+
+
+def _headers_in(error: BaseException) -> list[Mapping[str, str]]:
+    """Where the errors of HTTP libraries and of botocore keep the response's headers."""
+    response = getattr(error, "response", None)
+    of_boto = response.get("ResponseMetadata", {}).get("HTTPHeaders") if isinstance(response, dict) else None
+    places = of_boto, getattr(response, "headers", None), getattr(error, "headers", None)
+    return [headers for headers in places if isinstance(headers, Mapping)]
 
 
 def kill_in(error: BaseException | None) -> Refusal | None:

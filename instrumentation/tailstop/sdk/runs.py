@@ -112,7 +112,7 @@ class RunEntry:
 
     def end(self, error: str | None = None, abandon_holds: bool = False) -> Flow[Refusal | None]:
         """The kill, if the run was killed."""
-        kill = yield from self._guard.end(self.scope, self.scope.parent_id, abandon_holds)
+        kill = yield from self._guard.end(self.scope, self.scope.parent_id, abandon_holds, error)
         # If the clock was set back, the end must still follow the steps, or they would reopen the run.
         end_ns = max(time.time_ns(), self._start_ns + time.monotonic_ns() - self._began)
         self._emit("end", self.scope.parent_id, self._above.parent_id, end_ns, "RunKilled" if kill else error)

@@ -67,6 +67,11 @@ ROUTES = {
     "GET /api/v1/export": READERS,
     "GET /api/v1/facts": READERS,
     "GET /api/v1/limits": READERS,
+    "GET /api/v1/pauses": READERS,
+    "POST /api/v1/pauses": ADMINS,
+    "POST /api/v1/pauses/{id}/end": ADMINS,
+    "GET /api/v1/problems": READERS,
+    "POST /api/v1/problems/{id}": ADMINS,
     "POST /api/v1/rebuild": ADMINS,
     "POST /api/v1/reprice": ADMINS,
     "POST /api/v1/resume": ADMINS,
@@ -114,6 +119,7 @@ OPERATIONS = {
     **dict.fromkeys(["Resume", "ResumeRule", "Decide", "Approvals", "Writes", "Erase", "Publish"], ADMINS),
     **dict.fromkeys(["GetRuns", "Changes", "Charge", "BudgetUse", "Figures", "ReadPage", "WritePage"], ADMINS),
     **dict.fromkeys(["Alerts", "Notify", "SetAlerts", "Deliveries", "Redeliver", "CancelDelivery", "SendTest"], ADMINS),
+    **dict.fromkeys(["StartPause", "EndPause", "Pauses", "CountFailures", "SetProblem", "ProblemStates"], ADMINS),
     **dict.fromkeys(["AddToken", "RevokeToken", "Tokens", "NoteEdit", "Edits", "Hook"], ADMINS),
 }
 # The others' examples are those of test_sent_twice.py.

@@ -127,6 +127,10 @@ def _rarer_fields(section: Section[Budget], start: api.Json, per: str) -> api.Js
     with st.expander("More", expanded=len(patterns) > 1 or any(name in start for name in OTHER_LIMITS)), st.grid(3):
         for name, label in OTHER_LIMITS.items():
             fields[name] = st.number_input(label, 0, value=start.get(name), placeholder="Not set", **section.kept(name))
+        known = start.get("warn_at", [])
+        shares = ", ".join(map(str, known if isinstance(known, list) else [known]))
+        if (typed := section.typed({"warn_at": shares}, "warn_at", "Warn at", "80%, 95%")) != shares:
+            fields["warn_at"] = typed.replace(",", " ").split() or None
         for name in patterns:
             fields[name] = section.typed(start, name, f"Only for the {name}", "Any")
     return fields

@@ -15,7 +15,7 @@ from tailstop_dashboard.pages.rules.section import Section, parse_labels, scope_
 from tailstop_dashboard.table import Cell, Column, table
 from tailstop_dashboard.widgets import Tone
 
-ACTIONS: dict[str, Tone] = {"kill": "red", "nudge": "orange", "alert": "blue"}
+ACTIONS: dict[str, Tone] = {"kill": "red", "nudge": "orange", "alert": "blue", "pause": "orange"}
 FACT_KINDS = {"run": "A run", "loop": "Loops", "window": "A window"}
 
 
@@ -109,11 +109,13 @@ def _fields(section: Section[Rule], start: api.Json) -> api.Json:
     fields = section.name_and(start, "then", list(ACTIONS), hint)
     box = st.text_area if len(start.get("when", "")) > 80 else st.text_input
     when = box("When", start.get("when", ""), **section.kept("when"), placeholder="steps > 1.5 * p99(steps)")
-    fields |= {"when": " ".join(when.split()), "over": None, "per": None, "message": None}
+    fields |= {"when": " ".join(when.split()), "over": None, "per": None, "message": None, "for": None}
     fields |= scope_fields(section, start, known["tasks"], known["labels"])
     if fields["then"] == "nudge":
         fields["message"] = section.typed(start, "message", "What the model is told", "What it is repeating")
-    if fields["then"] == "alert":
+    if fields["then"] == "pause":
+        fields["for"] = section.typed(start, "for", "Pause for", "30m, or as long as the window")
+    if fields["then"] in ("alert", "pause"):
         with st.grid(2):
             fields["over"] = section.typed(start, "over", "Over a window of", "15m, or empty for one run")
             if fields["over"]:
