@@ -216,7 +216,7 @@ class Tracked:
         """After an outage a guard's spans can arrive before its ledger's records, which will charge those calls."""
         if self.guarded or not self.memo.live:
             return False
-        return not self.summary.guarded or any(record.counted and not record.guard for record in self.records)
+        return not self.summary.guarded or self._unguarded_calls > 0
 
     @property
     def killable(self) -> bool:
@@ -341,7 +341,7 @@ class Tracked:
         self.summary = self.assembly.summary()
         self.records: list[Record] = []
         self._models: dict[str, list[int]] = {}
-        self.spans = 0
+        self.spans = self._unguarded_calls = 0
         self._endings = Endings()
 
     def _assemble(self, records: list[Record]) -> tuple[int, list[Record]]:
@@ -349,16 +349,18 @@ class Tracked:
         self.summary = self.assembly.summary()
         self.records += records
         self.spans += len(records)
-        self._count_models(record for record in records if record.counted)
-        self._count_models(change.recounted)
+        self._count(record for record in records if record.counted)
+        self._count(change.recounted)
         return change.keep, change.recounted
 
-    def _count_models(self, records: Iterable[Record]) -> None:
+    def _count(self, records: Iterable[Record]) -> None:
         """One that is not `counted` was until now, and is taken off."""
         for record in records:
+            sign = 1 if record.counted else -1
+            if not record.guard:
+                self._unguarded_calls += sign
             if record.kind == "step":
                 use = self._models.get(record.model) or figures_of(record.model, self._models, 6)
-                sign = 1 if record.counted else -1
                 use[0] += sign
                 use[1] += sign * record.failed
                 use[2] += sign * record.input_tokens

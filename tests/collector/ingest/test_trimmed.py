@@ -6,6 +6,7 @@ import pytest
 from msgspec import structs
 
 from tailstop.core.config import Config
+from tailstop.core.identity import OWNER_LABEL
 from tailstop.core.runs import KillRecord
 from tailstop_collector.normalize.record import Record
 from tailstop_collector.runs.judging import Judging
@@ -95,3 +96,11 @@ def test_a_run_whose_spans_come_nearly_in_order_stays_small_and_is_never_read_ag
         run.trim()
     assert run.summary.steps == run.spans == 1000
     assert run.assembly.held_spans < 50 and len(run.assembly.events) < 120 and len(run.records) < 20
+
+
+def test_an_unguarded_call_that_was_trimmed_still_makes_the_spans_charge_the_run():
+    run, guarded = new_run(), {"guard": "sdk", "naming": "named", "labels": {OWNER_LABEL: "ann"}}
+    add(run, [structs.replace(step(number), **({} if number == 1 else guarded)) for number in range(100)])
+    run.trim()
+    run.memo.live = True
+    assert run.assembly.trimmed and run.summary.guarded and run.is_charged_by_spans
