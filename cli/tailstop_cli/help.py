@@ -27,6 +27,9 @@ SECTIONS = {
         "explain --since 7d",
         "compare release=v2 release=v1 --task refund",
         "problems",
+        "problems mute 3fa9c1d07b22 --for 8h",
+        "problems resolve 3fa9c1d07b22",
+        "problems reopen 3fa9c1d07b22",
     ],
     "Stop runs, and let them go on": [
         'kill job-17 --reason "it is looping"',
