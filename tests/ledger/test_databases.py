@@ -153,7 +153,7 @@ def test_an_agent_cannot_pay_itself_back(remote):
     "body", [b"", b"{}", msgpack.encode([{"type": "Nothing"}]), b"\x91" * 100_000, bytes(9 << 20)], ids=len
 )
 def test_a_malformed_request_gets_its_cause(local, body):
-    assert "request" in msgpack.decode(serve(local.ledger, body, admin=False))[1]
+    assert "request" in msgpack.decode(serve(local.ledger, body, SHARED["agent"]))[1]
 
 
 def test_without_its_ledger_a_call_under_a_ceiling_waits_and_then_is_refused(remote, monkeypatch):
