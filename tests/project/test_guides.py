@@ -2,6 +2,7 @@
 
 import json
 import re
+import shlex
 import subprocess
 import sys
 from pathlib import Path
@@ -9,6 +10,8 @@ from pathlib import Path
 import pytest
 import urllib3
 
+from tests.support.agent_spans import run_spans, send
+from tests.support.collector import Collector
 from tests.support.commands import tailstop
 from tests.support.provider import Provider
 from tests.support.waiting import eventually, free_port
@@ -72,3 +75,45 @@ def test_the_applications_backend_gets_the_call_under_its_own_span(model):
     assert call["parent_id"] == own["context"]["span_id"]
     assert call["attributes"]["tailstop.task"] == "refund"
     assert call["attributes"]["gen_ai.usage.cost"] == pytest.approx(model.bill_usd)
+
+
+def commands(guide):
+    blocks = re.findall(r"```sh\n(.*?)```", (GUIDES / f"{guide}.md").read_text(), re.S)
+    return [shlex.split(line)[1:] for block in blocks for line in block.splitlines() if line.startswith("tailstop")]
+
+
+ONE_CALL = """
+import openai, tailstop
+with tailstop.run("refund", id="job-17", labels={"team": "another", "customer": "acme"}):
+    try:
+        openai.OpenAI().responses.create(model="gpt-4.1", input="Hello")
+    except openai.APIError as error:
+        print(tailstop.refusal_of(error).kind)
+"""
+
+
+def test_a_teams_agent_spends_its_own_teams_budget(model, home, tmp_path, monkeypatch):
+    shared = dict(line.split("=") for line in tailstop("tokens").stdout.split())
+    _, add_agent, add_reader, doctor = commands("team")
+    with Collector(home, example("team", "yaml"), env=shared) as collector:
+        monkeypatch.setenv("TAILSTOP_URL", collector.url)
+        monkeypatch.setenv("TAILSTOP_HOME", str(tmp_path / "another-machine"))
+        monkeypatch.setenv("TAILSTOP_TOKEN", shared["TAILSTOP_ADMIN_TOKEN"])
+        agent, reader = (tailstop(*command).stdout.strip() for command in (add_agent, add_reader))
+        monkeypatch.setenv("TAILSTOP_TOKEN", agent)
+        assert tailstop(*doctor).returncode == 0
+        python(ONE_CALL)
+        use = tailstop("budgets", "use", env={"TAILSTOP_TOKEN": reader}).stdout
+    assert "support" in use
+    assert "another" not in use
+
+
+def test_someone_on_call_finds_a_kill_and_pauses_its_customer(model, home):
+    with Collector(home) as collector:
+        send(collector, run_spans("job-17", 20, loop=True, ended=False))
+        eventually(lambda: collector.get("runs/job-17")["kill"])
+        *looks, pause = (tailstop(*command) for command in commands("on-call"))
+        assert all("job" in look.stdout for look in looks), looks
+        assert pause.returncode == 0
+        assert python(ONE_CALL.replace("job-17", "job-18")) == "pause\n"
+    assert model.calls == 0
