@@ -32,11 +32,7 @@ def _share(ctx: click.Context, option: click.Parameter, text: str) -> float:
 @selection_options
 @json_option
 def compare(first: str, second: str, worse_by: float, as_json: bool, **query: Any) -> None:
-    """Compare two sets of runs, and exit with 3 if the first is surely worse.
-
-    \b
-    Example: tailstop compare release=v2 release=v1 --task refund
-    """
+    """Compare two sets of runs, and exit with 3 if the first is surely worse."""
     try:
         found = Client().get("compare", first=first, second=second, worse_by=worse_by, **query)
     except CollectorDown:

@@ -1,6 +1,8 @@
-"""Homes that were written in format 1. They are never made again: a later format has to migrate them.
+"""Homes that were written in formats 1 and 2. They are never made again: a later format has to migrate them.
 
-The crashed home and the fleet hold the same runs. In both, the collector was ended by `kill -9` just after it had
+Format 2's collector was ended by `kill -9`, and the run "spooled" was made after that.
+
+Format 1's crashed home and fleet hold the same runs. In both, the collector was ended by `kill -9` just after it had
 acknowledged the run "last". The agent of "held" was then ended the same way, during its second call. The fleet's
 archive also has a dump of PostgreSQL, and ClickHouse's tables as statements.
 """
@@ -21,9 +23,11 @@ from tailstop.ledger import BudgetUse, GetRuns, Resume, Tick
 from tailstop_collector.analytics.spend import of_run, spend
 from tailstop_collector.ingest.upgrade import OUTDATED, Upgrade
 from tailstop_collector.otlp.decoding import decode
-from tests.support.agent_spans import STEP_USD, run_spans
+from tests.support.agent_spans import STEP_USD, run_spans, send
+from tests.support.collector import Collector
 from tests.support.pipeline import Pipeline
 from tests.support.span_changes import shifted
+from tests.support.waiting import eventually
 
 CALL_USD = 0.00011
 
@@ -50,6 +54,29 @@ def test_format_1_opens_whole_and_its_runs_go_on(home):
 
         pipeline.send(run_spans("open", 2, loop=True, ended=False))
         assert pipeline.run("open").steps == 5
+
+
+def test_format_2_opens_whole_and_its_runs_go_on(home):
+    unpack("home-format-2.tar.xz", home)
+    with Collector(home) as collector:
+        eventually(lambda: (collector.get("runs/spooled") or {}).get("status") == "finished")
+        assert {run["id"]: (run["steps"], run["status"]) for run in collector.get("runs")["runs"]} == {
+            "sound": (3, "finished"),
+            "stuck": (12, "killed"),
+            "open": (3, "running"),
+            "guarded": (1, "killed"),
+            "last": (2, "finished"),
+            "spooled": (1, "finished"),
+        }
+        assert collector.get("runs/sound")["outcome"] == "success"
+        parts = {part["kind"]: part["usd"] for part in collector.get("runs/sound/spend")["parts"]}
+        assert sum(parts.values()) == pytest.approx(3 * STEP_USD)
+        assert [use["cost_usd"] for use in collector.get("budgets")["budgets"]] == [pytest.approx(5 * STEP_USD)]
+        assert [token["name"] for token in collector.get("tokens")["tokens"]] == ["ada"]
+        assert [pause["reason"] for pause in collector.get("pauses")["pauses"]] == ["looping"]
+        assert collector.post("runs/guarded/resume")["status"] == "finished"
+        send(collector, run_spans("open", 2, ended=False))
+        assert collector.get("runs/open")["steps"] == 5
 
 
 def test_a_home_that_kill_9_left_opens_whole(home):
