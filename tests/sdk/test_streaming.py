@@ -20,6 +20,7 @@ from starlette.concurrency import run_in_threadpool
 import tailstop
 from tailstop.sdk.runtime import runtime
 from tests.sdk.harness import values
+from tests.support.waiting import eventually
 
 
 def run_id():
@@ -250,3 +251,24 @@ def test_a_block_that_cannot_be_followed_says_so(guarded, caplog):
     app.get("/", dependencies=[Depends(dependency)])(lambda: "done")
     TestClient(app).get("/")
     assert "under no ceiling" in caplog.text
+
+
+def test_a_browser_that_leaves_in_mid_stream_does_not_fail_the_run(guarded):
+    async def scenario():
+        left = asyncio.Event()
+
+        async def body():
+            yield "data: first\n\n"
+            left.set()
+            await asyncio.sleep(60)
+
+        async def receive():
+            await left.wait()
+            return {"type": "http.disconnect"}
+
+        async with tailstop.run("chat"):
+            response = StreamingResponse(body())
+        await response({"type": "http"}, receive, lambda message: asyncio.sleep(0))
+
+    asyncio.run(scenario())
+    assert [end["failed"] for end in eventually(guarded.ends)] == [False]

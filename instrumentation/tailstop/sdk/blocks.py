@@ -217,6 +217,8 @@ class Block(Generic[H]):
         except IndexError:
             return error
         self.frame.ended_at = time.monotonic()
+        if self._is_body and isinstance(error, asyncio.CancelledError):  # its reader has left, which is no failure
+            return (yield from self.close(None)) or error
         leaving = yield from self.close(error)
         if self._is_body and isinstance(leaving, RunKilled):
             leaving.handled = error is None or (isinstance(error, RunKilled) and error.handled)
