@@ -4,7 +4,7 @@ from typing import BinaryIO
 
 import click
 
-from tailstop_cli.connect import ask_ledger
+from tailstop_cli.connect import read_ledger
 from tailstop_cli.options import config_option, json_option
 from tailstop_cli.terminal import print_json, print_table
 
@@ -45,9 +45,9 @@ def use(as_json: bool) -> None:
     import msgspec
 
     from tailstop.core.format import count, money, percent
-    from tailstop.ledger import BudgetUse
+    from tailstop.ledger import AccountUse, BudgetUse
 
-    uses = ask_ledger(BudgetUse())
+    uses = read_ledger(BudgetUse(), "budgets", list[AccountUse])
     if as_json:
         print_json({"budgets": msgspec.to_builtins(uses)})
     elif not uses:

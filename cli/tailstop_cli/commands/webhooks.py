@@ -4,7 +4,7 @@ import time
 
 import click
 
-from tailstop_cli.connect import ask_ledger
+from tailstop_cli.connect import ask_ledger, read_ledger
 from tailstop_cli.options import config_option, json_option
 from tailstop_cli.terminal import print_json, print_table, printable
 
@@ -67,9 +67,9 @@ def show_log(limit: int, as_json: bool) -> None:
     """List the latest deliveries."""
     import msgspec
 
-    from tailstop.ledger import Deliveries
+    from tailstop.ledger import Deliveries, Delivery
 
-    deliveries = ask_ledger(Deliveries(limit))
+    deliveries = read_ledger(Deliveries(limit), "deliveries", list[Delivery], limit=limit)
     if as_json:
         print_json({"deliveries": msgspec.to_builtins(deliveries)})
         return
