@@ -54,7 +54,7 @@ def _last_tool_error(facts: Facts) -> tuple[str, int]:
 def title(kind: ProblemKind, tool: str | None, rule: str | None) -> str:
     if kind == "loop":
         return f"Loops on {tool}" if tool else "Loops with no tool"
-    what = f"Killed by {rule}" if kind == "kill" else "Fails"
+    what = f"Killed by {'a person' if rule == 'manual' else rule}" if kind == "kill" else "Fails"
     return f"{what} after an error from {tool}" if tool else what
 
 
