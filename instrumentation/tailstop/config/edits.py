@@ -76,6 +76,9 @@ def _not_alone() -> TailstopError:
 def _settings(entry: Entry) -> dict[str, Any]:
     """Those that must be written: the ones that differ from their defaults, and `per` beside `every`."""
     settings: dict[str, Any] = msgspec.to_builtins(entry)
+    for field in msgspec.structs.fields(entry):
+        if getattr(entry, field.name) == field.default:  # msgspec leaves out only the very same object
+            settings.pop(field.encode_name, None)
     if isinstance(entry, Budget) and entry.every:
         settings["per"] = entry.per
     return settings
