@@ -196,7 +196,7 @@ def test_copying_brings_spending_and_kills_and_can_be_repeated(local, postgres):
         local.die_holding(run("r0", labels=blue), fixed(0.5), "open")
         for id in "r1", "r2":
             local.do(Kill(id))
-        assert dict(copy(local.ledger, fleet.ledger)) == {"runs": 210, "accounts": 1, "memory": 2}
+        assert dict(copy(local.ledger, fleet.ledger)) == {"runs": 210, "accounts": 1, "memory": 2, "problems": 1}
         assert {state.id for state in fleet.do(Changes()).runs} == {"r1", "r2"}
 
         fleet.now_ns = local.now_ns = local.now_ns + 10**9
