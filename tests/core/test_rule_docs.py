@@ -13,5 +13,5 @@ def test_every_fact_and_setting_is_documented():
         assert f"| `{name}` | {sign.meaning} |" in PAGE
     for levels in LOOP_LEVELS:
         assert "| " + " | ".join(f"`{level}`" if level else "-" for level in levels) + " |" in PAGE
-    assert all(f"`{key}`" in PAGE for key in Rule.__struct_fields__)
+    assert all(f"`{key}`" in PAGE for key in Rule.__struct_encode_fields__)
     assert all(f"{key}:" in PAGE for key in LoopSettings.__struct_fields__)

@@ -99,7 +99,9 @@ def test_a_comparison_and_a_period_keep_their_meaning(page, dashboard):
     choose(page, "Label", "v2")
     expect(page.get_by_text("compare them with release=v1: 10 runs")).to_be_visible()
     page.keyboard.press("Escape")
-    page.locator(".st-key-breakdown").get_by_role("link", name="job").click()
+    task = page.locator(".st-key-breakdown").get_by_role("link", name="job")
+    expect(task).to_have_attribute("href", re.compile("label="))  # the foot of the page is drawn last
+    task.click()
     expect(page).to_have_url(re.compile("task=job"))
     assert asked(page) == {"since": "all", "versus": "release=v1", "label": "release=v2", "task": "job"}
 

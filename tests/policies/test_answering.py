@@ -83,5 +83,5 @@ def test_by_dashboard(call, admin, run_id):
     assert "send_back needs approval" in Page("run", id=f"team/{run_id}").sign_in(ADMIN).text
     page = Page("alerts").sign_in(ADMIN)
     assert json.loads(page.app.code[0].value) == {"order": ORDER}
-    assert "needs approval" not in page.click("Approve").text
+    assert "send_back was approved" in page.click("Approve").text
     assert call.result(30) == "sent"

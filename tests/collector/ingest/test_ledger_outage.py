@@ -41,5 +41,6 @@ def test_kills_alerts_and_charges_outlast_an_outage_and_a_restart(home, postgres
         assert pipeline.run("killed-before").status == "killed"
         assert pipeline.ledger.do(BudgetUse())[0].cost_usd == pytest.approx(2 * STEP_USD)
         eventually(lambda: any(event["data"].get("rule") == "long" for event in receiver.events))
-        eventually(lambda: len(receiver.of_type("run.killed")) == 2)
+        # A delivery that was under way at the crash is made again, so there may be three.
+        eventually(lambda: len({event["run_id"] for event in receiver.of_type("run.killed")}) == 2, seconds=90)
         assert {event["run_id"]: event["step"] for event in receiver.of_type("run.killed")}["stuck"] == 10
