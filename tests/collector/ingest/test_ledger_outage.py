@@ -41,6 +41,10 @@ def test_kills_alerts_and_charges_outlast_an_outage_and_a_restart(home, postgres
         assert pipeline.run("killed-before").status == "killed"
         assert pipeline.ledger.do(BudgetUse())[0].cost_usd == pytest.approx(2 * STEP_USD)
         eventually(lambda: any(event["data"].get("rule") == "long" for event in receiver.events))
-        # A delivery that was under way at the crash is made again, so there may be three.
-        eventually(lambda: len({event["run_id"] for event in receiver.of_type("run.killed")}) == 2, seconds=90)
+
+        def killed():
+            pipeline.ledger.deliver()  # as a collector does each second, which sends what the crash interrupted
+            return {event["run_id"] for event in receiver.of_type("run.killed")}
+
+        eventually(lambda: killed() == {"killed-before", "stuck"}, seconds=90)
         assert {event["run_id"]: event["step"] for event in receiver.of_type("run.killed")}["stuck"] == 10
